@@ -1,0 +1,3 @@
+from rl_recipes.cli import main
+
+main()

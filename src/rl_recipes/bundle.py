@@ -1,0 +1,32 @@
+"""The code that a run carries: the trainer side of its framework, and its task."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import rl_trainer
+from rl_recipes import hashing
+from rl_recipes.job import Job
+
+_PACKAGE = Path(rl_trainer.__file__).resolve().parent
+
+
+def trainer_files(framework: str) -> dict[str, Path]:
+    """Path on PYTHONPATH -> source file."""
+    paths = sorted([*_PACKAGE.glob("*.py"), *(_PACKAGE / framework).rglob("*.py")])
+    return {path.relative_to(_PACKAGE.parent).as_posix(): path for path in paths}
+
+
+def files(job: Job) -> dict[str, Path]:
+    return {**trainer_files(job.framework), **(job.recipe.task_files if job.recipe else {})}
+
+
+def digest(bundle: Mapping[str, Path]) -> str:
+    return hashing.of_value({name: hashing.of_text_file(path) for name, path in bundle.items()})
+
+
+def write(bundle: Mapping[str, Path], folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, source in bundle.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / name)

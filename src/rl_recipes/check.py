@@ -1,0 +1,62 @@
+"""Everything that can be known to be wrong with a job before it starts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rl_recipes import frameworks, hub, recipe, selection
+from rl_recipes.data import examples, rules, tasks
+from rl_recipes.data.sources import Hub
+from rl_recipes.job import Job
+from rl_recipes.problems import Problem, Refused, show
+
+
+def check(job: Job) -> list[Problem]:
+    """Needs no trainer environment and downloads nothing. Errors come first."""
+    problems = [*check_settings(job), *_data(job)]
+    return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
+
+
+def check_settings(job: Job) -> list[Problem]:
+    return [*_conflicts(job), *frameworks.load(job.framework).check(job)]
+
+
+def check_recipe(reference: str) -> dict[str, list[Problem]]:
+    """The problems of each of a recipe's targets. A recipe that does not load has one entry."""
+    try:
+        loaded = recipe.load(reference)
+    except Refused as refused:
+        return {reference: list(refused.problems)}
+    found = {}
+    for name, target in loaded.targets.items():
+        try:
+            problems = check(selection.of_target(loaded, target))
+        except Refused as refused:
+            problems = list(refused.problems)
+        found[f"{loaded} --target {name}"] = problems
+    return found
+
+
+def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
+    limits = frameworks.load(job.framework).data_limits(job)
+    return list(rules.check_examples(loaded, tokenizer_folder, limits, job.settings)) if limits else []
+
+
+def _conflicts(job: Job) -> Iterator[Problem]:
+    for key, value in frameworks.load(job.framework).derived(job).items():
+        if key in job.declared and show(job.declared[key]) != show(value):
+            message = f"This follows from the hardware, and {job.hardware} makes it {show(value)}."
+            yield job.declared.problem(key, message, "Leave it out, and use --hardware and --nodes.")
+
+
+def _data(job: Job) -> list[Problem]:
+    if job.recipe is None or job.data is None:
+        return []
+    try:
+        if isinstance(job.data, Hub):
+            tasks.load(job.recipe.task_files)
+            limits = frameworks.load(job.framework).data_limits(job)
+            return list(rules.check_declared(job.data, limits, job.settings)) if limits else []
+        tokenizer = job.model.folder or hub.cached_model(job.model.id, job.model.revision, weights=False)
+        return check_examples(job, examples.load(job.data, job.recipe.task_files), tokenizer)
+    except Refused as refused:
+        return list(refused.problems)

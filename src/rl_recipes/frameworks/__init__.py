@@ -1,0 +1,70 @@
+"""The interface between the runner and a training framework. Each subpackage implements it as a module."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from rl_recipes.problems import Problem, choose_from, refusal
+
+if TYPE_CHECKING:
+    from rl_recipes.job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLimits:
+    """What a job's settings ask of its data, and the keys that ask it."""
+
+    prompt_key: str
+    prompt_tokens: int
+    batch_key: str
+    batch_rows: int
+    drops_long_prompts: bool
+    """Whether a prompt over the limit is left out. If not, it stops the run."""
+    drop_setting: str | None = None
+    """The override that makes it so, if there is one."""
+    max_rows: int | None = None
+    """The trainer takes at most this many training rows."""
+
+
+class Framework(Protocol):
+    MODEL_KEY: str
+    """The setting that names the model. Setting it is the same as `--model`."""
+
+    def machine_settings(self, job: "Job") -> Mapping[str, Any]:
+        """Defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""
+
+    def derived(self, job: "Job") -> Mapping[str, Any]:
+        """Settings that follow from the hardware. A recipe that says otherwise is refused.
+
+        This and `machine_settings` run before any check, so `job.settings` may hold anything.
+        """
+
+    def check(self, job: "Job") -> Iterable[Problem]:
+        """Every problem with the settings, by `job.image.schema` and by the framework's rules."""
+
+    def data_limits(self, job: "Job") -> DataLimits | None:
+        """None if the settings that it reads are invalid, which `check` reports."""
+
+    def command(self, job: "Job") -> list[str]:
+        """The trainer's command, beginning with `python`. It runs in the run's folder."""
+
+    def environment(self, job: "Job") -> Mapping[str, str]:
+        """Variables for the trainer, none of them secret."""
+
+    def latest_checkpoint(self, folder: Path) -> Path | None:
+        """The newest complete checkpoint of the run in `folder`."""
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+
+
+def load(name: str, origin: str | None = None) -> Framework:
+    if name not in names():
+        raise refusal(
+            "framework", f"There is no framework called {name}.", choose_from(name, names()), origin
+        )
+    return cast(Framework, importlib.import_module(f"{__name__}.{name}"))

@@ -1,0 +1,94 @@
+"""The devices that a target can name, and how a name such as `h100x8` or `v5e-8` is read."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rl_recipes.problems import Refused, choose_from, either, refusal
+
+Kind = Literal["cpu", "gpu", "tpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: Kind
+    memory_gib: float | None
+    """What a program can allocate, which is less than the size on the label."""
+    capability: tuple[int, int] | None = None
+    """CUDA compute capability."""
+
+
+DEVICES = {
+    device.name: device
+    for device in [
+        Device("cpu", "cpu", None),
+        Device("t4", "gpu", 14.5, (7, 5)),
+        Device("v100", "gpu", 15.7, (7, 0)),
+        Device("l4", "gpu", 22.0, (8, 9)),
+        Device("l40s", "gpu", 44.3, (8, 9)),
+        Device("a100-40gb", "gpu", 39.3, (8, 0)),
+        Device("a100-80gb", "gpu", 79.1, (8, 0)),
+        Device("h100", "gpu", 79.1, (9, 0)),
+        Device("h200", "gpu", 139.7, (9, 0)),
+        Device("b200", "gpu", 178.3, (10, 0)),
+        Device("v5e", "tpu", 15.75),
+        Device("v5p", "tpu", 95.73),
+        Device("v6e", "tpu", 31.24),
+    ]
+}
+
+# The number in a slice's name -> (chips per host, hosts). A v5p name counts cores, two to a chip.
+_LITE_SLICES = {n: (n, 1) if n <= 8 else (4, n // 4) for n in (1, 4, 8, 16, 32, 64, 128, 256)}
+_SLICES = {
+    "v5e": _LITE_SLICES,
+    "v6e": _LITE_SLICES,
+    "v5p": {n: (4, n // 8) for n in (8, 16, 32, 64, 128, 256, 512, 1024)},
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    device: Device
+    per_node: int
+    nodes: int
+
+    @property
+    def kind(self) -> Kind:
+        return self.device.kind
+
+    @property
+    def devices(self) -> int:
+        return self.per_node * self.nodes
+
+    def __str__(self) -> str:
+        return self.name if self.nodes == 1 or self.kind == "tpu" else f"{self.nodes} nodes of {self.name}"
+
+
+def parse(name: str, nodes: int | None = None, origin: str | None = None) -> Hardware:
+    def wrong(message: str, fix: str) -> Refused:
+        return refusal("hardware", message, fix, origin)
+
+    name = name.lower()
+    if name == "cpu":
+        return Hardware(name, DEVICES[name], 1, nodes or 1)
+    if (gpu := re.fullmatch(r"(.+)x([1-9]\d{0,2})", name)) and gpu[1] in _names("gpu"):
+        return Hardware(name, DEVICES[gpu[1]], int(gpu[2]), nodes or 1)
+    if (tpu := re.fullmatch(r"(.+)-(\d{1,5})", name)) and tpu[1] in _SLICES:
+        sizes = _SLICES[tpu[1]]
+        if int(tpu[2]) not in sizes:
+            raise wrong(f"There is no {name} slice.", f"Use {either(f'{tpu[1]}-{n}' for n in sizes)}.")
+        chips, hosts = sizes[int(tpu[2])]
+        if nodes not in (None, hosts):
+            raise wrong(f"A {name} slice has {hosts} host(s), not {nodes}.", "Leave the number of nodes out.")
+        return Hardware(name, DEVICES[tpu[1]], chips, hosts)
+    examples = ["cpu", *(f"{gpu}x1" for gpu in _names("gpu")), *(f"{tpu}-8" for tpu in _SLICES)]
+    raise wrong(
+        f"{name} is not `cpu`, `<gpu>x<GPUs per node>` or a TPU slice that this runner knows.",
+        choose_from(name, examples).removesuffix(".") + ", with the count that you have.",
+    )
+
+
+def _names(kind: Kind) -> list[str]:
+    return [name for name, device in DEVICES.items() if device.kind == kind]

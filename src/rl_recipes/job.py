@@ -1,0 +1,33 @@
+"""A selection with everything resolved: what checks judge and what a plan is made from."""
+
+from dataclasses import dataclass
+
+from rl_recipes.data.sources import Source
+from rl_recipes.hardware import Hardware
+from rl_recipes.image import Image
+from rl_recipes.models import Model
+from rl_recipes.recipe import Recipe
+from rl_recipes.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    framework: str
+    hardware: Hardware
+    image: Image
+    model: Model
+    declared: Settings
+    """What the recipe, its target and the command line say. The fingerprint covers these."""
+    settings: Settings
+    """`declared`, over the framework's `machine_settings` and under its `derived` ones."""
+    recipe: Recipe | None = None
+    """None for a bare command line, which has no target or data either."""
+    target: str | None = None
+    data: Source | None = None
+    why: str | None = None
+    """Why this target was taken, if the user named none."""
+
+    def __str__(self) -> str:
+        if self.recipe is None:
+            return f"{self.framework} on {self.hardware}"
+        return f"{self.recipe} --target {self.target}"

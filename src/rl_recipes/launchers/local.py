@@ -1,0 +1,92 @@
+"""Trains on this machine, in the environment that uv built from the image's lock."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rl_recipes import environments, machine
+from rl_recipes import preflight as checks
+from rl_recipes.job import Job
+from rl_recipes.launchers import Exit, Handle
+from rl_recipes.plan import CODE, REQUIREMENTS, Plan
+from rl_recipes.problems import Problem
+from rl_trainer import supervise
+
+_children: dict[int, subprocess.Popen[bytes]] = {}
+
+
+def downloads(job: Job) -> dict[str, tuple[Path, float]]:
+    if environments.is_built(job.image.requirements, job.image.python):
+        return {}
+    return {"the environment": (machine.cache(), job.image.needs.disk_gib)}
+
+
+def preflight(job: Job) -> Iterator[Problem]:
+    yield from checks.host(job)
+    yield from checks.local_tools(job)
+
+
+def prepare(job: Job, plan: Plan) -> Plan:
+    environments.ensure(job.image.requirements, job.image.python, str(job.image))
+    return plan
+
+
+def submit(plan: Plan) -> Handle:
+    folder = Path(plan.output)
+    python = environments.ensure(folder / REQUIREMENTS, plan.image["python"], plan.image["name"])
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+    own = {
+        "PATH": f"{python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PYTHONPATH": str(folder / CODE),
+        "RECIPE_CACHE": str(machine.cache()),
+        "VIRTUAL_ENV": str(python.parents[1]),
+    }
+    with (folder / supervise.LOG).open("ab") as log:
+        # In a session of its own, it is spared the terminal's Ctrl-C, and the runner stops it in order.
+        child = subprocess.Popen(
+            [python, *supervise.arguments(plan.command, plan.secrets, parent=os.getpid())],
+            cwd=folder,
+            env=inherited | plan.environment | own,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            start_new_session=True,
+        )
+    _children[child.pid] = child
+    return {"pid": child.pid, "started": psutil.Process(child.pid).create_time(), "folder": str(folder)}
+
+
+def status(handle: Handle) -> Exit | None:
+    if _supervisor(handle):
+        return None
+    report = supervise.read_report(Path(handle["folder"]))
+    return Exit(-signal.SIGKILL) if report.exit_code is None else Exit(report.exit_code, report.oom_killed)
+
+
+def cancel(handle: Handle) -> None:
+    if supervisor := _supervisor(handle):
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            supervisor.terminate()
+            supervisor.wait(3 * supervise.GRACE_S)
+    # A supervisor that was itself killed has stopped nothing. Its processes are known by session and folder.
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == handle["pid"] and Path(process.cwd()).samefile(handle["folder"]):
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+
+
+def _supervisor(handle: Handle) -> psutil.Process | None:
+    """The process, if it lives and its id has not passed to another."""
+    if child := _children.get(handle["pid"]):
+        child.poll()
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(handle["pid"])
+        if abs(process.create_time() - handle["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None

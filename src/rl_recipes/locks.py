@@ -1,0 +1,78 @@
+"""`recipe.lock`, a fingerprint for each target, and `released.lock`, which freezes versions."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rl_recipes import check, fingerprint, formats, recipe, selection
+from rl_recipes.catalog import Entry
+from rl_recipes.documents import short
+from rl_recipes.problems import Problem, refuse_errors
+from rl_trainer.metrics import write_atomically
+
+Fingerprints = dict[str, str]
+"""By target."""
+
+
+def current(entry: Entry) -> Fingerprints:
+    loaded = recipe.load(str(entry))
+    return {
+        name: fingerprint.of(selection.of_target(loaded, target)) for name, target in loaded.targets.items()
+    }
+
+
+def locked(entry: Entry) -> Fingerprints:
+    path = entry.folder / "recipe.lock"
+    return (
+        formats.read_json(path, "Delete it and run `recipe lock`.").get("targets", {})
+        if path.exists()
+        else {}
+    )
+
+
+def verify(entry: Entry) -> Iterator[Problem]:
+    now, before = current(entry), locked(entry)
+    if frozen := list(_changed_since_release(entry, now)):
+        yield from frozen
+    elif stale := [name for name in now | before if now.get(name) != before.get(name)]:
+        message = f"The lock does not match the target(s) {', '.join(stale)}."
+        yield Problem(key=str(entry), message=message, fix="Run `recipe lock`.", origin=short(entry.folder))
+
+
+def write(entry: Entry) -> bool:
+    """Lock a recipe that passes its checks, and say whether that changed the file."""
+    now = current(entry)
+    checked = [problem for problems in check.check_recipe(str(entry)).values() for problem in problems]
+    refuse_errors([*_changed_since_release(entry, now), *dict.fromkeys(checked)])
+    if now == locked(entry):
+        return False
+    write_atomically(entry.folder / "recipe.lock", formats.to_json({"targets": now}))
+    return True
+
+
+def release(entry: Entry) -> None:
+    write(entry)
+    recipes = _released(entry) | {str(entry): locked(entry)}
+    write_atomically(_released_path(entry), formats.to_json({"recipes": dict(sorted(recipes.items()))}))
+
+
+def _released_path(entry: Entry) -> Path:
+    return entry.folder.parents[1] / "released.lock"
+
+
+def _released(entry: Entry) -> dict[str, Fingerprints]:
+    path = _released_path(entry)
+    return formats.read_json(path, "Restore it from git.").get("recipes", {}) if path.exists() else {}
+
+
+def _changed_since_release(entry: Entry, now: Fingerprints) -> Iterator[Problem]:
+    """A released version may gain a target; those that it had must stay as they were."""
+    frozen = _released(entry).get(str(entry), {})
+    if changed := [name for name, value in frozen.items() if now.get(name) != value]:
+        old, new = short(entry.folder), short(entry.folder.with_name(f"v{int(entry.version[1:]) + 1}"))
+        yield Problem(
+            key=str(entry),
+            origin=short(_released_path(entry)),
+            message=f"This version is released, and the target(s) {', '.join(changed)} changed.",
+            fix=f"Put the change in a new version: `cp -r {old} {new} && git restore {old} && recipe lock`. "
+            "A change to its task or image needs a new version of that too.",
+        )

@@ -1,0 +1,100 @@
+"""The plan: one frozen value that `--dry-run` prints, every launcher consumes and the run record stores."""
+
+import secrets
+import subprocess
+from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import bundle, fingerprint, frameworks, hashing
+from rl_recipes.job import Job
+
+CODE = "inputs/code"
+"""The folder on the trainer's PYTHONPATH, relative to the run's folder like every path in a plan."""
+MODEL = "inputs/model"
+REQUIREMENTS = "inputs/requirements.txt"
+
+# The runner has fetched all that a trainer reads, so nothing in it has a reason to call out.
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    id: str
+    recipe: str
+    target: str
+    framework: str
+    fingerprint: str
+    fingerprint_parts: dict[str, Any]
+    commit: str | None
+    """Of the repository that holds the recipe, ending in `-dirty` if that has uncommitted changes."""
+    code_hash: str
+    hardware: str
+    nodes: int
+    image: dict[str, str]
+    """`name`, `python` and `lock_hash`."""
+    model: str
+    data: str
+    hparams: dict[str, Any]
+    command: list[str]
+    environment: dict[str, str]
+    secrets: list[str]
+    """Names only. A launcher reads the values when it starts the trainer."""
+    launcher: str
+    output: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, tree: dict[str, Any]) -> "Plan":
+        return cls(**{field.name: tree[field.name] for field in fields(cls) if field.name in tree})
+
+
+def make(job: Job, launcher: str = "local", output: Path | None = None) -> Plan:
+    assert job.recipe and job.target, "a bare command line can be checked but not run"
+    framework = frameworks.load(job.framework)
+    parts = fingerprint.parts(job)
+    run_id = f"{job.recipe.entry.name}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    needs_token = ["HF_TOKEN"] if job.model.gated else []
+    return Plan(
+        id=run_id,
+        recipe=str(job.recipe),
+        target=job.target,
+        framework=job.framework,
+        fingerprint=hashing.of_value(parts),
+        fingerprint_parts=parts,
+        commit=_commit(job.recipe.entry.folder),
+        code_hash=bundle.digest(bundle.files(job)),
+        hardware=job.hardware.name,
+        nodes=job.hardware.nodes,
+        image={"name": str(job.image), "python": job.image.python, "lock_hash": job.image.lock_hash},
+        model=str(job.model),
+        data=str(job.data),
+        hparams=job.settings.nested(),
+        command=framework.command(job),
+        environment=_QUIET | dict(framework.environment(job)),
+        secrets=sorted({*job.recipe.secrets, *needs_token}),
+        launcher=launcher,
+        output=str((output or Path("runs", run_id)).expanduser().absolute()),
+    )
+
+
+def _commit(folder: Path) -> str | None:
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        # An installed recipe may lie inside some repository's virtual environment without belonging to it.
+        git("ls-files", "--error-unmatch", "recipe.yaml")
+        return git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+    except (OSError, subprocess.CalledProcessError):
+        return None

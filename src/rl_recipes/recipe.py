@@ -1,0 +1,123 @@
+"""A recipe as its files give it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import catalog, documents, formats, frameworks, hardware, models
+from rl_recipes.catalog import Entry
+from rl_recipes.data import sources
+from rl_recipes.documents import Document
+from rl_recipes.hardware import Hardware
+from rl_recipes.models import Model, Shape
+from rl_recipes.problems import Problem, Refused, refusal
+from rl_recipes.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectation:
+    source: str
+    steps: int | None = None
+    metric: str | None = None
+    at_least: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    hardware: Hardware
+    image: str
+    image_origin: str
+    model: Model
+    data: sources.Source
+    overrides: Settings
+    expect: Expectation | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    entry: Entry
+    description: str
+    framework: str
+    task_files: Mapping[str, Path]
+    """File name -> path: the shared task's Python files, and over them the recipe's own."""
+    secrets: tuple[str, ...]
+    hparams: Settings
+    targets: Mapping[str, Target]
+
+    def __str__(self) -> str:
+        return str(self.entry)
+
+
+def load(reference: str) -> Recipe:
+    entry = catalog.find("recipe", reference)
+    document, hparams = _read_both(entry.folder)
+    tree = document.tree
+    frameworks.load(tree["framework"], document.origin("framework"))
+    return Recipe(
+        entry=entry,
+        description=tree.get("description", ""),
+        framework=tree["framework"],
+        task_files=_task_files(document),
+        secrets=tuple(tree.get("secrets", ())),
+        hparams=hparams.settings(),
+        targets={name: _target(document, name) for name in tree["targets"]},
+    )
+
+
+def _read_both(folder: Path) -> tuple[Document, Document]:
+    """So that a mistake in one file does not hide those in the other."""
+    problems: list[Problem] = []
+    try:
+        document = formats.load(folder / "recipe.yaml", "recipe")
+    except Refused as refused:
+        problems += refused.problems
+    try:
+        hparams = documents.load(folder / "hparams.yaml")
+    except Refused as refused:
+        problems += refused.problems
+    if problems:
+        raise Refused(*problems)
+    return document, hparams
+
+
+def _task_files(document: Document) -> dict[str, Path]:
+    folders = [document.path.parent]
+    if shared := document.tree.get("task"):
+        folders.insert(0, catalog.find("task", shared, document.origin("task")).folder)
+    files = {path.name: path for folder in folders for path in sorted(folder.glob("*.py"))}
+    if "task.py" not in files:
+        fix = "Name a shared one, as in `task: gsm8k@v1`, or put a task.py beside recipe.yaml."
+        raise refusal("task", "The recipe has no task.", fix, document.origin("task"))
+    return files
+
+
+def _target(document: Document, name: str) -> Target:
+    own = document.tree["targets"][name]
+    tree = document.tree | own
+    folder = document.path.parent
+
+    def origin(key: str) -> str:
+        return document.origin(f"targets.{name}.{key}" if key in own else key)
+
+    return Target(
+        name=name,
+        hardware=hardware.parse(own["hardware"], own.get("nodes"), origin("hardware")),
+        image=own["image"],
+        image_origin=origin("image"),
+        model=_model(tree["model"], folder, origin("model")),
+        data=sources.parse(tree["data"], folder),
+        overrides=document.settings("targets", name, "overrides"),
+        expect=Expectation(**tree["expect"]) if "expect" in tree else None,
+    )
+
+
+def _model(tree: Mapping[str, Any], folder: Path, origin: str) -> Model:
+    model = models.parse(tree["id"], folder, origin)
+    return replace(
+        model,
+        revision=tree.get("revision", model.revision),
+        gated=tree.get("gated", model.gated),
+        shape=Shape(**tree["shape"]) if "shape" in tree else None,
+    )

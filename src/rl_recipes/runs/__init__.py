@@ -1,0 +1,1 @@
+"""A run, from its folder being staged to its record being closed."""

@@ -1,0 +1,49 @@
+"""Fetches what a job reads, and lays it out under `inputs/` in the run's folder."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import bundle, check, console, hashing, hub
+from rl_recipes.data import examples
+from rl_recipes.documents import short
+from rl_recipes.job import Job
+from rl_recipes.plan import CODE, MODEL, REQUIREMENTS
+from rl_recipes.problems import Problem, refusal, refuse_errors
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: Path
+    examples: examples.Examples
+    warnings: list[Problem]
+
+
+def fetch(job: Job) -> Inputs:
+    """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
+    assert job.recipe and job.data
+    model = job.model
+    if not model.folder and not hub.cached_model(model.id, model.revision):
+        console.say(f"Downloading {model.id}.")
+    tokenizer = model.folder or hub.fetch_model(model.id, model.revision, weights=False)
+    loaded = examples.load(job.data, job.recipe.task_files)
+    warnings = refuse_errors(check.check_examples(job, loaded, tokenizer))
+    folder = model.folder or hub.fetch_model(model.id, model.revision)
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        raise refusal("model", f"{short(folder)} holds no weights.", "Name a model with .safetensors files.")
+    return Inputs(folder, loaded, warnings)
+
+
+def stage(job: Job, inputs: Inputs, folder: Path) -> dict[str, Any]:
+    """Returns what the run record keeps about them."""
+    bundle.write(bundle.files(job), folder / CODE)
+    shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
+    (folder / MODEL).unlink(missing_ok=True)
+    (folder / MODEL).symlink_to(inputs.model)
+    facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
+    for split, rows in [("train", inputs.examples.train), ("validation", inputs.examples.validation)]:
+        path = folder / "inputs" / f"{split}.jsonl"
+        examples.write(rows, path)
+        facts[split] = {"rows": len(rows), "sha256": hashing.of_file(path)}
+    return facts

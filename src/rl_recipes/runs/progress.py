@@ -1,0 +1,112 @@
+"""What a person sees of a run: a line for each step, a live status line, and the closing summary."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from rl_recipes import console
+from rl_recipes.documents import short
+from rl_recipes.runs.record import Record
+from rl_trainer import metrics, supervise
+
+
+@contextmanager
+def display(folder: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that shows whatever has happened since its last call."""
+    terminal = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    steps, validations = _Tail(folder / metrics.METRICS), _Tail(folder / metrics.VALIDATION)
+    started, step_seconds = time.monotonic(), []
+
+    def update() -> None:
+        memory_gib = supervise.read_report(folder).memory_gib
+        news = [(line["step"], 1, _validation_line(line)) for line in validations.news()]
+        for line in steps.news():
+            step_seconds.append(line["step_seconds"])
+            news.append((line["step"], 0, _step_line(line, median(step_seconds[-20:]), memory_gib)))
+        for *_, text in sorted(news):
+            terminal.print(text)
+        phase = "training" if step_seconds else "starting the trainer"
+        status.update(
+            Text(f"{phase}  {console.duration(time.monotonic() - started)}  host {memory_gib:.1f} GiB")
+        )
+
+    with terminal.status("") as status:
+        yield update
+        update()
+
+
+class _Tail:
+    """The lines that a series gains. A resumed trainer replaces the file when it cuts it back."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.inode, self.offset = self._position()
+
+    def _position(self) -> tuple[int | None, int]:
+        return (self.path.stat().st_ino, self.path.stat().st_size) if self.path.exists() else (None, 0)
+
+    def news(self) -> list[dict[str, Any]]:
+        inode, size = self._position()
+        if inode != self.inode:
+            self.inode, self.offset = inode, size if self.offset else 0
+        if size <= self.offset:
+            return []
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self.offset += sum(map(len, lines))
+        return [json.loads(line) for line in lines]
+
+
+def _step_line(line: dict[str, Any], step_seconds: float, host_gib: float) -> str:
+    total = line["total_steps"]
+    device = f"device {line['peak_memory_gib']:.1f} GiB  " if line["peak_memory_gib"] else ""
+    return (
+        f"step {line['step']:>{len(str(total))}}/{total}  reward {float(line['reward']):.3f}  "
+        f"{float(line['rollout_tokens_per_s']):,.0f} tokens/s  {device}host {host_gib:.1f} GiB  "
+        f"{console.duration((total - line['step']) * step_seconds)} left"
+    )
+
+
+def _validation_line(line: dict[str, Any]) -> str:
+    return f"validation at step {line['step']}: {_scores(line)}"
+
+
+def _scores(line: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {float(value):.3f}" for name, value in line.items() if name != "step")
+
+
+def summary(record: Record) -> str:
+    folder, attempt = record.folder, record.attempts[-1]
+    rewards = [float(line["reward"]) for line in metrics.read(folder / metrics.METRICS)]
+    validations = list(metrics.read(folder / metrics.VALIDATION))
+    seconds = sum(
+        (datetime.fromisoformat(each.ended) - datetime.fromisoformat(each.started)).total_seconds()
+        for each in record.attempts
+        if each.ended
+    )
+    rows = []
+    if cause := record.cause:
+        rows += [("cause", f"{cause.kind}: {cause.message}"), ("fix", cause.fix)]
+    if rewards:
+        rows.append(("reward", f"{rewards[0]:.3f} at the first step, {rewards[-1]:.3f} at the last"))
+    if validations:
+        rows.append(("validation", f"{_scores(validations[-1])} (step {validations[-1]['step']})"))
+    if attempt.peak_host_memory_gib:
+        rows.append(("host memory", f"{attempt.peak_host_memory_gib:.1f} GiB at the peak"))
+    rows += [
+        ("checkpoint", short(folder / record.checkpoint) if record.checkpoint else "none"),
+        ("log", short(folder / supervise.LOG) + (f":{cause.line}" if cause and cause.line else "")),
+    ]
+    headline = (
+        f"{record.plan.id} {record.state} after {len(rewards)} step(s) and {console.duration(seconds)}."
+    )
+    return f"{headline}\n{console.table(rows, indent='  ')}"

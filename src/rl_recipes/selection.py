@@ -1,0 +1,183 @@
+"""From what the user typed to a job: picks the target, and lays the settings over one another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rl_recipes import catalog, frameworks, hardware, image, machine, models, overrides, recipe
+from rl_recipes.data.sources import Files
+from rl_recipes.hardware import Hardware
+from rl_recipes.job import Job
+from rl_recipes.models import Model
+from rl_recipes.problems import Problem, Refused, choose_from, either, refusal
+from rl_recipes.recipe import Recipe, Target
+from rl_recipes.settings import COMMAND_LINE, Settings
+
+
+@dataclass(frozen=True)
+class Selection:
+    name: str | None = None
+    """`NAME` or `NAME@vN`. A bare command line has `framework` instead."""
+    target: str | None = None
+    hardware: str | None = None
+    nodes: int | None = None
+    model: str | None = None
+    data: Path | None = None
+    overrides: Sequence[str] = ()
+    framework: str | None = None
+
+
+def resolve(selection: Selection) -> Job:
+    if selection.name is None:
+        return _bare(selection)
+    loaded = recipe.load(selection.name)
+    target, why = _pick_target(loaded, selection)
+    return replace(of_target(loaded, target, selection), why=why)
+
+
+def of_target(loaded: Recipe, target: Target, selection: Selection | None = None) -> Job:
+    selection = selection or Selection()
+    wanted = target.hardware
+    if selection.hardware or selection.nodes:
+        nodes = selection.nodes or (wanted.nodes if wanted.kind == "gpu" else None)
+        wanted = hardware.parse(selection.hardware or wanted.name, nodes)
+    locked = image.load(target.image, target.image_origin)
+    if (locked.framework, locked.accelerator) != (loaded.framework, wanted.kind):
+        message = (
+            f"The target {target.name} has the image {locked}, which is for {locked.framework} on a "
+            f"{locked.accelerator.upper()}, not for {loaded.framework} on {wanted}."
+        )
+        raise refusal(
+            "image", message, "Name a target or an image that suits the hardware.", target.image_origin
+        )
+    job = Job(
+        framework=loaded.framework,
+        recipe=loaded,
+        target=target.name,
+        hardware=wanted,
+        image=locked,
+        model=target.model,
+        data=Files(selection.data.expanduser().resolve()) if selection.data else target.data,
+        declared=loaded.hparams | target.overrides,
+        settings=Settings(),
+    )
+    return _settle(job, selection)
+
+
+def _bare(selection: Selection) -> Job:
+    if not (selection.framework and selection.hardware) or selection.target or selection.data:
+        message = "Name a recipe, or give --framework and --hardware (and no --target or --data)."
+        raise refusal("selection", message, "`recipe list` shows the recipes.")
+    frameworks.load(selection.framework)
+    wanted = hardware.parse(selection.hardware, selection.nodes)
+    images = [image.load(str(entry)) for entry in catalog.entries("image") if not _is_users(entry)]
+    suited = [
+        each for each in images if (each.framework, each.accelerator) == (selection.framework, wanted.kind)
+    ]
+    if not suited:
+        kinds = sorted({each.accelerator.upper() for each in images if each.framework == selection.framework})
+        raise refusal(
+            "hardware", f"{selection.framework} has no image for {wanted}.", f"Use a {either(kinds)}."
+        )
+    newest = [each for each in suited if each.entry.name == suited[0].entry.name][-1]
+    job = Job(
+        framework=selection.framework,
+        hardware=wanted,
+        image=newest,
+        model=Model("unnamed"),
+        declared=Settings(),
+        settings=Settings(),
+    )
+    return _settle(job, selection)
+
+
+def _is_users(entry: catalog.Entry) -> bool:
+    return not entry.folder.is_relative_to(catalog.SHIPPED)
+
+
+def _settle(job: Job, selection: Selection) -> Job:
+    """Apply the command line, then the framework's own layers."""
+    framework = frameworks.load(job.framework)
+    declared = job.declared | _command_line(selection.overrides)
+    model = _model(job, selection.model, declared, framework.MODEL_KEY)
+    declared = declared.without(framework.MODEL_KEY)
+    job = replace(job, model=model, declared=declared, settings=declared)
+    job = replace(
+        job, settings=Settings.of(framework.machine_settings(job), f"{job.hardware} default") | declared
+    )
+    derived = {**framework.derived(job), framework.MODEL_KEY: model.id}
+    return replace(job, settings=job.settings | Settings.of(derived, f"{job.hardware}"))
+
+
+def _command_line(texts: Sequence[str]) -> Settings:
+    settings = Settings()
+    problems: list[Problem] = []
+    for text in texts:
+        try:
+            override = overrides.parse(text)
+            settings |= Settings.of({override.key: override.value}, COMMAND_LINE)
+        except Refused as refused:
+            problems += refused.problems
+    if problems:
+        raise Refused(*problems)
+    return settings
+
+
+def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
+    if flag and declared.origins.get(key) == COMMAND_LINE and declared[key] != flag:
+        raise Refused(declared.problem(key, f"--model names another model, {flag}.", "Keep one of the two."))
+    reference = flag or declared.get(key)
+    if reference is None:
+        return models.with_shape(job.model) if job.recipe else job.model
+    if job.recipe is None and str(reference).startswith(("/", "~", ".")):
+        # A bare command line may be meant for another machine, where this folder exists.
+        folder = Path(reference).expanduser().absolute()
+        if not folder.is_dir():
+            return Model(str(folder))
+    model = models.parse(str(reference), Path.cwd(), None if flag else declared.origins[key])
+    if model.id == job.model.id and model.revision in (None, job.model.revision):
+        model = job.model
+    return models.with_shape(model)
+
+
+def _pick_target(loaded: Recipe, selection: Selection) -> tuple[Target, str | None]:
+    if selection.target:
+        if selection.target not in loaded.targets:
+            message = f"{loaded} has no target called {selection.target}."
+            raise refusal("target", message, choose_from(selection.target, loaded.targets))
+        return loaded.targets[selection.target], None
+    if selection.hardware:
+        wanted = hardware.parse(selection.hardware, selection.nodes)
+        return _nearest(loaded, wanted), f"it is the nearest to {wanted}"
+    return _for_this_machine(loaded)
+
+
+def _nearest(loaded: Recipe, wanted: Hardware) -> Target:
+    def distance(target: Target) -> tuple[float, float]:
+        memory = (target.hardware.device.memory_gib or 0) - (wanted.device.memory_gib or 0)
+        return abs(target.hardware.devices - wanted.devices), abs(memory)
+
+    if candidates := [target for target in loaded.targets.values() if target.hardware.kind == wanted.kind]:
+        return min(candidates, key=distance)
+    message = f"{loaded} has no {wanted.kind.upper()} target."
+    raise refusal("hardware", message, f"Use --target {either(loaded.targets)}.")
+
+
+def _for_this_machine(loaded: Recipe) -> tuple[Target, str]:
+    """The largest target that this machine's accelerators can hold, or else the one for a CPU."""
+    gpus, chips = machine.gpus(), machine.tpu_chips()
+
+    def fits(wanted: Hardware) -> bool:
+        if wanted.kind == "gpu":
+            return sum(gpu.total_gib >= (wanted.device.memory_gib or 0) for gpu in gpus) >= wanted.per_node
+        return wanted.kind == "cpu" or chips == [wanted.device.name] * wanted.per_node
+
+    names = [gpu.name for gpu in gpus] + [f"TPU {chip}" for chip in chips]
+    has = f"this machine has {f'{len(names)} × {names[0]}' if names else 'no GPU or TPU'}"
+    candidates = [
+        each for each in loaded.targets.values() if each.hardware.nodes == 1 and fits(each.hardware)
+    ]
+    if not candidates:
+        raise refusal("target", f"No target suits: {has}.", f"Name one: --target {either(loaded.targets)}.")
+    target = max(candidates, key=lambda each: each.hardware.devices * (each.hardware.device.memory_gib or 0))
+    return target, f"{has}, which no other target suits" if names and target.hardware.kind == "cpu" else has

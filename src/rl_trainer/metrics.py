@@ -1,0 +1,84 @@
+"""A run's two series, `metrics.jsonl` and `validation.jsonl`, under names that every framework shares."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+METRICS = "metrics.jsonl"
+VALIDATION = "validation.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One training step. None means that this step did not compute the figure."""
+
+    step: int
+    """Counted from 1."""
+    total_steps: int
+    reward: float
+    """The mean task score, before any KL penalty."""
+    reward_min: float
+    reward_max: float
+    loss: float | None
+    grad_norm: float | None
+    learning_rate: float | None
+    kl: float | None
+    """From the reference model."""
+    response_tokens: float
+    """The mean length of a response."""
+    rollout_tokens_per_s: float
+    """Generated tokens over the time spent generating them."""
+    rollout_seconds: float
+    step_seconds: float
+    peak_memory_gib: float | None
+    """On one device; on a CPU, of the process that trains."""
+
+
+def log_step(step: Step, native: Mapping[str, Any], folder: Path = Path()) -> None:
+    """`native` is whatever else the framework measured, under its own names."""
+    _append(folder / METRICS, {**asdict(step), "native": dict(native)})
+
+
+def log_validation(step: int, means: Mapping[str, float], folder: Path = Path()) -> None:
+    """`means` holds `reward` and the mean of every other figure that the task's scorer returns."""
+    _append(folder / VALIDATION, {"step": step, **means})
+
+
+def rewind(step: int, folder: Path = Path()) -> None:
+    """Forget what came after the checkpoint at `step`, so that a resumed run logs each step once."""
+    for path in (folder / METRICS, folder / VALIDATION):
+        if path.exists():
+            kept = {line["step"]: line for line in read(path) if line["step"] <= step}
+            write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept.values()))
+
+
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """The complete lines of a series. The last one may still be in the writing."""
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            yield from (json.loads(line) for line in file if line.endswith("}\n"))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def _append(path: Path, line: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(_plain(line)) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become the strings that `float` reads back."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,163 @@
+"""Runs a trainer in the current folder: masks secrets in its log, measures it, and leaves no process behind.
+
+Every launcher starts this, so a run's folder looks the same wherever it ran.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from rl_trainer.metrics import write_atomically
+
+LOG = "train.log"
+REPORT = "process.json"
+GRACE_S = 10
+"""Between SIGTERM and SIGKILL."""
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
+_MAX_LINE_BYTES = 2**20
+
+
+@dataclass
+class Report:
+    memory_gib: float = 0.0
+    """The proportional set size of all the trainer's processes, which counts shared pages once."""
+    peak_memory_gib: float = 0.0
+    exit_code: int | None = None
+    oom_killed: bool = False
+
+
+def arguments(command: Sequence[str], secrets: Iterable[str], parent: int | None = None) -> list[str]:
+    """What follows `python`. With `parent`, the run stops when that process is gone."""
+    options = [f"--secret={name}" for name in secrets] + ([f"--parent={parent}"] if parent else [])
+    return ["-m", "rl_trainer.supervise", *options, "--", *command]
+
+
+def read_report(folder: Path) -> Report:
+    try:
+        return Report(**json.loads((folder / REPORT).read_bytes()))
+    except FileNotFoundError:
+        return Report()
+
+
+def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None) -> int:
+    # Ray's daemons leave their parents and process groups. A subreaper adopts such orphans, so the run's
+    # processes are exactly this one's descendants.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+
+    report, oom_kills, next_sample = Report(), _oom_kills(), 0.0
+    argv = [sys.executable, *command[1:]] if command[0] == "python" else command
+    trainer = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    copier = threading.Thread(
+        target=_copy_log, args=(trainer.stdout, _masks(secrets, os.environ)), daemon=True
+    )
+    copier.start()
+    while trainer.poll() is None and not stop.is_set() and parent in (None, os.getppid()):
+        if (now := time.monotonic()) >= next_sample:
+            cpu_time = time.process_time()
+            report.memory_gib = _memory_gib()
+            report.peak_memory_gib = max(report.peak_memory_gib, report.memory_gib)
+            _save(report)
+            # Reading page tables is slow; spend at most 1% of a core on it.
+            next_sample = now + max(1.0, 100 * (time.process_time() - cpu_time))
+        time.sleep(0.1)
+
+    code = trainer.poll()
+    _stop_descendants()
+    copier.join(GRACE_S)
+    report.exit_code = -signal.SIGTERM if code is None else code
+    report.oom_killed = code not in (None, 0) and _oom_kills() > oom_kills
+    _save(report)
+    return report.exit_code if report.exit_code >= 0 else 128 - report.exit_code
+
+
+def _save(report: Report) -> None:
+    with suppress(OSError):  # On a full disk, the trainer's own error is the one to report.
+        write_atomically(Path(REPORT), json.dumps(asdict(report)))
+
+
+def _masks(names: Iterable[str], environment: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    """Each secret's value and its stand-in, longest first. The log is masked by line, so values are too."""
+    guessed = [name for name, value in environment.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
+    masks = [
+        (os.fsencode(line), f"<{name}>".encode())
+        for name in {*names, *guessed}
+        for line in environment.get(name, "").splitlines()
+        if len(line.strip()) >= 4
+    ]
+    return sorted(masks, key=lambda mask: -len(mask[0]))
+
+
+def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]]) -> None:
+    with Path(LOG).open("ab", buffering=0) as log:
+        while line := output.readline(_MAX_LINE_BYTES):
+            for value, stand_in in masks:
+                line = line.replace(value, stand_in)
+            with suppress(OSError):  # Keep draining the pipe, or the trainer would block on it.
+                log.write(line)
+
+
+def _memory_gib() -> float:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return round(total / 2**30, 3)
+
+
+def _oom_kills() -> int:
+    """How many processes of this control group the kernel has killed for memory."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for root in {"": ["."], "memory": ["memory"]}.get(controllers, []):
+                name = "memory.oom_control" if controllers else "memory.events"
+                for folder in (Path("/sys/fs/cgroup", root, group.lstrip("/")), Path("/sys/fs/cgroup", root)):
+                    if (folder / name).exists():
+                        found = re.search(r"^oom_kill (\d+)", (folder / name).read_text(), re.MULTILINE)
+                        return int(found[1]) if found else 0
+    return 0
+
+
+def _stop_descendants() -> None:
+    deadline = time.monotonic() + GRACE_S
+    asked: set[psutil.Process] = set()
+    while (living := psutil.Process().children(recursive=True)) and time.monotonic() < deadline + GRACE_S:
+        for process in living:
+            with suppress(psutil.NoSuchProcess):
+                if time.monotonic() > deadline:
+                    process.kill()
+                elif process not in asked:
+                    process.terminate()
+        asked.update(living)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--secret", action="append", default=[], help="a variable to mask in the log")
+    parser.add_argument("--parent", type=int, help="stop when this process is gone")
+    parser.add_argument("command", nargs="+")
+    options = parser.parse_args()
+    sys.exit(supervise(options.command, options.secret, options.parent))
