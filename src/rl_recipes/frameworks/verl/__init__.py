@@ -1,0 +1,127 @@
+"""verl's PPO trainer, behind the interface of `rl_recipes.frameworks`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rl_recipes import schema
+from rl_recipes.frameworks import DataLimits
+from rl_recipes.frameworks.verl import config, launch, rules
+from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, Config
+from rl_recipes.frameworks.verl.launch import environment, latest_checkpoint
+from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
+from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.job import Job
+from rl_recipes.overrides import Override
+from rl_recipes.problems import Problem, Refused, show
+from rl_recipes.settings import Settings
+
+__all__ = [
+    "MODEL_KEY",
+    "check",
+    "command",
+    "data_limits",
+    "derived",
+    "effective",
+    "environment",
+    "latest_checkpoint",
+    "machine_settings",
+]
+
+MODEL_KEY = f"{MODEL}.path"
+RUNNER = "the runner"
+
+# verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
+# These references carry them to the keys that the critic's engine does read.
+CRITIC_LINKS = {
+    "critic.ppo_infer_max_token_len_per_gpu": "${critic.ppo_max_token_len_per_gpu}",
+    "critic.fsdp.use_dynamic_bsz": "${critic.use_dynamic_bsz}",
+    "critic.fsdp.micro_batch_size_per_gpu": "${critic.ppo_micro_batch_size_per_gpu}",
+    "critic.fsdp.infer_micro_batch_size_per_gpu": "${critic.forward_micro_batch_size_per_gpu}",
+    "critic.fsdp.ulysses_sequence_parallel_size": "${critic.ulysses_sequence_parallel_size}",
+}
+
+# How a user gets what a key of `launch.wiring` would have given them.
+INSTEAD = {
+    "data.train_files": "Pass --data, or change `data` in recipe.yaml.",
+    "data.val_files": "Pass --data, or change `data` in recipe.yaml.",
+    "reward.custom_reward_function.path": "Put the reward in a task.py beside recipe.yaml.",
+    "trainer.default_local_dir": "Pass --output; checkpoints go into its checkpoints folder.",
+}
+
+
+def machine_settings(job: Job) -> dict[str, Any]:
+    if job.recipe is None:
+        return {}  # a bare command line is judged as verl would run it
+    return launch.machine_settings(job) | CRITIC_LINKS
+
+
+def derived(job: Job) -> dict[str, Any]:
+    return {"trainer.n_gpus_per_node": job.hardware.per_node, "trainer.nnodes": job.hardware.nodes}
+
+
+def effective(job: Job) -> Config:
+    """The value that verl will use for every key, its defaults included."""
+    return _load(job)[0]
+
+
+def check(job: Job) -> list[Problem]:
+    values, problems = _load(job)
+    return [*problems, *_unspellable(job), *_overwritten(job), *rules.check(Layout(job, values))]
+
+
+def data_limits(job: Job) -> DataLimits | None:
+    values = effective(job)
+    try:
+        most = values["data.train_max_samples"]
+        return DataLimits(
+            prompt_key="data.max_prompt_length",
+            prompt_tokens=values["data.max_prompt_length"],
+            batch_key=TRAIN_BATCH,
+            batch_rows=values[TRAIN_BATCH],
+            drops_long_prompts=values["data.filter_overlong_prompts"],
+            drop_setting="data.filter_overlong_prompts=true",
+            max_rows=most if most > 0 else None,
+        )
+    except Unknown:
+        return None
+
+
+def command(job: Job) -> list[str]:
+    overrides = (
+        Override(key, value, "+" if schema.is_added(job.image.schema, key) else "")
+        for key, value in _wired(job).items()
+    )
+    return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides)]
+
+
+def _wired(job: Job) -> Settings:
+    return job.settings | Settings.of(launch.wiring(job), RUNNER) if job.recipe else job.settings
+
+
+def _load(job: Job) -> tuple[Config, list[Problem]]:
+    engine = job.settings.get("model_engine")
+    if engine not in ("megatron", "torchtitan", "veomni"):
+        return config.load(_wired(job), job.image.schema)
+    # Another engine replaces these sections with its own, which the schema does not describe.
+    sections = (ACTOR, REF, CRITIC)
+    values, problems = config.load(_wired(job), job.image.schema, unchecked=sections)
+    message = f"Only FSDP is checked in full. With {engine}, nothing under {', '.join(sections)} was checked."
+    fix = "Compare those settings with verl's documentation."
+    return values, [*problems, job.settings.problem("model_engine", message, fix, "warning")]
+
+
+def _unspellable(job: Job) -> Iterator[Problem]:
+    """YAML can hold keys that Hydra's command line cannot, which matters in free-form mappings."""
+    for key, value in job.settings.items():
+        try:
+            str(Override(key, value))
+        except Refused as refused:
+            if schema.allows(job.image.schema, key):
+                yield job.settings.problem(key, refused.problems[0].message, refused.problems[0].fix)
+
+
+def _overwritten(job: Job) -> Iterator[Problem]:
+    for key, value in launch.wiring(job).items() if job.recipe else ():
+        if key != MODEL_KEY and job.declared.get(key, value) != value:
+            message = f"The runner sets {key} to {show(value)}, so this value would be lost."
+            yield job.declared.problem(key, message, INSTEAD.get(key, "Remove it."))

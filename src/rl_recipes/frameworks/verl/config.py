@@ -1,0 +1,103 @@
+"""The config that verl will really run with: settings over its defaults, with references resolved."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+from rl_recipes import schema
+from rl_recipes.frameworks.verl import references
+from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.problems import Problem, show
+from rl_recipes.settings import Settings
+
+ACTOR = "actor_rollout_ref.actor"
+REF = "actor_rollout_ref.ref"
+ROLLOUT = "actor_rollout_ref.rollout"
+MODEL = "actor_rollout_ref.model"
+CRITIC = "critic"
+
+
+class Config:
+    """Effective values by dotted key.
+
+    Reading a key raises `Unknown` if it is in `unknown`, lies in a section that is, or follows one that is.
+    So code that reads a `Config` never meets a value that the schema refused.
+    """
+
+    def __init__(self, settings: Settings, keys: schema.Schema, unknown: Iterable[str] = ()) -> None:
+        self.settings = settings
+        self._schema = keys
+        self._written = {**schema.defaults(keys), **settings}
+        self._unknown = tuple(f"{key}." for key in unknown)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key, ())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """For keys with no default: those in free-form mappings, and the few that verl insists on."""
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def source(self, key: str) -> str:
+        """The key to change in order to change `key`: many of verl's defaults repeat another key."""
+        self.get(key)  # a loop of references raises here
+        target = references.link(self._written.get(key), key) or ""
+        # A link to a retired key, which can only be null, leads nowhere useful.
+        is_live = target in self._written and schema.trail(self._schema, target)[-1].get("type") != "null"
+        return self.source(target) if is_live else key
+
+    def problem(
+        self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
+    ) -> Problem:
+        """A problem with `key`, pointing at the line that its value comes from."""
+        key = self.source(key)
+        problem = self.settings.problem(key, message, fix, severity)
+        if key in self.settings or key not in self._written:
+            return problem
+        return replace(problem, value=show(self[key]), origin="verl's default")
+
+    def _read(self, key: str, readers: tuple[str, ...]) -> Any:
+        if f"{key}.".startswith(self._unknown):
+            raise Unknown(key)
+        if key in readers:
+            raise Broken(f"Its references go round in a circle: {' -> '.join((*readers, key))}.")
+
+        def lookup(target: str) -> Any:
+            if not self._is_composed(target):
+                raise KeyError(target)
+            return self._read(target, (*readers, key))
+
+        if self._written.get(key, {}) not in ({}, None):
+            return references.resolve(self._written[key], key, lookup)
+        inside = [name for name in self._written if name.startswith(f"{key}.") and self._is_composed(name)]
+        if not inside:
+            return self._written[key]
+        return Settings({name.removeprefix(f"{key}."): lookup(name) for name in inside}).nested()
+
+    def _is_composed(self, key: str) -> bool:
+        """Whether Hydra's config has the key. A default that only a dataclass holds comes in later."""
+        is_set = key in self.settings or any(name.startswith(f"{key}.") for name in self.settings)
+        return is_set or not schema.is_added(self._schema, key)
+
+
+def load(
+    settings: Settings, keys: schema.Schema, unchecked: Iterable[str] = ()
+) -> tuple[Config, list[Problem]]:
+    """Check settings against the schema, except in the `unchecked` sections, and hide what it refuses."""
+    unknown = list(unchecked)
+    draft = Config(settings, keys, unknown)
+    resolved: dict[str, Any] = {}
+    problems = []
+    for key, written in settings.items():
+        try:
+            resolved[key] = written if written == {} else draft[key]
+        except Unknown:
+            continue
+        except Broken as error:
+            fix = r"Correct it. For a variable, write ${oc.env:NAME}; for the characters themselves, \${."
+            problems.append(settings.problem(key, str(error), fix))
+    problems += schema.validate(Settings(resolved, settings.origins), keys)
+    unknown += [problem.key for problem in problems]
+    return Config(settings, keys, unknown), problems

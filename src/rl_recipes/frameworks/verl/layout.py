@@ -1,0 +1,211 @@
+"""What a verl job does on which GPUs: its passes over a batch, its inference engines, and their sizes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
+from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.job import Job
+from rl_recipes.models import Shape
+
+TRAIN_BATCH = "data.train_batch_size"
+GROUP = f"{ROLLOUT}.n"
+TEACHERS = "distillation.teacher_models"
+
+
+class UnknownShape(Unknown):
+    """The model's config.json is out of reach."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """A model under FSDP. The fields other than `name` are keys."""
+
+    name: str
+    section: str
+    engine: str
+    model: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """One role's trip over a batch, in micro-batches of a fixed size or, if dynamic, of a token budget."""
+
+    name: str
+    role: Role
+    dynamic: str
+    micro_batch: str
+    token_budget: str
+    mini_batch: str | None = None
+    """Only passes that train take a batch in mini-batches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """An inference engine, and the pool of GPUs that its replicas fill."""
+
+    section: str
+    per_node: int
+    nodes: int
+
+    @property
+    def gpus(self) -> int:
+        return self.per_node * self.nodes
+
+
+ACTOR_ROLE = Role(name="actor", section=ACTOR, engine=f"{ACTOR}.fsdp_config", model=MODEL)
+REF_ROLE = Role(name="reference model", section=REF, engine=f"{REF}.fsdp_config", model=MODEL)
+CRITIC_ROLE = Role(name="critic", section=CRITIC, engine=f"{CRITIC}.fsdp", model=f"{CRITIC}.model")
+
+
+def _update(role: Role) -> Pass:
+    return Pass(
+        name=f"the {role.name}'s update",
+        role=role,
+        dynamic=f"{role.section}.use_dynamic_bsz",
+        micro_batch=f"{role.section}.ppo_micro_batch_size_per_gpu",
+        token_budget=f"{role.section}.ppo_max_token_len_per_gpu",
+        mini_batch=f"{role.section}.ppo_mini_batch_size",
+    )
+
+
+def _log_probs(role: Role, section: str) -> Pass:
+    return Pass(
+        name=f"the {role.name}'s log-probs",
+        role=role,
+        dynamic=f"{section}.log_prob_use_dynamic_bsz",
+        micro_batch=f"{section}.log_prob_micro_batch_size_per_gpu",
+        token_budget=f"{section}.log_prob_max_token_len_per_gpu",
+    )
+
+
+ACTOR_UPDATE = _update(ACTOR_ROLE)
+CRITIC_UPDATE = _update(CRITIC_ROLE)
+OLD_LOG_PROBS = _log_probs(ACTOR_ROLE, ROLLOUT)  # the actor computes them, though the keys are the rollout's
+REF_LOG_PROBS = _log_probs(REF_ROLE, REF)
+CRITIC_VALUES = Pass(
+    name="the critic's values",
+    role=CRITIC_ROLE,
+    dynamic="critic.fsdp.use_dynamic_bsz",
+    micro_batch="critic.fsdp.infer_micro_batch_size_per_gpu",
+    token_budget="critic.ppo_infer_max_token_len_per_gpu",
+)
+PASSES = (ACTOR_UPDATE, OLD_LOG_PROBS, CRITIC_UPDATE, CRITIC_VALUES, REF_LOG_PROBS)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Anything here may raise `Unknown`, as reading the config does."""
+
+    job: Job
+    config: Config
+
+    @property
+    def gpus(self) -> int:
+        return self.job.hardware.devices
+
+    @property
+    def has_critic(self) -> bool:
+        enabled = self.config["critic.enable"]
+        return bool(self.config["algorithm.adv_estimator"] == "gae" if enabled is None else enabled)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.config["algorithm.use_kl_in_reward"] or self.config[f"{ACTOR}.use_kl_loss"])
+
+    @property
+    def has_lora(self) -> bool:
+        return any(self.config[f"{MODEL}.{key}"] for key in ("lora_rank", "lora.rank", "lora_adapter_path"))
+
+    def has(self, role: Role) -> bool:
+        if role is REF_ROLE:
+            # With LoRA, the actor with its adapter off is the reference.
+            return self.needs_reference and not self.has_lora
+        return role is ACTOR_ROLE or self.has_critic
+
+    def roles(self) -> Iterator[Role]:
+        return filter(self.has, (ACTOR_ROLE, CRITIC_ROLE, REF_ROLE))
+
+    def passes(self) -> Iterator[Pass]:
+        return (each for each in PASSES if self.has(each.role))
+
+    def updates(self) -> Iterator[Pass]:
+        return (each for each in (ACTOR_UPDATE, CRITIC_UPDATE) if self.has(each.role))
+
+    def engines(self) -> Iterator[Engine]:
+        config, hardware = self.config, self.job.hardware
+
+        def pool(section: str, owner: str) -> Engine:
+            return Engine(
+                section=section, per_node=config[f"{owner}.n_gpus_per_node"], nodes=config[f"{owner}.nnodes"]
+            )
+
+        apart = config["trainer.v1.trainer_mode"] == "separate_async"
+        if not apart or config["actor_rollout_ref.hybrid_engine"]:
+            yield Engine(section=ROLLOUT, per_node=hardware.per_node, nodes=hardware.nodes)
+        if apart:
+            yield pool(ROLLOUT, ROLLOUT)
+        if config["reward.reward_model.enable"]:
+            section = "reward.reward_model.rollout"
+            if config["reward.reward_model.enable_resource_pool"]:
+                yield pool(section, "reward.reward_model")
+            else:
+                yield Engine(section=section, per_node=hardware.per_node, nodes=hardware.nodes)
+        for teacher in self.teachers():
+            yield pool(f"{teacher}.inference", "distillation")
+
+    def teachers(self) -> list[str]:
+        """Their sections. Adding a teacher by name takes the default one out."""
+        if not self.config["distillation.enabled"]:
+            return []
+        names = {key.split(".")[2] for key in self.config.settings if key.startswith(f"{TEACHERS}.")}
+        return [f"{TEACHERS}.{name}" for name in sorted(names - {"teacher_model"}) or ["teacher_model"]]
+
+    def replica_gpus(self, section: str) -> int:
+        sizes = (
+            ("tensor_model", 2),
+            ("data", 1),
+            ("pipeline_model", 1),
+        )  # a named teacher has these defaults
+        return math.prod(self.config.get(f"{section}.{kind}_parallel_size", size) for kind, size in sizes)
+
+    def sequence_parallel_key(self, role: Role) -> str:
+        """The role's own key wins when it is above 1, except in the critic, which never passes it on."""
+        own = f"{role.section}.ulysses_sequence_parallel_size"
+        if role is not CRITIC_ROLE and self.config[own] > 1:
+            return own
+        return f"{role.engine}.ulysses_sequence_parallel_size"
+
+    def sequence_parallel(self, role: Role) -> int:
+        return int(self.config[self.sequence_parallel_key(role)])
+
+    def data_parallel(self, role: Role) -> int:
+        ranks, left = divmod(self.gpus, self.sequence_parallel(role))
+        if left:
+            raise Unknown(self.sequence_parallel_key(role))
+        return ranks
+
+    @property
+    def prompt_tokens(self) -> int:
+        return int(self.config[f"{ROLLOUT}.prompt_length"])
+
+    @property
+    def response_tokens(self) -> int:
+        return int(self.config[f"{ROLLOUT}.response_length"])
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    def shape(self, model: str = MODEL) -> Shape:
+        """The shape of the model in a section: the job's, unless a critic names another."""
+        own = self.config.settings.get(f"{model}.path")
+        same = (
+            model == MODEL
+            or own is None
+            or self.config[f"{model}.path"] in (self.job.model.id, self.config[f"{MODEL}.path"])
+        )
+        if not same or self.job.model.shape is None:
+            raise UnknownShape(self.job.model.id if same else own)
+        return self.job.model.shape

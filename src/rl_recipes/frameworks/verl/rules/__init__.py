@@ -1,0 +1,105 @@
+"""The rules that tie verl's settings to each other, to the hardware and to the model.
+
+A rule is a generator of problems. It takes the job's `Layout` and, if its row names a source of subjects,
+one subject at a time, such as a role. It reads the config without caution: a value that the schema refused
+raises `Unknown`, which ends that rule for that subject and no other.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from rl_recipes.frameworks.verl.layout import Layout, UnknownShape
+from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.rules import algorithm, batches, devices, lengths, parallel, pools, unread
+from rl_recipes.problems import Problem
+
+Rule = Callable[..., Iterator[Problem]]
+Subjects = Callable[[Layout], Iterable[Any]] | None
+
+RULES: tuple[tuple[Rule, Subjects], ...] = (
+    (devices.rollout_suits_hardware, None),
+    (devices.trainer_suits_hardware, None),
+    (devices.rollout_dtype_suits_gpu, Layout.engines),
+    (devices.training_dtype_suits_gpu, Layout.roles),
+    (devices.rollout_dtype_suits_model, None),
+    (devices.attention_suits_gpu, Layout.roles),
+    (devices.image_supports_gpu, None),
+    (devices.image_has_attention, Layout.roles),
+    (devices.image_has_package, lambda _: devices.PACKAGES),
+    (parallel.replicas_fill_gpus, Layout.engines),
+    (parallel.tensor_parallel_splits_heads, None),
+    (parallel.no_pipeline_parallel, Layout.engines),
+    (parallel.expert_parallel_spans_replica, Layout.engines),
+    (parallel.expert_parallel_has_experts, None),
+    (parallel.shards_fill_gpus, Layout.roles),
+    (parallel.sequence_parallel_fills_gpus, Layout.roles),
+    (parallel.sequence_parallel_splits_heads, Layout.roles),
+    (parallel.sequence_parallel_is_packed, Layout.roles),
+    (batches.dynamic_flags_agree, None),
+    (batches.micro_batch_is_set, batches.sized_passes),
+    (batches.batch_splits_over_gpus, None),
+    (batches.batch_holds_mini_batches, Layout.updates),
+    (batches.mini_batch_splits_over_gpus, Layout.updates),
+    (batches.micro_batch_divides_share, Layout.passes),
+    (batches.batch_holds_generation_batches, None),
+    (lengths.budget_holds_a_sequence, Layout.passes),
+    (lengths.context_holds_a_sequence, None),
+    (lengths.lengths_fit_model_positions, None),
+    (lengths.rollout_keeps_whole_prompts, None),
+    (lengths.scheduler_has_a_token_per_sequence, Layout.engines),
+    (lengths.teacher_context_holds_a_sequence, Layout.teachers),
+    (algorithm.group_gives_a_baseline, None),
+    (algorithm.rollout_samples, None),
+    (algorithm.estimator_runs_in_trainer, None),
+    (algorithm.companion_is_set, lambda _: algorithm.COMPANIONS),
+    (algorithm.critic_has_a_model, None),
+    (algorithm.learning_rate_is_not_zero, Layout.updates),
+    (algorithm.lora_rank_suits_engines, None),
+    (algorithm.resume_path_names_a_step, None),
+    (pools.engine_is_named, Layout.engines),
+    (pools.pool_has_gpus, None),
+    (pools.teacher_is_named, Layout.teachers),
+    (pools.teachers_fill_pool, None),
+    (pools.separate_rollout_keeps_step, None),
+    (pools.hardware_holds_every_pool, None),
+    (unread.setting_takes_effect, lambda _: unread.SHADOWED),
+    (unread.critic_batches_as_asked, None),
+)
+
+
+def check(layout: Layout) -> list[Problem]:
+    # Many defaults repeat one key, so several subjects can fail through it. That is one mistake.
+    found: dict[tuple[Rule, str], Problem] = {}
+    skipped: dict[Rule, str] = {}
+    for rule, subjects in RULES:
+        for arguments in _calls(layout, subjects):
+            try:
+                for problem in rule(*arguments):
+                    found.setdefault((rule, problem.key), problem)
+            except UnknownShape as unknown:
+                skipped[rule] = str(unknown)
+            except Unknown:
+                continue
+    return [*found.values(), *_skipped(skipped)]
+
+
+def _calls(layout: Layout, subjects: Subjects) -> Iterator[tuple[Any, ...]]:
+    if subjects is None:
+        yield (layout,)
+        return
+    with suppress(Unknown):
+        for subject in subjects(layout):
+            yield layout, subject
+
+
+def _skipped(models: dict[Rule, str]) -> Iterator[Problem]:
+    if models:
+        rules = "; ".join(rule.__name__.replace("_", " ") for rule in models)
+        yield Problem(
+            key="model",
+            message=f"The shape of {' and '.join(sorted(set(models.values())))} is unknown, "
+            f"so these rules were skipped: {rules}.",
+            fix="Check again with the hub in reach, or pass --model a folder with its config.json.",
+            severity="warning",
+        )

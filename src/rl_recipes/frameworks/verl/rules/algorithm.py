@@ -1,0 +1,207 @@
+"""Settings that start without complaint, and then crash or learn nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
+from rl_recipes.frameworks.verl.layout import GROUP, Layout, Pass
+from rl_recipes.frameworks.verl.rules.wording import leaf, setting
+from rl_recipes.overrides import Override
+from rl_recipes.problems import Problem
+
+ESTIMATOR = "algorithm.adv_estimator"
+CORRECTION = "algorithm.rollout_correction"
+TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
+
+# These judge a sample against the others for the same prompt.
+GROUP_ESTIMATORS = {
+    "gdpo",
+    "gpg",
+    "grpo",
+    "grpo_passk",
+    "grpo_vectorized",
+    "opo",
+    "reinforce_plus_plus_baseline",
+    "rloo",
+    "rloo_vectorized",
+    *TOKEN_BASELINES,
+}
+# These need columns of the batch that verl's default trainer does not hand to an estimator.
+OLD_TRAINER_ESTIMATORS = {"gdpo", "remax", *TOKEN_BASELINES}
+
+VLLM_MAX_LORA_RANK = 512
+
+
+@dataclass(frozen=True)
+class Companion:
+    """While `key` has one of `values` (or, without them, is on), `needs` must not be any of `refused`."""
+
+    key: str
+    values: tuple[Any, ...] | None
+    needs: str
+    refused: tuple[Any, ...]
+    works: Any
+    why: str
+
+
+COMPANIONS = (
+    Companion(ESTIMATOR, ("gae",), "critic.enable", (False,), True, "takes its baseline from the critic"),
+    Companion(
+        ESTIMATOR, ("gdpo",), "algorithm.gdpo_reward_keys", (None, []), ["score"], "normalises named rewards"
+    ),
+    Companion(
+        ESTIMATOR,
+        TOKEN_BASELINES,
+        f"{ACTOR}.calculate_sum_pi_squared",
+        (False,),
+        True,
+        "weighs tokens by Σπ²",
+    ),
+    Companion(
+        f"{ACTOR}.calculate_sum_pi_squared",
+        None,
+        f"{MODEL}.use_fused_kernels",
+        (True,),
+        False,
+        "needs whole logits",
+    ),
+    Companion(
+        f"{ACTOR}.policy_loss.loss_mode",
+        ("dro",),
+        f"{ACTOR}.policy_loss.dro_beta",
+        (None,),
+        0.1,
+        "has no default β",
+    ),
+    Companion(
+        f"{CORRECTION}.bypass_mode",
+        None,
+        f"{ROLLOUT}.calculate_log_probs",
+        (False,),
+        True,
+        "trains on the engine's log-probs",
+    ),
+    Companion(
+        f"{CORRECTION}.rollout_rs",
+        None,
+        f"{CORRECTION}.rollout_rs_threshold",
+        (None,),
+        2.0,
+        "has no default threshold",
+    ),
+    Companion(
+        "algorithm.filter_groups.enable",
+        None,
+        "algorithm.filter_groups.metric",
+        (None, ""),
+        "reward",
+        "filters by a metric",
+    ),
+    Companion(
+        "algorithm.filter_groups.enable", None, GROUP, (1,), 8, "drops every group whose samples score alike"
+    ),
+    Companion(
+        "distillation.distillation_loss.loss_mode",
+        ("k1",),
+        "distillation.distillation_loss.use_policy_gradient",
+        (False,),
+        True,
+        "has a gradient that ignores the teacher unless it is used as a reward",
+    ),
+)
+
+
+def group_gives_a_baseline(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    # In distillation, the teacher gives the signal.
+    if config[ESTIMATOR] in GROUP_ESTIMATORS and config[GROUP] == 1 and not config["distillation.enabled"]:
+        yield config.problem(
+            GROUP,
+            f"{config[ESTIMATOR]} compares the samples for one prompt with each other, and with "
+            "rollout.n = 1 there is nothing to compare: the group gives no baseline.",
+            f"{setting({GROUP: 8})} Any size from 2 works.",
+        )
+
+
+def rollout_samples(layout: Layout) -> Iterator[Problem]:
+    for name, greedy, sampling in (("temperature", 0, 1.0), ("top_k", 1, -1)):
+        if layout.config[key := f"{ROLLOUT}.{name}"] == greedy and not layout.config["trainer.val_only"]:
+            yield layout.config.problem(
+                key,
+                f"With rollout.{name} = {greedy}, decoding is greedy: every sample for a prompt is the same, "
+                "and the policy never explores.",
+                f"{setting({key: sampling})} Validation has its own settings, under {ROLLOUT}.val_kwargs.",
+            )
+    key = f"{ROLLOUT}.temperature"
+    if (
+        layout.config["trainer.val_only"]
+        and layout.config[f"{ROLLOUT}.val_kwargs.do_sample"]
+        and not layout.config[key]
+    ):
+        message = "verl refuses val_kwargs.do_sample while rollout.temperature is 0."
+        yield layout.config.problem(key, message, setting({key: 1.0}))
+
+
+def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    if config[ESTIMATOR] in OLD_TRAINER_ESTIMATORS and config["trainer.use_v1"]:
+        yield config.problem(
+            ESTIMATOR,
+            f"verl's default trainer does not give {config[ESTIMATOR]} the inputs that it needs, "
+            "so the first step would fail.",
+            f"{setting({'trainer.use_v1': False})} That selects verl's older trainer.",
+        )
+
+
+def companion_is_set(layout: Layout, rule: Companion) -> Iterator[Problem]:
+    config, value = layout.config, layout.config[rule.key]
+    if rule.key.startswith("distillation.") and not config["distillation.enabled"]:
+        return
+    if (value in rule.values if rule.values else value) and config[rule.needs] in rule.refused:
+        cause, clash = Override(rule.key, value), Override(leaf(rule.needs), config[rule.needs])
+        message = f"{cause} {rule.why}, so it cannot run with {clash}."
+        yield config.problem(rule.needs, message, setting({rule.needs: rule.works}))
+
+
+def critic_has_a_model(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, "critic.model.path"
+    if layout.has_critic and key not in config.settings:
+        message = "The critic does not follow the actor's model, and would load verl's placeholder path."
+        yield config.problem(key, message, setting({key: f"${{{MODEL}.path}}"}), "warning")
+
+
+def learning_rate_is_not_zero(layout: Layout, update: Pass) -> Iterator[Problem]:
+    key = f"{update.role.section}.optim.lr"
+    if layout.config[key] == 0:
+        message = f"With optim.lr = 0, the {update.role.name} never changes."
+        yield layout.config.problem(key, message, setting({key: 1e-6}), "warning")
+
+
+def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
+    config, key, megatron_key = layout.config, f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
+    rank, megatron_rank = config[key], config[megatron_key]
+    if megatron_rank not in (0, rank) and config["model_engine"] == "dp":
+        yield config.problem(
+            megatron_key,
+            f"FSDP trains an adapter of lora_rank ({rank}), but the rollout would expect one of "
+            f"lora.rank ({megatron_rank}), which is Megatron's key.",
+            setting({key: megatron_rank, megatron_key: 0}),
+        )
+    if (
+        rank > VLLM_MAX_LORA_RANK
+        and config.get(f"{ROLLOUT}.name") == "vllm"
+        and not config[f"{MODEL}.lora.merge"]
+    ):
+        message = f"vLLM serves adapters up to rank {VLLM_MAX_LORA_RANK}, and lora_rank is {rank}."
+        yield config.problem(key, message, setting({key: VLLM_MAX_LORA_RANK}))
+
+
+def resume_path_names_a_step(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, "trainer.resume_from_path"
+    if config["trainer.resume_mode"] == "resume_path" and "global_step_" not in (config[key] or ""):
+        yield config.problem(
+            key,
+            "With trainer.resume_mode=resume_path, resume_from_path must name a global_step_N folder.",
+            f"{setting({'trainer.resume_mode': 'auto'})} That resumes from the newest checkpoint.",
+        )

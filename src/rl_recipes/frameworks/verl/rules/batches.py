@@ -1,0 +1,181 @@
+"""Batches must split evenly: into mini-batches, over the GPUs, then into micro-batches.
+
+verl counts the batch and the mini-batch in prompts, and the micro-batch in samples; a prompt gives
+`rollout.n` samples. It checks little of this at the start, and none of it under dynamic batches.
+"""
+
+import math
+from collections.abc import Iterator
+
+from rl_recipes.frameworks.verl.layout import (
+    ACTOR_UPDATE,
+    GROUP,
+    OLD_LOG_PROBS,
+    REF_LOG_PROBS,
+    REF_ROLE,
+    TRAIN_BATCH,
+    Layout,
+    Pass,
+)
+from rl_recipes.frameworks.verl.rules.wording import count, divisors, leaf, nearest_below, setting
+from rl_recipes.problems import Problem, show
+
+
+def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    update, log_probs = config[ACTOR_UPDATE.dynamic], config[OLD_LOG_PROBS.dynamic]
+    if update != log_probs:
+        yield config.problem(
+            OLD_LOG_PROBS.dynamic,
+            f"One engine runs the actor's update and its log-probs, so log_prob_use_dynamic_bsz "
+            f"({show(log_probs)}) must equal {ACTOR_UPDATE.dynamic} ({show(update)}).",
+            setting({OLD_LOG_PROBS.dynamic: update}),
+        )
+
+
+def sized_passes(layout: Layout) -> Iterator[Pass]:
+    yield from layout.passes()
+    if layout.needs_reference and not layout.has(REF_ROLE):
+        yield REF_LOG_PROBS  # under LoRA it never runs, but verl asks for its size all the same
+
+
+def micro_batch_is_set(layout: Layout, step: Pass) -> Iterator[Problem]:
+    config = layout.config
+    config.get(step.micro_batch.removesuffix("_per_gpu"))  # if that is set, the schema has given this advice
+    # verl asks for the log-prob sizes whenever the actor's batches are static, whatever their own flags say.
+    flags = [ACTOR_UPDATE.dynamic] if step in (OLD_LOG_PROBS, REF_LOG_PROBS) else []
+    if step is not OLD_LOG_PROBS and layout.has(step.role):
+        flags.append(step.dynamic)
+    static = [flag for flag in flags if not config[flag]]
+    if static and config[step.micro_batch] is None:
+        key, flag = config.source(step.micro_batch), config.source(static[0])
+        yield config.problem(
+            key,
+            f"With {flag}=false, verl needs {leaf(key)} for {step.name}, and it is not set.",
+            f"{setting({key: 1})} Larger is faster, as memory allows. Or set {flag}=true.",
+        )
+
+
+def batch_splits_over_gpus(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    samples = config[TRAIN_BATCH] * config[GROUP]
+    if samples % layout.gpus and not (config[ACTOR_UPDATE.dynamic] and config["trainer.use_v1"]):
+        yield config.problem(
+            TRAIN_BATCH,
+            f"{_samples(layout, TRAIN_BATCH)}, and {samples} is not divisible by {layout.gpus} GPUs.",
+            _resize(layout),
+        )
+
+
+def batch_holds_mini_batches(layout: Layout, update: Pass) -> Iterator[Problem]:
+    assert update.mini_batch
+    config = layout.config
+    batch, mini = config[TRAIN_BATCH], config[update.mini_batch]
+    if mini > batch:
+        message = f"ppo_mini_batch_size ({mini}) is larger than {TRAIN_BATCH} ({batch})."
+        yield config.problem(update.mini_batch, message, _resize(layout))
+    elif batch % mini:
+        pads = config["trainer.use_v1"]
+        outcome = (
+            f"verl fills the last one with {mini - batch % mini} empty prompts" if pads else "verl stops"
+        )
+        yield config.problem(
+            update.mini_batch,
+            f"{TRAIN_BATCH} ({batch}) is not divisible by ppo_mini_batch_size ({mini}), so {outcome}.",
+            _resize(layout),
+            "warning" if pads else "error",
+        )
+
+
+def mini_batch_splits_over_gpus(layout: Layout, update: Pass) -> Iterator[Problem]:
+    assert update.mini_batch
+    samples, ranks = (
+        layout.config[update.mini_batch] * layout.config[GROUP],
+        layout.data_parallel(update.role),
+    )
+    if samples % ranks:
+        yield layout.config.problem(
+            update.mini_batch,
+            f"{_samples(layout, update.mini_batch)}, and {samples} is not divisible by "
+            f"{_ranks(layout, update)}. verl would stop in {update.name}, after the first rollout.",
+            _resize(layout),
+        )
+
+
+def micro_batch_divides_share(layout: Layout, step: Pass) -> Iterator[Problem]:
+    config = layout.config
+    micro = None if config[step.dynamic] else config[step.micro_batch]
+    if micro is None or (step is OLD_LOG_PROBS and config["algorithm.rollout_correction.bypass_mode"]):
+        return
+    if step.mini_batch:
+        samples, told = config[step.mini_batch] * config[GROUP], _samples(layout, step.mini_batch)
+    else:
+        samples, told = _padded_samples(layout), _samples(layout, TRAIN_BATCH)
+        if samples != config[TRAIN_BATCH] * config[GROUP]:
+            told += f", padded to {samples}"
+    share, left = divmod(samples, layout.data_parallel(step.role))
+    if not left and share % micro:
+        yield config.problem(
+            step.micro_batch,
+            f"{told}. Over {_ranks(layout, step)} that is {share} each in {step.name}, "
+            f"and {share} is not divisible by {leaf(config.source(step.micro_batch))} ({micro}).",
+            f"{setting({config.source(step.micro_batch): nearest_below(divisors(share), micro)})} "
+            f"Any divisor of {share} works.",
+        )
+
+
+def batch_holds_generation_batches(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, "data.gen_batch_size"
+    # Where verl refills groups one by one, it sets this size to 1 itself.
+    refills = (
+        config["algorithm.filter_groups.enable"]
+        or config["trainer.v1.sampler.sync_refill_failed_groups"]
+        or config["trainer.v1.trainer_mode"] != "sync"
+    )
+    if config[key] and config["trainer.use_v1"] and not refills and config[TRAIN_BATCH] % config[key]:
+        message = f"{TRAIN_BATCH} ({config[TRAIN_BATCH]}) is not divisible by gen_batch_size ({config[key]})."
+        yield config.problem(key, message, setting({key: None}))
+
+
+def _padded_samples(layout: Layout) -> int:
+    """A step's samples after verl has padded them to whole mini-batches."""
+    config = layout.config
+    minis = (config[update.mini_batch] * config[GROUP] for update in layout.updates() if update.mini_batch)
+    multiple = math.lcm(layout.data_parallel(ACTOR_UPDATE.role), *minis)
+    return int(-(-config[TRAIN_BATCH] * config[GROUP] // multiple) * multiple)
+
+
+def _samples(layout: Layout, key: str) -> str:
+    prompts, group = layout.config[key], layout.config[GROUP]
+    return f"{leaf(key)} {prompts} × rollout.n {group} = {count(prompts * group, 'sample')}"
+
+
+def _ranks(layout: Layout, step: Pass) -> str:
+    split = layout.sequence_parallel(step.role)
+    if split == 1:
+        return count(layout.gpus, "GPU")
+    ranks = count(layout.gpus // split, "data-parallel rank")
+    return f"{ranks} ({layout.gpus} GPUs ÷ sequence parallel {split})"
+
+
+def _resize(layout: Layout) -> str:
+    """The batch and mini-batch nearest to the user's that split evenly everywhere, so one fix is enough."""
+    config = layout.config
+    samples = layout.gpus
+    for step in layout.passes():
+        micro = None if config[step.dynamic] else config[step.micro_batch]
+        if micro and step.mini_batch:
+            samples = math.lcm(samples, micro * layout.data_parallel(step.role))
+    unit = samples // math.gcd(samples, config[GROUP])
+
+    batch = config[TRAIN_BATCH]
+    keys = dict.fromkeys(config.source(update.mini_batch) for update in layout.updates() if update.mini_batch)
+    wanted = min(batch, *(config[key] for key in keys))
+    if batch % unit == 0:
+        mini = unit * nearest_below(divisors(batch // unit), wanted // unit)
+    else:
+        mini = unit * max(1, wanted // unit)
+        batch = mini * max(1, round(batch / mini))
+    sizes = {config.source(TRAIN_BATCH): batch}
+    sizes |= {key: mini for key in keys if batch % config[key] or config[key] % unit}
+    return setting({key: size for key, size in sizes.items() if size != config[key]})

@@ -1,0 +1,162 @@
+"""Engines, dtypes and kernels must suit the hardware, and a recipe's image must hold them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT
+from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
+from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.problems import Problem, show
+
+AMPERE = (8, 0)
+CUDA_13_OLDEST = (7, 5)
+
+# The models whose activations overflow float16, so that vLLM refuses it.
+NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
+
+# transformers' name for a kernel -> its package, and the oldest GPU that runs it.
+FLASH_KERNELS = {"flash_attention_2": ("flash-attn", AMPERE), "flash_attention_3": ("flash-attn-3", (9, 0))}
+
+
+@dataclass(frozen=True)
+class Extra:
+    """A key whose values may need packages that verl does not depend on."""
+
+    key: str
+    packages: dict[Any, str]
+    otherwise: Any
+
+
+_ENGINES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt-llm"}
+_OPTIMIZERS = {"bitsandbytes.optim": "bitsandbytes", "torchao.optim": "torchao"}
+_LOGGERS = ("clearml", "mlflow", "swanlab", "tensorboard", "trackio", "wandb")
+
+PACKAGES = (
+    Extra(
+        "model_engine", {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomni": "veomni"}, "dp"
+    ),
+    Extra(f"{ROLLOUT}.name", _ENGINES, "vllm"),
+    Extra("reward.reward_model.rollout.name", _ENGINES, "vllm"),
+    Extra(f"{ROLLOUT}.quantization", {"torchao": "torchao"}, None),
+    Extra(f"{ACTOR}.strategy", {"fsdp_turbo": "fsdp-turbo"}, "fsdp2"),
+    Extra(f"{REF}.strategy", {"fsdp_turbo": "fsdp-turbo"}, "fsdp2"),
+    Extra(f"{ACTOR}.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
+    Extra("critic.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
+    Extra(f"{MODEL}.use_liger", {True: "liger-kernel"}, False),
+    Extra("critic.model.use_liger", {True: "liger-kernel"}, False),
+    Extra(f"{MODEL}.fused_kernel_options.impl_backend", {"liger": "liger-kernel"}, "torch"),
+    Extra("trainer.logger", {name: name for name in _LOGGERS}, ["console"]),
+)
+
+
+def rollout_suits_hardware(layout: Layout) -> Iterator[Problem]:
+    key, hardware = f"{ROLLOUT}.name", layout.job.hardware
+    name = layout.config.get(key)
+    if name and (name == "cpu") != (hardware.kind == "cpu"):
+        runs_on = "a CPU" if name == "cpu" else "GPUs"
+        message = f"rollout.name={name} runs only on {runs_on}, and the hardware is {hardware}."
+        yield layout.config.problem(key, message, setting({key: "vllm" if name == "cpu" else "cpu"}))
+
+
+def trainer_suits_hardware(layout: Layout) -> Iterator[Problem]:
+    key, hardware = "trainer.device", layout.job.hardware
+    if hardware.kind == "tpu":
+        yield Problem(
+            key="hardware", message=f"verl does not run on {hardware}.", fix="Use GPUs, or a Tunix recipe."
+        )
+    elif layout.config[key] != (device := "cpu" if hardware.kind == "cpu" else "cuda"):
+        message = f"trainer.device is {layout.config[key]}, but the hardware is {hardware}."
+        yield layout.config.problem(key, message, setting({key: device}))
+
+
+def rollout_dtype_suits_gpu(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    key = f"{engine.section}.dtype"
+    if _is_older(layout, AMPERE) and layout.config.get(key, "bfloat16") == "bfloat16":
+        message = f"The engine's dtype, bfloat16, {_needs(layout, AMPERE)}"
+        yield layout.config.problem(key, message, setting({layout.config.source(key): "float16"}))
+
+
+def training_dtype_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
+    key = f"{role.engine}.mixed_precision.param_dtype"
+    if _is_older(layout, AMPERE) and layout.config[key] in ("bf16", "bfloat16"):
+        message = f"The {role.name} computes in bfloat16, which {_needs(layout, AMPERE)}"
+        yield layout.config.problem(key, message, setting({key: "fp16"}))
+
+
+def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
+    key = f"{ROLLOUT}.dtype"
+    if layout.config[key] in ("float16", "half") and layout.shape().family in NO_FLOAT16:
+        message = f"{layout.job.model.name} overflows in float16, so vLLM refuses that dtype."
+        yield layout.config.problem(
+            key, message, setting({key: "float32" if _is_older(layout, AMPERE) else "bfloat16"})
+        )
+
+
+def attention_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
+    key, kernel = _attention(layout, role)
+    if kernel not in FLASH_KERNELS:
+        return
+    if layout.job.hardware.kind == "cpu":
+        yield layout.config.problem(key, f"attn_implementation {kernel} needs a GPU.", setting({key: "sdpa"}))
+    elif _is_older(layout, oldest := FLASH_KERNELS[kernel][1]):
+        message = f"attn_implementation {kernel} {_needs(layout, oldest)}"
+        yield layout.config.problem(key, message, setting({key: "sdpa"}))
+
+
+def image_supports_gpu(layout: Layout) -> Iterator[Problem]:
+    job = layout.job
+    if (
+        job.recipe
+        and _is_older(layout, CUDA_13_OLDEST)
+        and job.image.packages.get("cuda-toolkit", "").startswith("13.")
+    ):
+        yield Problem(
+            key="hardware",
+            message=f"{job.image} is built on CUDA 13, which {_needs(layout, CUDA_13_OLDEST)}",
+            fix="Use a newer GPU, or an image that is locked to a CUDA 12 build of torch.",
+        )
+
+
+def image_has_attention(layout: Layout, role: Role) -> Iterator[Problem]:
+    key, kernel = _attention(layout, role)
+    if kernel in FLASH_KERNELS:
+        yield from _lacks(layout, key, kernel, FLASH_KERNELS[kernel][0], "sdpa")
+
+
+def image_has_package(layout: Layout, option: Extra) -> Iterator[Problem]:
+    config = layout.config
+    if option.key not in config.settings or (
+        option.key == f"{ROLLOUT}.name" and layout.job.hardware.kind == "cpu"
+    ):
+        return
+    values = config[option.key] if isinstance(config[option.key], list) else [config[option.key]]
+    for value in values:
+        if value in option.packages:
+            yield from _lacks(layout, option.key, value, option.packages[value], option.otherwise)
+
+
+def _lacks(layout: Layout, key: str, value: Any, package: str, otherwise: Any) -> Iterator[Problem]:
+    # A bare command line runs in the user's own environment, which may well have it.
+    if layout.job.recipe and package not in layout.job.image.packages:
+        yield layout.config.problem(
+            key,
+            f"{show(value)} needs the package {package}, which the image {layout.job.image} does not have.",
+            f"{setting({key: otherwise})} Or give the target an image of your own that has {package}.",
+        )
+
+
+def _attention(layout: Layout, role: Role) -> tuple[str, str]:
+    key = f"{role.model}.override_config.attn_implementation"
+    return key, str(layout.config.get(key, "flash_attention_2"))
+
+
+def _is_older(layout: Layout, capability: tuple[int, int]) -> bool:
+    actual = layout.job.hardware.device.capability
+    return actual is not None and actual < capability
+
+
+def _needs(layout: Layout, capability: tuple[int, int]) -> str:
+    device = layout.job.hardware.device
+    wanted, actual = (".".join(map(str, each or ())) for each in (capability, device.capability))
+    return f"needs compute capability {wanted}, and {device.name} has {actual}."

@@ -1,0 +1,101 @@
+"""The longest sequence must fit every token budget and every context.
+
+These mistakes surface only when a sample first runs to its limit, which can be hours into a run.
+"""
+
+from collections.abc import Iterator
+
+from rl_recipes.frameworks.verl.config import MODEL, ROLLOUT
+from rl_recipes.frameworks.verl.layout import Engine, Layout, Pass
+from rl_recipes.frameworks.verl.rules.wording import leaf, setting
+from rl_recipes.problems import Problem
+
+CONTEXT = f"{ROLLOUT}.max_model_len"
+
+
+def budget_holds_a_sequence(layout: Layout, step: Pass) -> Iterator[Problem]:
+    if not layout.config[step.dynamic]:
+        return
+    key = layout.config.source(step.token_budget)
+    budget, split = layout.config[key], layout.sequence_parallel(step.role)
+    if budget * split < layout.sequence_tokens:
+        total = f"{budget}" if split == 1 else f"{budget} × sequence parallel {split} = {budget * split}"
+        yield layout.config.problem(
+            key,
+            f"{_sequence(layout)}, but {leaf(key)} allows {total} in a micro-batch of {step.name}.",
+            setting({key: -(-layout.sequence_tokens // split)}),
+        )
+
+
+def context_holds_a_sequence(layout: Layout) -> Iterator[Problem]:
+    context = layout.config[CONTEXT]
+    if context is not None and context < layout.sequence_tokens:
+        yield layout.config.problem(
+            CONTEXT,
+            f"{_sequence(layout)}, but max_model_len is {context}. "
+            "The engine would cut responses short, and fail on a prompt that fills it.",
+            setting({CONTEXT: layout.sequence_tokens}),
+        )
+
+
+def lengths_fit_model_positions(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    positions = config.get(f"{MODEL}.override_config.max_position_embeddings")
+    if type(positions) is not int:
+        positions = layout.shape().max_positions
+    limit = f"{layout.job.model.name} has {positions} positions"
+    if layout.sequence_tokens > positions:
+        prompt = min(layout.prompt_tokens, positions // 2)
+        sizes = {f"{ROLLOUT}.prompt_length": prompt, f"{ROLLOUT}.response_length": positions - prompt}
+        changes = {config.source(key): size for key, size in sizes.items() if size < config[key]}
+        yield config.problem(next(iter(changes)), f"{_sequence(layout)}, but {limit}.", setting(changes))
+    if (config[CONTEXT] or 0) > positions:
+        message = f"max_model_len is {config[CONTEXT]}, but {limit}."
+        yield config.problem(CONTEXT, message, setting({CONTEXT: positions}))
+
+
+def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
+    key, admitted = f"{ROLLOUT}.prompt_length", layout.config["data.max_prompt_length"]
+    if layout.prompt_tokens < admitted:
+        yield layout.config.problem(
+            key,
+            f"data.max_prompt_length admits {admitted} tokens, but prompt_length keeps only the last "
+            f"{layout.prompt_tokens} of a prompt.",
+            setting({key: admitted}),
+            "warning",
+        )
+
+
+def scheduler_has_a_token_per_sequence(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    config, key = layout.config, f"{engine.section}.max_num_batched_tokens"
+    # Without chunked prefill, verl raises the budget to the whole context itself.
+    if config.get(f"{engine.section}.name") != "vllm" or not config.get(
+        f"{engine.section}.enable_chunked_prefill", True
+    ):
+        return
+    tokens, sequences = config.get(key, 8192), config.get(f"{engine.section}.max_num_seqs", 1024)
+    if tokens < sequences:
+        yield config.problem(
+            key,
+            f"vLLM decodes a token for each of max_num_seqs ({sequences}) sequences at once, "
+            f"but max_num_batched_tokens is {tokens}.",
+            setting({key: sequences}),
+        )
+
+
+def teacher_context_holds_a_sequence(layout: Layout, teacher: str) -> Iterator[Problem]:
+    key = f"{teacher}.inference.max_model_len"
+    context, needed = layout.config.get(key), layout.sequence_tokens + 1
+    if context is not None and context < needed:
+        message = f"{_sequence(layout)}, and a teacher generates 1 more, but max_model_len is {context}."
+        yield layout.config.problem(key, message, setting({key: needed}))
+
+
+def _sequence(layout: Layout) -> str:
+    prompt, response = (
+        leaf(layout.config.source(f"{ROLLOUT}.{part}_length")) for part in ("prompt", "response")
+    )
+    return (
+        f"A sequence can reach {prompt} {layout.prompt_tokens} + {response} {layout.response_tokens} "
+        f"= {layout.sequence_tokens} tokens"
+    )

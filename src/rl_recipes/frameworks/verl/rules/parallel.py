@@ -1,0 +1,154 @@
+"""Parallel sizes must divide the GPUs, and the parts of the model that they split."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rl_recipes.frameworks.verl.config import ROLLOUT
+from rl_recipes.frameworks.verl.layout import Engine, Layout, Role, UnknownShape
+from rl_recipes.frameworks.verl.rules.wording import count, divisors, nearest_below, setting
+from rl_recipes.models import Shape
+from rl_recipes.problems import Problem, either
+
+TENSOR = "tensor_model_parallel_size"
+
+
+def replicas_fill_gpus(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    config, replica = layout.config, layout.replica_gpus(engine.section)
+    if not engine.gpus or _tiles(replica, engine):
+        return
+    tensor_key, data_key = f"{engine.section}.{TENSOR}", f"{engine.section}.data_parallel_size"
+    tensor = config.get(tensor_key, 2)
+    if _tiles(tensor, engine) and config.get(data_key, 1) == 1:
+        return  # the pipeline size is at fault, which has its own rule
+
+    need = f"{TENSOR} {tensor}" + (
+        f" × {replica // tensor} for data and pipeline parallel" if replica != tensor else ""
+    )
+    if replica > engine.gpus:
+        trouble = f"the pool has only {engine.gpus}"
+    elif engine.gpus % replica:
+        trouble = f"{engine.gpus} GPUs are not divisible by {replica}"
+    else:
+        trouble = f"it would take part of a second node, as a node has {engine.per_node}"
+    message = f"A replica of the engine needs {count(replica, 'GPU')} ({need}), but {trouble}."
+    if _tiles(tensor, engine):
+        yield config.problem(data_key, message, setting({data_key: 1}))
+    else:
+        yield config.problem(tensor_key, message, _tensor_fix(layout, engine))
+
+
+def tensor_parallel_splits_heads(layout: Layout) -> Iterator[Problem]:
+    key = f"{ROLLOUT}.{TENSOR}"
+    size = layout.config[key]
+    if size > 1 and (misfit := _tensor_misfit(layout.shape(), size)):
+        message = f"{TENSOR} splits the model, but {layout.job.model.name} has {misfit}."
+        yield layout.config.problem(key, message, _tensor_fix(layout, next(layout.engines())))
+
+
+def no_pipeline_parallel(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    key = f"{engine.section}.pipeline_model_parallel_size"
+    if layout.config.get(key, 1) > 1:
+        message = "verl implements pipeline_model_parallel_size above 1 for none of its inference engines."
+        yield layout.config.problem(key, message, f"{setting({key: 1})} Split the model with {TENSOR}.")
+
+
+def expert_parallel_spans_replica(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    config, section = layout.config, engine.section
+    if config.get(f"{section}.name") == "trtllm":
+        return
+    key, replica = f"{section}.expert_parallel_size", layout.replica_gpus(section)
+    if config.get(key, 1) not in (1, replica):
+        message = (
+            f"expert_parallel_size ({config[key]}) must be 1, or tensor × data parallel size = {replica}."
+        )
+        yield config.problem(key, message, setting({key: 1}))
+    if config.get(key := f"{section}.moe_tensor_parallel_size", 1) > 1:
+        yield config.problem(key, "Only the trtllm engine has moe_tensor_parallel_size.", setting({key: 1}))
+
+
+def expert_parallel_has_experts(layout: Layout) -> Iterator[Problem]:
+    key = f"{ROLLOUT}.expert_parallel_size"
+    if layout.config[key] > 1 and not layout.shape().experts:
+        message = f"expert_parallel_size spreads a model's experts, and {layout.job.model.name} has none."
+        yield layout.config.problem(key, message, setting({key: 1}))
+
+
+def shards_fill_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
+    key = f"{role.engine}.fsdp_size"
+    size = layout.config[key]
+    if 0 < size < layout.gpus and layout.gpus % size:
+        yield layout.config.problem(
+            key,
+            f"Each copy of the {role.name} is sharded over fsdp_size GPUs, "
+            f"and {layout.gpus} is not divisible by {size}.",
+            f"{setting({key: -1})} That shards over all of them; {either(divisors(layout.gpus))} also works.",
+        )
+
+
+def sequence_parallel_fills_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
+    size = layout.sequence_parallel(role)
+    if layout.gpus % size:
+        message = (
+            f"ulysses_sequence_parallel_size splits each of the {role.name}'s sequences over {size} GPUs, "
+            f"and the job's {layout.gpus} is not divisible by {size}."
+        )
+        yield layout.config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
+
+
+def sequence_parallel_splits_heads(layout: Layout, role: Role) -> Iterator[Problem]:
+    size = layout.sequence_parallel(role)
+    if size > 1 and (misfit := _head_misfit(layout.shape(role.model), size)):
+        message = f"ulysses_sequence_parallel_size splits heads, but {layout.job.model.name} has {misfit}."
+        yield layout.config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
+
+
+def sequence_parallel_is_packed(layout: Layout, role: Role) -> Iterator[Problem]:
+    key, size = f"{role.model}.use_remove_padding", layout.sequence_parallel(role)
+    if size > 1 and not layout.config[key]:
+        message = f"ulysses_sequence_parallel_size ({size}) needs packed batches: use_remove_padding."
+        yield layout.config.problem(key, message, setting({key: True}))
+
+
+def _tiles(replica: int, engine: Engine) -> bool:
+    """Replicas take consecutive GPUs, and each must lie within a node or cover whole nodes."""
+    return engine.gpus % replica == 0 and (engine.per_node % replica == 0 or replica % engine.per_node == 0)
+
+
+def _head_misfit(shape: Shape, size: int) -> str | None:
+    if shape.heads % size:
+        return f"{shape.heads} attention heads, and {shape.heads} is not divisible by {size}"
+    # With fewer KV heads than GPUs, each head is copied to an equal number of them.
+    if shape.kv_heads % size and size % shape.kv_heads:
+        return f"{shape.kv_heads} KV heads, and neither of {shape.kv_heads} and {size} divides the other"
+    return None
+
+
+def _tensor_misfit(shape: Shape, size: int) -> str | None:
+    if misfit := _head_misfit(shape, size):
+        return misfit
+    if not shape.experts and shape.intermediate % size:
+        return f"an MLP width of {shape.intermediate}, which is not divisible by {size}"
+    vocab = -(-shape.vocab // 64) * 64  # vLLM pads it so, whatever the tensor parallel size
+    return f"a padded vocabulary of {vocab}, which is not divisible by {size}" if vocab % size else None
+
+
+def _tensor_fix(layout: Layout, engine: Engine) -> str:
+    key = f"{engine.section}.{TENSOR}"
+    sizes = [size for size in divisors(engine.gpus) if _tiles(size, engine)]
+    with suppress(UnknownShape):
+        if engine.section == ROLLOUT:
+            sizes = [size for size in sizes if not _tensor_misfit(layout.shape(), size)]
+    return _choose(key, sizes, layout.config.get(key, 2))
+
+
+def _sequence_fix(layout: Layout, role: Role) -> str:
+    sizes = divisors(layout.gpus)
+    with suppress(UnknownShape):
+        sizes = [size for size in sizes if not _head_misfit(layout.shape(role.model), size)]
+    key = layout.config.source(layout.sequence_parallel_key(role))
+    return _choose(key, sizes, layout.sequence_parallel(role))
+
+
+def _choose(key: str, sizes: list[int], wanted: int) -> str:
+    choice = f" Here it can be {either(sizes)}." if len(sizes) > 1 else ""
+    return setting({key: nearest_below(sizes, wanted)}) + choice
