@@ -1,0 +1,108 @@
+"""What a verl run needs besides its hyperparameters: variables, settings for the hardware, and paths."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rl_recipes.job import Job
+
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
+ENGINES = (f"{ACTOR}.fsdp_config", "actor_rollout_ref.ref.fsdp_config", "critic.fsdp")
+
+SETTINGS = {
+    # verl's default is flash-attn, which PyPI has only as source. The plugin makes sdpa safe for packed batches.
+    "actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
+    "critic.model.override_config.attn_implementation": "sdpa",
+    "trainer.logger": ["console"],  # verl's default adds W&B.
+    "data.seed": 42,  # The one seed that verl leaves unset.
+}
+GPU_SETTINGS = {f"{ROLLOUT}.name": "vllm"}
+CPU_SETTINGS = {
+    "trainer.device": "cpu",
+    f"{ROLLOUT}.name": "cpu",
+    f"{ROLLOUT}.tensor_model_parallel_size": 1,
+    f"{ROLLOUT}.max_num_seqs": 32,
+    f"{ROLLOUT}.agent.agent_loop_manager_class": "rl_trainer.verl.cpu.agents.Manager",
+    f"{ACTOR}.strategy": "fsdp2",
+    "critic.strategy": "fsdp2",
+    # Most processors only emulate bfloat16, and torch.compile would need a C++ compiler.
+    **{f"{engine}.mixed_precision.param_dtype": "fp32" for engine in ENGINES},
+    **{f"{engine}.use_torch_compile": False for engine in ENGINES},
+    f"{ACTOR}.optim.override_optimizer_config.fused": True,
+    "critic.optim.override_optimizer_config.fused": True,
+    # Each of these is a process that imports torch.
+    "data.dataloader_num_workers": 0,
+    "data.filter_overlong_prompts_workers": None,
+    "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+}
+
+VARIABLES = {
+    "VERL_USE_EXTERNAL_MODULES": "rl_trainer.verl.plugin",  # It also stops Ray's cloud-metadata probe.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_DATASETS_CACHE": "inputs/cache",  # Every run's rows would pile up in the user's cache.
+    "RAY_DEDUP_LOGS": "0",  # It would hold back and fold lines that differ only in their numbers.
+    "RAY_enable_worker_prestart": "0",  # An idle Python process for each logical CPU.
+}
+ONE_NODE_VARIABLES = {
+    "RAY_ADDRESS": "local",  # Otherwise Ray joins any cluster that it finds on the machine.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this is what keeps Ray on loopback.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+CPU_VARIABLES = {
+    "VERL_PLATFORM": "cpu",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+def machine_settings(job: Job) -> dict[str, Any]:
+    return {**SETTINGS, **(CPU_SETTINGS if job.hardware.kind == "cpu" else GPU_SETTINGS)}
+
+
+def environment(job: Job) -> dict[str, str]:
+    variables = dict(VARIABLES)
+    if job.hardware.kind == "cpu":
+        variables |= CPU_VARIABLES
+    if job.hardware.nodes == 1:
+        variables |= ONE_NODE_VARIABLES | {"RAY_OVERRIDE_RESOURCES": json.dumps(ray_resources(job))}
+    return variables
+
+
+def ray_resources(job: Job) -> dict[str, int]:
+    """verl reserves CPUs for processes that mostly sleep, and waits for ever on a machine with fewer."""
+    storage_units = job.settings.get("transfer_queue.backend.SimpleStorage.num_data_storage_units", 8)
+    resources = {"CPU": 8 + storage_units + 4 * job.hardware.per_node}
+    if job.hardware.kind == "cpu":
+        # verl places its workers by Ray's GPU count, and its batches bypass the object store.
+        resources |= {"GPU": job.hardware.per_node, "object_store_memory": 256 * 2**20}
+    return resources
+
+
+def wiring(job: Job) -> dict[str, Any]:
+    """Paths within the run's folder, and the task's reward."""
+    return {
+        "actor_rollout_ref.model.path": "inputs/model",
+        "critic.model.path": job.settings.get("critic.model.path", "inputs/model"),
+        "data.train_files": "inputs/train.jsonl",
+        "data.val_files": "inputs/validation.jsonl",
+        "reward.custom_reward_function.path": "pkg://task",
+        "trainer.default_local_dir": "checkpoints",
+        "hydra.run.dir": "hydra",
+    }
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    """verl writes the step into this file after every rank has saved."""
+    checkpoints = folder / "checkpoints"
+    try:
+        step = int((checkpoints / "latest_checkpointed_iteration.txt").read_text())
+    except (OSError, ValueError):
+        return None
+    checkpoint = checkpoints / f"global_step_{step}"
+    return checkpoint if checkpoint.is_dir() else None

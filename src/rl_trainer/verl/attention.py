@@ -1,0 +1,162 @@
+"""Attention over packed sequences, with kernels that torch ships.
+
+verl lays a micro-batch out as one long row, in which only the position ids show where a sequence starts. Given
+that, transformers' `sdpa` builds a dense mask over the row: right, but quadratic in the whole micro-batch and
+unaware of sequence parallelism, which verl wires into flash-attn alone. This does flash-attn's job without it.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from verl.utils import ulysses
+
+NAME = "packed"
+
+
+class Packing(NamedTuple):
+    lengths: list[int]
+    offsets: Tensor
+    """Where each sequence starts, then where the last one ends."""
+
+
+def use_packed_attention(model: Any, *, sequence_parallel: bool) -> None:
+    """Move a text model that asks for `sdpa` to `attend`. Any other model keeps the attention that it has."""
+    config = model.config
+    asked = config._attn_implementation
+    if asked == "sdpa" and is_plain_decoder(model):
+        AttentionInterface.register(NAME, attend)
+        AttentionMaskInterface.register(NAME, padding_mask)
+        model.set_attn_implementation(NAME)
+    elif sequence_parallel and asked != NAME and "flash" not in asked:
+        raise ValueError(
+            f"With {asked} attention, each sequence-parallel rank of {config.model_type} would see only its own "
+            "tokens. Set ulysses_sequence_parallel_size=1."
+        )
+
+
+def is_plain_decoder(model: Any) -> bool:
+    """Whether the model's tokens meet only in causal attention, full or windowed, that we can replace."""
+    config = model.config
+    return (
+        model.is_backend_compatible()
+        and config.get_text_config() is config
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not hasattr(config, "mamba_d_state")
+    )
+
+
+def padding_mask(attention_mask: Tensor | None = None, **layout: Any) -> Tensor | None:
+    """No mask for packed rows, and the usual one for a padded batch."""
+    return None if attention_mask is None else sdpa_mask(attention_mask=attention_mask, **layout)
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    position_ids: Tensor,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, as transformers calls it."""
+    if attention_mask is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
+
+    batch = len(query)
+    # Under autocast, the rotary embedding can leave queries and keys in float32.
+    query, key, value = (s.to(value.dtype).transpose(1, 2).flatten(0, 1) for s in (query, key, value))
+    # Under sequence parallelism, ranks trade their share of the tokens for a share of the heads, and back.
+    copies = max(1, ulysses.get_ulysses_sequence_parallel_world_size() // key.size(1))
+    key, value = repeat_heads(key, copies), repeat_heads(value, copies)
+    query, key, value = (
+        ulysses.gather_seq_scatter_heads(s, seq_dim=0, head_dim=1) for s in (query, key, value)
+    )
+
+    packing = find_packing(position_ids, batch)
+    if has_varlen_kernel(query) and not dropout:
+        output = all_at_once(query, key, value, packing, scaling, sliding_window)
+    else:
+        output = one_by_one(query, key, value, packing.lengths, scaling, sliding_window, dropout)
+    return ulysses.gather_heads_scatter_seq(output, head_dim=1, seq_dim=0).unflatten(0, (batch, -1)), None
+
+
+@lru_cache(maxsize=1)  # Every layer passes the same tensor, and reading the lengths waits for the device.
+def find_packing(position_ids: Tensor, batch: int) -> Packing:
+    positions = position_ids.expand(batch, -1).flatten()
+    if group := ulysses.get_ulysses_sequence_parallel_group():
+        shares = [torch.empty_like(positions) for _ in range(group.size())]
+        torch.distributed.all_gather(shares, positions.contiguous(), group=group)
+        positions = torch.cat(shares)
+    edge = positions.new_ones(1, dtype=torch.bool)
+    offsets = torch.cat([edge, positions.diff() != 1, edge]).nonzero().flatten().int()
+    return Packing(offsets.diff().tolist(), offsets)
+
+
+def has_varlen_kernel(query: Tensor) -> bool:
+    """torch's copy of FlashAttention needs Ampere or later, 16-bit numbers and heads of a regular size."""
+    dim = query.size(-1)
+    return (
+        query.is_cuda
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and dim % 8 == 0
+        and dim <= 192  # Wider heads have a backward pass only on some generations.
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def all_at_once(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+) -> Tensor:
+    """One kernel call for the whole row of `[tokens, heads, dim]`."""
+    groups, longest = query.size(1) // key.size(1), max(packing.lengths)
+    output = varlen_attn(
+        query,
+        repeat_heads(key, groups),
+        repeat_heads(value, groups),
+        packing.offsets,
+        packing.offsets,
+        longest,
+        longest,
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: list[int],
+    scale: float | None,
+    window: int | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """One `scaled_dot_product_attention` call for each sequence in the row of `[tokens, heads, dim]`."""
+    groups = query.size(1) // key.size(1)
+    rows = (query, repeat_heads(key, groups), repeat_heads(value, groups))
+    outputs = []
+    for q, k, v in zip(*(row.transpose(0, 1)[None].split(lengths, dim=2) for row in rows), strict=True):
+        mask, length = None, q.size(2)
+        if window and length > window:
+            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def repeat_heads(states: Tensor, times: int) -> Tensor:
+    return states if times == 1 else states.repeat_interleave(times, dim=1)

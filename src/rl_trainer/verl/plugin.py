@@ -1,0 +1,13 @@
+"""Imported by verl in each of its processes, through `VERL_USE_EXTERNAL_MODULES`."""
+
+import os
+
+from rl_trainer.verl import patches
+
+patches.install(patches.EVERYWHERE)
+
+if os.environ.get("VERL_PLATFORM") == "cpu":
+    from rl_trainer.verl.cpu import platform
+
+    platform.register()
+    patches.install(patches.ON_CPU)

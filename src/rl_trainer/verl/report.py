@@ -1,0 +1,67 @@
+"""A verl logger that writes the run's metrics under the names that every framework shares."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rl_trainer import metrics
+
+VALIDATION_MEAN = re.compile(r"val-(?:core|aux)/.+/(?P<name>[^/]+)/mean@\d+")
+
+
+class Logger:
+    def __init__(self, config: Mapping[str, Any], folder: Path = Path()) -> None:
+        self.folder = folder
+        self.fresh = True
+        trainer = config["trainer"]["v1"]
+        updates_per_step = trainer.get(trainer["trainer_mode"], {}).get("parameter_sync_step", 1)
+        # The trainer works the length of the run out from the data, and leaves it only in the schedule.
+        updates = config["actor_rollout_ref"]["actor"]["optim"]["total_training_steps"]
+        self.total_steps = updates // updates_per_step
+        self.responses = config["data"]["train_batch_size"] * config["actor_rollout_ref"]["rollout"]["n"]
+
+    def log(self, data: Mapping[str, Any], step: int) -> None:
+        trained = "critic/score/mean" in data
+        if self.fresh and trained:
+            metrics.rewind(step - 1, self.folder)
+        if trained:
+            metrics.log_step(self.step(data, step), data, self.folder)
+        if means := validation_means(data):
+            metrics.log_validation(step, means, self.folder)
+        if self.fresh and not trained:  # A resumed run validates its checkpoint again.
+            metrics.rewind(step, self.folder)
+        self.fresh = False
+
+    def step(self, data: Mapping[str, Any], step: int) -> metrics.Step:
+        """verl files the task's score under `critic/score`, with or without a critic."""
+        length, seconds = data["response_length/mean"], data["timing_s/gen"]
+        return metrics.Step(
+            step=step,
+            total_steps=self.total_steps,
+            reward=data["critic/score/mean"],
+            reward_min=data["critic/score/min"],
+            reward_max=data["critic/score/max"],
+            loss=data.get("actor/loss"),
+            grad_norm=data.get("actor/grad_norm"),
+            learning_rate=data.get("actor/lr"),
+            kl=data.get("actor/reward_kl_penalty", data.get("actor/kl_loss")),
+            response_tokens=length,
+            rollout_tokens_per_s=length * self.responses / seconds,
+            rollout_seconds=seconds,
+            step_seconds=data["timing_s/step"],
+            peak_memory_gib=data.get("actor/perf/max_memory_allocated_gb"),
+        )
+
+
+def validation_means(data: Mapping[str, Any]) -> dict[str, float]:
+    """The mean of each figure that the scorer returns. verl keeps data sources apart; here each counts once."""
+    found = defaultdict(list)
+    for key, value in data.items():
+        if match := VALIDATION_MEAN.fullmatch(key):
+            found[match["name"]].append(value)
+    # verl repeats the reward as `score` if the scorer returns a dict, and as `acc` if it returns a number.
+    repeat = "score" if "score" in found else "acc"
+    return {name: fmean(values) for name, values in found.items() if name != repeat}
