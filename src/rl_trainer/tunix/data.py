@@ -1,0 +1,84 @@
+"""Prompts, their order, and the task's scores."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_trainer.tunix import ConfigurationError, Hparams
+from rl_trainer.tunix.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    row: dict[str, Any]
+
+
+def read_examples(file: Path, tokenizer: Tokenizer, hparams: Hparams) -> list[Example]:
+    """Tunix widens a batch to fit an overlong prompt, which recompiles and can overrun the KV cache."""
+    with file.open(encoding="utf-8") as lines:
+        examples = [Example(tokenizer.prompt(row["prompt"]), row) for row in map(json.loads, lines)]
+    limit = hparams["rollout_config"]["max_prompt_length"]
+    lengths = [len(tokenizer.encode(example.prompt)) for example in examples]
+    kept = [example for example, length in zip(examples, lengths, strict=True) if length <= limit]
+    if len(kept) == len(examples):
+        return examples
+
+    finding = (
+        f"{len(examples) - len(kept)} of the {len(examples)} prompts in {file} are longer than "
+        f"rollout_config.max_prompt_length = {limit} tokens; the longest has {max(lengths)}."
+    )
+    if not kept:
+        raise ConfigurationError(f"{finding} Raise the limit.")
+    if not hparams["filter_overlong_prompts"]:
+        raise ConfigurationError(f"{finding} Raise the limit, or set filter_overlong_prompts=true.")
+    print(f"{finding} They are left out.", flush=True)
+    return kept
+
+
+def batches(
+    examples: Sequence[Example], hparams: Hparams, steps_done: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """Endless whole batches, shuffled anew each epoch. A step's batch depends only on the seed."""
+    size, seed = hparams["batch_size"], hparams["data_shuffle_seed"]
+    per_epoch = len(examples) // size
+    if per_epoch == 0:
+        raise ConfigurationError(
+            f"batch_size = {size}, but there are only {len(examples)} prompts. Lower it."
+        )
+    for step in itertools.count(steps_done):
+        epoch, position = divmod(step, per_epoch)
+        order = np.arange(len(examples))
+        if seed is not None:
+            np.random.default_rng([seed, epoch]).shuffle(order)
+        chosen = order[position * size : (position + 1) * size]
+        yield {"prompts": np.array([examples[index].prompt for index in chosen]), "example": chosen}
+
+
+def score(
+    compute_score: Callable[..., Any], kwargs: Hparams, example: Example, response: str
+) -> dict[str, float]:
+    """Calls the task as verl does. The result has `score` and whichever other numbers the task returns."""
+    result = compute_score(
+        data_source=example.row["data_source"],
+        solution_str=response,
+        ground_truth=example.row["reward_model"]["ground_truth"],
+        extra_info=example.row.get("extra_info"),
+        **kwargs,
+    )
+    fields = result if isinstance(result, dict) else {"score": result}
+    numbers = {
+        name: float(x) for name, x in fields.items() if isinstance(x, int | float | np.number | np.bool_)
+    }
+    if not math.isfinite(numbers.get("score", math.nan)):  # Tunix would count a NaN as 0 and train on.
+        raise ConfigurationError(
+            f"The reward function returned {result!r} for the response {response!r}. "
+            "It must return a finite number, or a dict with one under 'score'."
+        )
+    return numbers

@@ -1,0 +1,171 @@
+"""A whole run: validate, train with GRPOLearner, and record, validate and save between its steps."""
+
+import functools
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tunix.common.datatypes import Mode
+from tunix.sft.checkpoint_manager import CheckpointManager
+from tunix.sft.checkpoint_options import checkpointing_options_from_dict
+
+from rl_trainer import metrics
+from rl_trainer.tunix import Hparams, data, models, patches
+from rl_trainer.tunix.learner import build_learner, learning_rate
+from rl_trainer.tunix.tokenizer import load_tokenizer
+
+Scorer = Callable[[data.Example, str], dict[str, float]]
+
+
+def train(hparams: Hparams, compute_score: Callable[..., Any], folder: Path) -> None:
+    inputs = folder / "inputs"
+    tokenizer = load_tokenizer(inputs / "model", hparams)
+    examples = data.read_examples(inputs / "train.jsonl", tokenizer, hparams)
+    held_out = data.read_examples(inputs / "validation.jsonl", tokenizer, hparams)
+    score = functools.partial(data.score, compute_score, hparams["reward_kwargs"])
+
+    def task(prompts: Sequence[str], completions: Sequence[str], example: Sequence[int]) -> list[float]:
+        return [score(examples[i], text)["score"] for i, text in zip(example, completions, strict=True)]
+
+    mesh = models.build_mesh(hparams, jax.devices())
+    print(f"Mesh {dict(mesh.shape)} on {mesh.size} x {mesh.devices.flat[0].device_kind}", flush=True)
+    reference = models.load_model(inputs / "model", hparams, mesh)
+    actor = models.build_actor(reference, hparams, mesh)
+    learner = build_learner(actor, reference, tokenizer, task, hparams, mesh)
+
+    # The trainer's own checkpoints count updates, not batches, and are written before a step's metrics.
+    # Saving between steps instead means that the record always reaches as far as the newest checkpoint.
+    options = checkpointing_options_from_dict(hparams["rl_training_config"]["checkpointing_options"])
+    checkpoints = CheckpointManager(str(folder.resolve() / "checkpoints" / "actor"), options)
+    run = Run(hparams, folder, learner.rl_engine, checkpoints, held_out, score)
+    try:
+        steps_done = run.start()
+        if steps_done < hparams["rl_training_config"]["max_steps"]:
+            learner.train(data.batches(examples, hparams, steps_done))
+    finally:
+        checkpoints.close()
+
+
+@dataclass
+class Run:
+    hparams: Hparams
+    folder: Path
+    engine: Any
+    checkpoints: Any
+    held_out: Sequence[data.Example]
+    score: Scorer
+    scalars: dict[str, float] = field(default_factory=dict)
+    """What Tunix has logged in this step."""
+    step_started: float = 0.0
+
+    @property
+    def settings(self) -> Hparams:
+        return self.hparams["rl_training_config"]
+
+    @property
+    def lora(self) -> bool:
+        return self.hparams["model_config"]["lora_config"] is not None
+
+    def start(self) -> int:
+        """Restores the newest checkpoint, if there is one, and returns the number of steps that it holds."""
+        trainer = self.engine.actor_trainer
+        step, _ = self.checkpoints.maybe_restore(
+            trainer.model, trainer.optimizer, restore_only_lora_params=self.lora
+        )
+        if step:
+            print(f"Resuming after step {step}", flush=True)
+            metrics.rewind(step, self.folder)
+            self.engine.global_steps = step
+            patches.set_updates_done(trainer, step * self.hparams["grpo_config"]["num_iterations"])
+        else:
+            metrics.rewind(-1, self.folder)
+            self.validate(0)
+        jax.monitoring.register_scalar_listener(self.on_scalar)
+        self.engine.with_external_metrics_logger(self.on_metrics)
+        self.begin(step + 1)
+        return step
+
+    def begin(self, step: int) -> None:
+        self.engine.rollout.begin(step)
+        self.scalars.clear()
+        self.step_started = time.monotonic()
+
+    def on_scalar(self, name: str, value: Any, **labels: Any) -> None:
+        if "/train/" in name:  # JAX and Orbax report through the same channel.
+            self.scalars[name] = float(value)
+
+    def on_metrics(self, buffer: Any) -> None:
+        """Tunix calls this as each step ends, and once more on closing, with a step that never finished."""
+        step = buffer.global_steps + 1
+        if step > self.engine.global_steps:
+            return
+        self.record(step)
+        if self.is_due(step, self.settings["eval_every_n_steps"]):
+            self.validate(step)
+        if self.is_due(step, self.settings["checkpointing_options"]["save_interval_steps"]):
+            trainer = self.engine.actor_trainer
+            self.checkpoints.save(
+                step, trainer.model, trainer.optimizer, save_only_lora_params=self.lora, force=True
+            )
+        self.begin(step + 1)
+
+    def is_due(self, step: int, interval: int) -> bool:
+        return step == self.settings["max_steps"] or (interval > 0 and step % interval == 0)
+
+    def record(self, step: int) -> None:
+        trainer, usage, native = self.engine.actor_trainer, self.engine.rollout.usage, self.scalars
+        patches.flush_update_metrics(trainer)
+        # Tunix averages the norm over micro-batches, and all but the last of them report 0.
+        micro_batches = trainer.config.gradient_accumulation_steps or 1
+        line = metrics.Step(
+            step=step,
+            total_steps=self.settings["max_steps"],
+            reward=native["rewards/train/mean"],
+            reward_min=native["rewards/train/min"],
+            reward_max=native["rewards/train/max"],
+            loss=native["actor/train/loss"],
+            grad_norm=native["actor/train/grad_norm"] * micro_batches,
+            learning_rate=float(learning_rate(self.hparams)(trainer.train_steps - 1)),
+            kl=native["actor/train/kl"] if self.hparams["grpo_config"]["beta"] else None,
+            response_tokens=usage.tokens / usage.responses,
+            rollout_tokens_per_s=usage.tokens / usage.seconds,
+            rollout_seconds=usage.seconds,
+            step_seconds=time.monotonic() - self.step_started,
+            peak_memory_gib=_peak_memory() / 2**30,
+        )
+        metrics.log_step(line, native, self.folder)
+        print(f"Step {step}: reward {line.reward:.4f}, loss {line.loss:.4g}", flush=True)
+
+    def validate(self, step: int) -> None:
+        """One greedy response per prompt. Tunix's own evaluation samples groups and skips the last step."""
+        prompts = [example.prompt for example in self.held_out]
+        if not prompts:
+            return
+        # Whole batches of the size that training samples, so that one program serves and it is known to fit.
+        size = rollout_prompts(self.hparams) * self.hparams["grpo_config"]["num_generations"]
+        filler = prompts[:1] * (-len(prompts) % size)
+        responses = self.engine.generate(prompts + filler, mode=Mode.EVAL, micro_batch_size=size).text
+        scores = [self.score(example, text) for example, text in zip(self.held_out, responses, strict=False)]
+        names = dict.fromkeys(name for fields in scores for name in fields)
+        means = {name: float(np.mean([s[name] for s in scores if name in s])) for name in names}
+        means = {"reward": means.pop("score"), **means}
+        metrics.log_validation(step, means, self.folder)
+        print(f"Validation after step {step}: {means}", flush=True)
+
+
+def rollout_prompts(hparams: Hparams) -> int:
+    settings = hparams["rl_training_config"]
+    return settings["rollout_micro_batch_size"] or settings["train_micro_batch_size"] or hparams["batch_size"]
+
+
+def _peak_memory() -> int:
+    """In bytes: of the fullest chip, or of this process where the devices keep no count."""
+    if peaks := [stats["peak_bytes_in_use"] for d in jax.local_devices() if (stats := d.memory_stats())]:
+        return max(peaks)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
