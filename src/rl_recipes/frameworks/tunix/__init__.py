@@ -1,0 +1,91 @@
+"""Tunix's GRPOLearner, started through `rl_trainer.tunix`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_recipes.frameworks import DataLimits
+from rl_recipes.frameworks.tunix import mesh, rules
+from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config, Invalid
+from rl_recipes.hardware import Hardware
+from rl_recipes.job import Job
+from rl_recipes.problems import Problem
+
+MODEL_KEY = "model_config.model_id"
+
+# How the chips of one host are wired, by their number.
+_CHIP_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
+
+
+def machine_settings(job: Job) -> Mapping[str, Any]:
+    # A CPU emulates bfloat16, which is slower than float32.
+    dtype = {"model_config.dtype": "float32"} if job.hardware.kind == "cpu" else {}
+    return mesh.complete(Config(job.declared, job.image.schema), job.hardware, job.model.shape) | dtype
+
+
+def derived(job: Job) -> Mapping[str, Any]:
+    return {}
+
+
+def check(job: Job) -> list[Problem]:
+    config = Config(job.settings, job.image.schema)
+    return config.problems + rules.check(config, job.hardware, job.model)
+
+
+def data_limits(job: Job) -> DataLimits | None:
+    config = Config(job.settings, job.image.schema)
+    try:
+        return DataLimits(
+            prompt_key=PROMPT,
+            prompt_tokens=config[PROMPT],
+            batch_key=BATCH,
+            batch_rows=config[BATCH],
+            drops_long_prompts=config["filter_overlong_prompts"],
+            drop_setting="filter_overlong_prompts=true",
+        )
+    except Invalid:
+        return None
+
+
+def command(job: Job) -> list[str]:
+    settings = dict(job.settings.without(MODEL_KEY))
+    if (tokenizer := settings.get(TOKENIZER)) and Path(tokenizer).expanduser().is_dir():
+        settings[TOKENIZER] = str(Path(tokenizer).expanduser().resolve())  # The trainer runs elsewhere.
+    arguments = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in settings.items()]
+    return ["python", "-m", "rl_trainer.tunix", *arguments]
+
+
+def environment(job: Job) -> Mapping[str, str]:
+    variables = {
+        "JAX_PLATFORMS": job.hardware.kind,  # Or JAX falls back to the CPU when it cannot open a TPU.
+        "TPU_SKIP_MDS_QUERY": "1",
+        "WANDB_MODE": "disabled",
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # That torch is absent.
+    }
+    if (tokenizer := job.settings.get(TOKENIZER)) and not Path(tokenizer).expanduser().is_dir():
+        variables["HF_HUB_OFFLINE"] = "0"  # A hub id, which the trainer fetches.
+    if job.hardware.kind == "tpu":
+        return variables | _slice(job.hardware)
+    return variables | {
+        "JAX_NUM_CPU_DEVICES": str(job.settings[mesh.FSDP] * job.settings[mesh.TP]),
+        # Virtual devices share the cores, and XLA aborts when one keeps the others waiting for 40 seconds.
+        "XLA_FLAGS": "--xla_cpu_collective_call_terminate_timeout_seconds=1200",
+    }
+
+
+def _slice(hardware: Hardware) -> dict[str, str]:
+    """What libtpu would otherwise ask the cloud's metadata server."""
+    return {
+        "TPU_ACCELERATOR_TYPE": hardware.name.replace("v5e", "v5litepod"),
+        "TPU_CHIPS_PER_HOST_BOUNDS": _CHIP_GRIDS[hardware.per_node],
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+    }
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    """Orbax writes under a longer name, and renames the folder to the bare step once it is whole."""
+    complete = [path for path in (folder / "checkpoints" / "actor").glob("*") if path.name.isdecimal()]
+    return max(complete, key=lambda path: int(path.name), default=None)

@@ -1,0 +1,44 @@
+"""The values that the trainer will run with: the settings over the schema's defaults."""
+
+from typing import Any
+
+from rl_recipes import schema
+from rl_recipes.settings import Settings
+
+BATCH = "batch_size"
+GROUP = "grpo_config.num_generations"
+LORA = "model_config.lora_config"
+PROMPT = "rollout_config.max_prompt_length"
+RESPONSE = "rollout_config.max_tokens_to_generate"
+TOKENIZER = "tokenizer_config.tokenizer_path"
+MICRO_BATCHES = [
+    f"rl_training_config.{phase}_micro_batch_size" for phase in ("train", "rollout", "compute_logps")
+]
+
+
+class Invalid(Exception):
+    """The schema refused the value that was asked for, so nothing can be concluded from it."""
+
+
+class Config:
+    def __init__(self, settings: Settings, layout: schema.Schema) -> None:
+        self.settings = settings
+        self.problems = schema.validate(settings, layout)
+        self.problem = settings.problem
+        self._values = {**schema.defaults(layout), **settings}
+
+    def __getitem__(self, key: str) -> Any:
+        """None for a key that is neither set nor has a default."""
+        for problem in self.problems:
+            if f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}."):
+                raise Invalid(key)
+        return self._values.get(key)
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.settings.get(LORA) is not None or any(key.startswith(f"{LORA}.") for key in self.settings)
+
+    def batch_keys(self) -> list[str]:
+        """The keys that size a batch on the devices. An unset micro-batch follows the training one."""
+        keys = [key for key in MICRO_BATCHES if self[key] is not None]
+        return keys if MICRO_BATCHES[0] in keys else [BATCH, *keys]

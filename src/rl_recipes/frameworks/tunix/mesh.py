@@ -1,0 +1,63 @@
+"""Which (fsdp, tp) meshes suit a model and its batches."""
+
+from contextlib import suppress
+
+from rl_recipes.frameworks.tunix.config import GROUP, Config, Invalid
+from rl_recipes.hardware import Hardware
+from rl_recipes.models import Shape
+
+FSDP = "mesh.fsdp"
+TP = "mesh.tp"
+
+
+def sharded_sizes(shape: Shape | None) -> dict[str, dict[str, int]]:
+    """For each axis, the dimensions of the weights that Tunix splits over it. JAX splits only evenly."""
+    if shape is None:
+        return {FSDP: {}, TP: {}}
+    tp = {
+        "attention heads": shape.heads,
+        "key-value heads": shape.kv_heads,
+        "hidden dimensions": shape.hidden,
+        "feed-forward dimensions": shape.intermediate,
+        "vocabulary entries": shape.vocab,
+    }
+    if shape.family.startswith("gemma3") and shape.kv_heads == 1:
+        del tp["key-value heads"]  # Tunix's Gemma copies a lone one to every chip.
+    if shape.family == "qwen3":
+        tp["dimensions per head"] = shape.head_dim  # For the query and key norms.
+    return {FSDP: {"hidden dimensions": shape.hidden}, TP: tp}
+
+
+def suitable(chips: int, shape: Shape | None) -> list[tuple[int, int]]:
+    """Every (fsdp, tp) that uses all the chips and splits the model, the least tensor-parallel first."""
+    sizes = sharded_sizes(shape)
+    return [
+        (chips // tp, tp)
+        for tp in divisors(chips)
+        if all(size % tp == 0 for size in sizes[TP].values())
+        and all(size % (chips // tp) == 0 for size in sizes[FSDP].values())
+    ]
+
+
+def complete(config: Config, hardware: Hardware, shape: Shape | None) -> dict[str, int]:
+    """Both axes, given one or neither. If no mesh works it is the plainest one, and the rules say why."""
+    try:
+        fsdp, tp = config[FSDP], config[TP]
+    except Invalid:
+        return {FSDP: 1, TP: 1}  # Divides everything, so the schema's complaint stays the only one.
+    chips = hardware.devices
+    if hardware.kind == "cpu":  # It has as many virtual devices as the mesh asks for.
+        return {FSDP: fsdp or 1, TP: tp or 1}
+    if fsdp or tp:
+        return {FSDP: fsdp or max(chips // tp, 1), TP: tp or max(chips // fsdp, 1)}
+
+    # Tensor parallelism communicates in every layer, so it gets only the chips that the batch cannot use.
+    meshes = suitable(chips, shape) or [(chips, 1)]
+    with suppress(Invalid):
+        sequences = [config[key] * config[GROUP] for key in config.batch_keys()]
+        meshes = [mesh for mesh in meshes if all(count % mesh[0] == 0 for count in sequences)] or meshes
+    return dict(zip((FSDP, TP), meshes[0], strict=True))
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
