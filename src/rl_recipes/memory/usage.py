@@ -1,0 +1,83 @@
+"""What a job holds on its fullest device, phase by phase. Sizes are bytes unless a name says GiB."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+GIB = 2**30
+
+Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "kv_cache", "overhead"]
+PARTS: tuple[Part, ...] = get_args(Part)
+"""`overhead` is an allowance for what no method sees: the runtime's own memory, and fragmentation."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    """`rollout`, `log-probs`, `critic update`, `actor update` or `weight sync`."""
+    parts: Mapping[Part, float]
+    """At the moment of the phase's peak, with all that other phases leave on the device."""
+    refusal: str | None = None
+    """Why the phase fails whatever its parts add up to: the compiler's own verdict, or the engine's."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def tensors(self) -> float:
+        """Without the allowance for overhead."""
+        return self.total - self.parts.get("overhead", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    method: Literal["estimate", "traced", "compiled"]
+    limit_gib: float
+    phases: tuple[Phase, ...]
+    rollout_weights: float
+    """The rollout engine's, per device, like `kv_bytes_per_token`."""
+    kv_bytes_per_token: float
+    host: float | None = None
+    """RAM on each node."""
+    notes: tuple[str, ...] = ()
+    """What the figures assume, and each operation that a probe substituted."""
+
+    @property
+    def peak(self) -> Phase:
+        return max(self.phases, key=lambda phase: phase.total)
+
+    @property
+    def headroom(self) -> float:
+        """The share of the device that stays free."""
+        return 1 - self.peak.total / GIB / self.limit_gib
+
+    def failing(self, headroom: float = 0.0) -> list[Phase]:
+        """The phases that do not fit with this share of the device left free, worst first."""
+        limit = self.limit_gib * GIB * (1 - headroom)
+        over = [phase for phase in self.phases if phase.refusal or phase.total > limit]
+        return sorted(over, key=lambda phase: -phase.total)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "peak_gib": gib(self.peak.total),
+            "limit_gib": self.limit_gib,
+            "fits": not self.failing(),
+            "method": self.method,
+            "phases": {
+                phase.name: {
+                    "total_gib": gib(phase.total),
+                    **{f"{part}_gib": gib(phase.parts.get(part, 0)) for part in PARTS},
+                    "refusal": phase.refusal,
+                }
+                for phase in self.phases
+            },
+            "weights_gib": gib(self.rollout_weights),
+            "kv_bytes_per_token": round(self.kv_bytes_per_token),
+            "host_gib": None if self.host is None else gib(self.host),
+            "notes": list(self.notes),
+        }
+
+
+def gib(size: float) -> float:
+    return round(size / GIB, 4)
