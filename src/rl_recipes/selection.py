@@ -129,7 +129,7 @@ def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
     reference = flag or declared.get(key)
     if reference is None:
         return models.with_shape(job.model) if job.recipe else job.model
-    if job.recipe is None and str(reference).startswith(("/", "~", ".")):
+    if job.recipe is None and (str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1):
         # A bare command line may be meant for another machine, where this folder exists.
         folder = Path(reference).expanduser().absolute()
         if not folder.is_dir():
