@@ -20,14 +20,14 @@ def parts(job: Job) -> dict[str, Any]:
         "framework": job.framework,
         "hardware": [job.hardware.name, job.hardware.nodes],
         "settings": hashing.of_value(dict(job.declared)),
-        "model": _model(job.model),
+        "model": of_model(job.model),
         "data": job.data.identity() if job.data else None,
         "task": {name: hashing.of_text_file(path) for name, path in task_files.items()},
         "lock": job.image.lock_hash,
     }
 
 
-def _model(model: Model) -> dict[str, Any]:
+def of_model(model: Model) -> dict[str, Any]:
     if model.folder is None:
         return {"id": model.id, "revision": model.revision}
     # Wherever the folder is, it is the same model. Large weights are sampled, so that this stays instant.

@@ -1,6 +1,8 @@
 """A selection with everything resolved: what checks judge and what a plan is made from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from rl_recipes.data.sources import Source
 from rl_recipes.hardware import Hardware
@@ -26,6 +28,8 @@ class Job:
     data: Source | None = None
     why: str | None = None
     """Why this target was taken, if the user named none."""
+    typed: Mapping[str, Any] = field(default_factory=dict)
+    """The selection that gives this job again, as JSON."""
 
     def __str__(self) -> str:
         if self.recipe is None:

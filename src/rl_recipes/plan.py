@@ -2,14 +2,16 @@
 
 import secrets
 import subprocess
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from rl_recipes import bundle, fingerprint, frameworks, hashing
 from rl_recipes.job import Job
+from rl_recipes.runs import buckets
 
+RETRIES = 2
 CODE = "inputs/code"
 """The folder on the trainer's PYTHONPATH, relative to the run's folder like every path in a plan."""
 MODEL = "inputs/model"
@@ -47,22 +49,39 @@ class Plan:
     environment: dict[str, str]
     secrets: list[str]
     """Names only. A launcher reads the values when it starts the trainer."""
+    selection: dict[str, Any]
+    """What the user typed, and in which `repository`, so that `resume` can see whether it has changed."""
     launcher: str
+    retries: int
     output: str
+    """A folder, or a bucket's URI."""
+    folder: Path
+    """Where the trainer writes: the output, or a local folder that stands in for the bucket."""
+
+    def at(self, output: str | Path) -> "Plan":
+        output = buckets.normal(output)
+        folder = buckets.local_folder(output) if buckets.is_uri(output) else Path(output)
+        return replace(self, output=output, folder=folder.resolve())
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"folder": str(self.folder)}
 
     @classmethod
     def from_json(cls, tree: dict[str, Any]) -> "Plan":
-        return cls(**{field.name: tree[field.name] for field in fields(cls) if field.name in tree})
+        known = {field.name: tree[field.name] for field in fields(cls) if field.name in tree}
+        known["folder"] = Path(tree["folder"])
+        return cls(**known)
 
 
-def make(job: Job, launcher: str = "local", output: Path | None = None) -> Plan:
+def new_id(recipe: str) -> str:
+    return f"{recipe.partition('@')[0]}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def make(job: Job, launcher: str = "local", output: str | Path | None = None, retries: int = RETRIES) -> Plan:
     assert job.recipe and job.target, "a bare command line can be checked but not run"
     framework = frameworks.load(job.framework)
     parts = fingerprint.parts(job)
-    run_id = f"{job.recipe.entry.name}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    run_id = new_id(str(job.recipe))
     needs_token = ["HF_TOKEN"] if job.model.gated else []
     return Plan(
         id=run_id,
@@ -82,9 +101,12 @@ def make(job: Job, launcher: str = "local", output: Path | None = None) -> Plan:
         command=framework.command(job),
         environment=_QUIET | dict(framework.environment(job)),
         secrets=sorted({*job.recipe.secrets, *needs_token}),
+        selection=dict(job.typed),
         launcher=launcher,
-        output=str((output or Path("runs", run_id)).expanduser().absolute()),
-    )
+        retries=retries,
+        output="",
+        folder=Path(),
+    ).at(output or Path("runs", run_id))
 
 
 def _commit(folder: Path) -> str | None:

@@ -1,8 +1,10 @@
 """From what the user typed to a job: picks the target, and lays the settings over one another."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rl_recipes import catalog, frameworks, hardware, image, machine, models, overrides, recipe
 from rl_recipes.data.sources import Files
@@ -60,8 +62,30 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         data=Files(selection.data.expanduser().resolve()) if selection.data else target.data,
         declared=loaded.hparams | target.overrides,
         settings=Settings(),
+        typed=_typed(replace(selection, name=str(loaded), target=target.name)),
     )
     return _settle(job, selection)
+
+
+def _typed(selection: Selection) -> dict[str, Any]:
+    data = str(selection.data) if selection.data else None
+    return asdict(selection) | {
+        "data": data,
+        "overrides": list(selection.overrides),
+        "repository": str(Path.cwd()),
+    }
+
+
+def again(typed: Mapping[str, Any]) -> Job | None:
+    """A job's `typed` as it resolves today. None if its recipe, or a file that it names, is not here."""
+    fields = {**typed, "data": Path(typed["data"]) if typed["data"] else None}
+    repository = Path(fields.pop("repository"))
+    with chdir(repository if repository.is_dir() else Path.cwd()):
+        if typed["name"] not in map(str, catalog.entries("recipe")):
+            return None
+        if fields["data"] and not fields["data"].expanduser().exists():
+            return None
+        return resolve(Selection(**fields))
 
 
 def _bare(selection: Selection) -> Job:

@@ -62,6 +62,16 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in file if line.endswith("}\n"))
 
 
+def last(path: Path) -> dict[str, Any] | None:
+    """The last complete line of a series, found without reading the rest."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**20))
+        lines = [line for line in file if line.endswith(b"}\n")]
+    return json.loads(lines[-1]) if lines else None
+
+
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")

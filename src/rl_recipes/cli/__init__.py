@@ -19,6 +19,11 @@ _COMMANDS = {
     "show": "catalog",
     "check": "check",
     "lock": "lock",
+    "runs": "runs",
+    "logs": "runs",
+    "cancel": "runs",
+    "resume": "runs",
+    "rerun": "runs",
 }
 
 

@@ -1,7 +1,6 @@
 """`recipe run` and `recipe prepare`."""
 
 import shlex
-from pathlib import Path
 
 import click
 
@@ -9,36 +8,66 @@ from rl_recipes import console, launchers, plan
 from rl_recipes.check import check
 from rl_recipes.cli import options
 from rl_recipes.plan import Plan
-from rl_recipes.problems import refusal, refuse_errors
+from rl_recipes.problems import refuse_errors
 from rl_recipes.runs import launch, progress
+from rl_recipes.runs.record import Record
 from rl_recipes.selection import Selection
+
+output_option = click.option(
+    "--output", metavar="DIR|URI", help="A folder, s3:// or gs://. Default: runs/<id>."
+)
+force_option = click.option(
+    "--force", is_flag=True, help="Go on even if this machine seems too small or busy."
+)
+detach_option = click.option(
+    "--detach", is_flag=True, help="Return once it has started, and leave it running."
+)
 
 
 @click.command()
 @options.selection_options
 @options.launcher_option
-@click.option("--output", metavar="DIR", help="The run's folder. Default: runs/<id>.")
+@output_option
+@click.option(
+    "--retries",
+    type=click.IntRange(0, 100),
+    default=plan.RETRIES,
+    show_default=True,
+    help="New attempts after a preemption.",
+)
 @click.option("--dry-run", is_flag=True, help="Check, print the plan, and stop.")
-@click.option("--force", is_flag=True, help="Go on even if this machine seems too small or too busy.")
+@force_option
+@detach_option
 @options.json_option
 def run(
-    selection: Selection, launcher: str, output: str | None, dry_run: bool, force: bool, as_json: bool
+    selection: Selection,
+    launcher: str,
+    output: str | None,
+    retries: int,
+    dry_run: bool,
+    force: bool,
+    detach: bool,
+    as_json: bool,
 ) -> int:
     """Check a recipe, then train it. `recipe NAME` does the same."""
-    if output and "://" in output:
-        raise refusal("--output", f"{output} is not a folder on this machine.", "Name a folder.")
-    job, folder = options.recipe_job(selection), Path(output) if output else None
+    launchers.load(launcher)
+    job = options.recipe_job(selection)
+    warnings = refuse_errors(check(job))
+    planned = plan.make(job, launcher, output, retries)
     if dry_run:
-        launchers.load(launcher)
-        console.report(refuse_errors(check(job)))
-        planned = plan.make(job, launcher, folder)
+        console.report(warnings)
         options.emit(planned.to_json()) if as_json else click.echo(_describe(planned))
         return 0
-    record = launch.run(job, launcher, folder, force=force)
-    click.echo(progress.summary(record), err=as_json)
+    return conclude(launch.run(job, planned, warnings, force=force, detach=detach), as_json)
+
+
+def conclude(record: Record, as_json: bool) -> int:
+    """Say how a run ended, or that it is going on, and give the exit status."""
+    detached = f"{record.plan.id} is running. Follow it with `recipe logs --follow {record.plan.id}`."
+    click.echo(detached if record.state == "running" else progress.summary(record), err=as_json)
     if as_json:
         options.emit(record.to_json())
-    return 0 if record.state == "succeeded" else 1
+    return 0 if record.state in ("succeeded", "running") else 1
 
 
 @click.command()
@@ -62,6 +91,7 @@ def _describe(planned: Plan) -> str:
         "model": planned.model,
         "data": planned.data,
         "secrets": ", ".join(planned.secrets) or "none",
+        "retries": planned.retries,
         "output": planned.output,
     }
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(planned.environment.items())]

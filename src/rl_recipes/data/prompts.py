@@ -14,7 +14,7 @@ def token_counts(examples: Sequence[Example], model_folder: Path) -> list[int] |
     from tokenizers import Tokenizer
 
     try:
-        tokenizer: Any = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
         render = _template(model_folder)
         texts = [render(example.prompt) for example in examples]
     except Exception:  # Both tokenizers and templates raise plain exceptions; the caller warns.

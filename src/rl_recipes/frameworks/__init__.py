@@ -55,7 +55,14 @@ class Framework(Protocol):
         """Variables for the trainer, none of them secret."""
 
     def latest_checkpoint(self, folder: Path) -> Path | None:
-        """The newest complete checkpoint of the run in `folder`."""
+        """The newest complete checkpoint of the run in `folder`. Its name ends in its step."""
+
+    def rewind(self, folder: Path) -> None:
+        """Remove unfinished checkpoints, so that the trainer goes on from exactly `latest_checkpoint`."""
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("_")[2])
 
 
 def names() -> list[str]:

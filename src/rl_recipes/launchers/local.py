@@ -37,7 +37,7 @@ def prepare(job: Job, plan: Plan) -> Plan:
 
 
 def submit(plan: Plan) -> Handle:
-    folder = Path(plan.output)
+    folder = plan.folder
     python = environments.ensure(folder / REQUIREMENTS, plan.image["python"], plan.image["name"])
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     own = {

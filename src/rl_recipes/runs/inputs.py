@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, check, console, hashing, hub
+from rl_recipes import bundle, check, console, fingerprint, hashing, hub
 from rl_recipes.data import examples
 from rl_recipes.documents import short
 from rl_recipes.job import Job
+from rl_recipes.models import Model
 from rl_recipes.plan import CODE, MODEL, REQUIREMENTS
 from rl_recipes.problems import Problem, refusal, refuse_errors
+from rl_recipes.runs.record import Record
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,27 @@ def stage(job: Job, inputs: Inputs, folder: Path) -> dict[str, Any]:
     """Returns what the run record keeps about them."""
     bundle.write(bundle.files(job), folder / CODE)
     shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
-    (folder / MODEL).unlink(missing_ok=True)
-    (folder / MODEL).symlink_to(inputs.model)
+    _link(folder, inputs.model)
     facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
     for split, rows in [("train", inputs.examples.train), ("validation", inputs.examples.validation)]:
         path = folder / "inputs" / f"{split}.jsonl"
         examples.write(rows, path)
         facts[split] = {"rows": len(rows), "sha256": hashing.of_file(path)}
     return facts
+
+
+def link_model(run: Record) -> Record:
+    """For a run with no job: fetch the very model that it recorded."""
+    name = run.plan.model
+    if not name.startswith("/"):
+        _link(run.folder, hub.fetch_model(name.partition("@")[0], run.inputs.get("model_revision")))
+    elif Path(name).is_dir() and fingerprint.of_model(Model(name)) == run.plan.fingerprint_parts["model"]:
+        _link(run.folder, Path(name))
+    else:
+        raise refusal("model", f"{name} is gone, or has changed since the run began.", "Restore that folder.")
+    return run
+
+
+def _link(folder: Path, model: Path) -> None:
+    (folder / MODEL).unlink(missing_ok=True)
+    (folder / MODEL).symlink_to(model)

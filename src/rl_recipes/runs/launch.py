@@ -1,22 +1,18 @@
-"""The life of a run: check, prepare, stage, submit, watch, and close the record."""
+"""The ways to start a run: from a job, from where it stopped, or afresh from its record."""
 
-import signal
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import shutil
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-from rl_recipes import check, console, frameworks, launchers, plan, preflight
+from rl_recipes import check, console, frameworks, launchers, plan, preflight, selection
 from rl_recipes.documents import short
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, refuse_errors
-from rl_recipes.runs import causes, inputs, progress, record
-from rl_recipes.runs.record import Attempt, Record, State
-from rl_trainer import supervise
-
-_POLL_S = 0.25
+from rl_recipes.problems import Problem, refusal, refuse_errors
+from rl_recipes.runs import buckets, driver, inputs, outputs, record
+from rl_recipes.runs.record import Record
+from rl_trainer.supervise import LOG
 
 
 def prepare(job: Job, launcher_name: str = "local") -> None:
@@ -30,22 +26,72 @@ def prepare(job: Job, launcher_name: str = "local") -> None:
     launcher.prepare(job, plan.make(job, launcher_name))
 
 
-def run(job: Job, launcher_name: str = "local", output: Path | None = None, *, force: bool = False) -> Record:
-    """Train, or go on with the same run if `output` holds it. `force` overrules the machine's checks."""
-    launcher = launchers.load(launcher_name)
-    warnings = refuse_errors(check.check(job))
-    planned = plan.make(job, launcher_name, output)
-    folder = Path(planned.output)
-    if (earlier := record.earlier(planned)) and earlier.state == "succeeded":
+def run(
+    job: Job, planned: Plan, warnings: list[Problem], *, force: bool = False, detach: bool = False
+) -> Record:
+    """Train a checked job, or go on with it if it was begun. `force` overrules the machine's checks."""
+    launcher = launchers.load(planned.launcher)
+    if (earlier := outputs.earlier(planned)) and earlier.state == "succeeded":
         return earlier
-    machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), folder)]
+    if earlier and not job.model.folder:
+        # A model that the recipe leaves unpinned may have moved on since the run began.
+        revision = earlier.inputs.get("model_revision") or job.model.revision
+        job = replace(job, model=replace(job.model, revision=revision))
+    machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
     machine = [replace(problem, severity="warning") if force else problem for problem in machine]
     console.report(refuse_errors([*preflight.credentials(job), *machine]))
     fetched = _fetch(job, warnings)
     planned = launcher.prepare(job, planned)
-    with record.claim(folder):
-        current = _open(planned)
-        return _attempt(replace(current, inputs=inputs.stage(job, fetched, folder)))
+    return _start(
+        planned, lambda current: replace(current, inputs=inputs.stage(job, fetched, planned.folder)), detach
+    )
+
+
+def resume(found: Record, *, force: bool = False, detach: bool = False) -> Record:
+    """Go on with a run, provided that its recipe, if that is still there, has not changed."""
+    before = found.plan
+    if found.state == "succeeded":
+        return found
+    if job := selection.again(before.selection):
+        planned = plan.make(job, before.launcher, before.output, before.retries)
+        return run(job, planned, [], force=force, detach=detach)
+    console.say(f"{before.recipe} is not here, so the run goes on from its own copy of its code and data.")
+    _require_secrets(before)
+    return _start(before.at(before.output), inputs.link_model, detach)
+
+
+def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> Record:
+    """A new run of the recorded plan, on the recorded code and data, whatever the recipe says today."""
+    planned = replace(found.plan, id=plan.new_id(found.plan.recipe))
+    planned = planned.at(output or record.INDEX / planned.id)
+    if earlier := outputs.earlier(planned):
+        raise refusal("--output", f"It holds the run {earlier.plan.id}.", "Name a new one.")
+    if not (found.folder / plan.CODE).is_dir():
+        return _rerun_from_recipe(found, planned, detach)
+    _require_secrets(planned)
+
+    def copy_inputs(current: Record) -> Record:
+        skip = shutil.ignore_patterns("cache", "model", "__pycache__")
+        shutil.copytree(found.folder / "inputs", planned.folder / "inputs", ignore=skip)
+        return inputs.link_model(replace(current, inputs=found.inputs))
+
+    return _start(planned, copy_inputs, detach)
+
+
+def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
+    """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
+    job = selection.again(found.plan.selection)
+    today = plan.make(job, planned.launcher, planned.output, planned.retries) if job else None
+    changes = list(outputs.differences(found.plan, today)) if today else [f"{planned.recipe} is not here"]
+    if job is None or today is None or changes:
+        message = f"{short(found.folder)} has lost its inputs folder, and {'; '.join(changes)}."
+        raise refusal("run", message, f"Restore that folder, or check out commit {planned.commit}.")
+    return run(job, replace(today, id=planned.id), [], detach=detach)
+
+
+def _require_secrets(planned: Plan) -> None:
+    if missing := [name for name in planned.secrets if not os.environ.get(name) and name != "HF_TOKEN"]:
+        raise refusal(missing[0], "The run needs this secret, and it is not set.", "Export it.")
 
 
 def _fetch(job: Job, static_warnings: list[Problem]) -> inputs.Inputs:
@@ -57,62 +103,19 @@ def _fetch(job: Job, static_warnings: list[Problem]) -> inputs.Inputs:
     return fetched
 
 
-def _open(planned: Plan) -> Record:
-    earlier = record.earlier(planned)
-    if earlier is None:
-        return Record(plan=planned).save()
-    console.say(f"Going on with {earlier.plan.id}, from its newest checkpoint if it has one.")
-    if earlier.attempts and not earlier.attempts[-1].ended:
-        launchers.load(earlier.plan.launcher).cancel(earlier.attempts[-1].handle)
-    return replace(earlier, plan=replace(planned, id=earlier.plan.id), state="running", cause=None).save()
-
-
-def _attempt(current: Record) -> Record:
-    folder, launcher = current.folder, launchers.load(current.plan.launcher)
-    log = folder / supervise.LOG
-    log.touch()
-    (folder / supervise.REPORT).unlink(missing_ok=True)
-    console.say(f"Training in {short(folder)}. The trainer's output goes to {log.name} there.")
-    with _stop_requests() as stops:
-        offset, earlier = log.stat().st_size, current.attempts
-        attempt = Attempt(started=record.now(), log_offset=offset, handle=launcher.submit(current.plan))
-        try:
-            replace(current, attempts=(*earlier, attempt)).save()
-            with progress.display(folder) as update:
-                while (ended := launcher.status(attempt.handle)) is None and not stops:
-                    update()
-                    time.sleep(_POLL_S)
-        finally:
-            launcher.cancel(attempt.handle)
-        state: State = "cancelled" if ended is None else "failed" if ended.code else "succeeded"
-        attempt = replace(
-            attempt,
-            ended=record.now(),
-            exit_code=ended.code if ended else None,
-            peak_host_memory_gib=supervise.read_report(folder).peak_memory_gib,
+def _start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Record:
+    with record.claim(planned.folder) as claim:
+        current = outputs.restore(planned) or Record(plan=planned)
+        if current.state == "succeeded":
+            return current
+        current = replace(current, plan=replace(planned, id=current.plan.id), state="running", cause=None)
+        current = stage(current.save()).save()
+        record.index(current)
+        (planned.folder / driver.CANCEL).unlink(missing_ok=True)
+        if buckets.is_uri(planned.output):
+            with buckets.connect(planned.output) as store:
+                buckets.push(store, planned.folder, {})
+        console.say(
+            f"Starting {current.plan.id}. The trainer's output goes to {short(planned.folder / LOG)}."
         )
-        checkpoint = frameworks.load(current.plan.framework).latest_checkpoint(folder)
-        return replace(
-            current,
-            state=state,
-            attempts=(*earlier, attempt),
-            cause=causes.explain(log, offset, ended) if ended and ended.code else None,
-            checkpoint=str(checkpoint.relative_to(folder)) if checkpoint else None,
-        ).save()
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collect the signals that ask for a stop, so that none can interrupt the stopping or the record."""
-    received: list[int] = []
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if not _nohup(number)]
-    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _nohup(number: int) -> bool:
-    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        return driver.detach(current, claim) if detach else driver.drive(current)

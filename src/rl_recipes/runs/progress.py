@@ -14,6 +14,7 @@ from rich.text import Text
 
 from rl_recipes import console
 from rl_recipes.documents import short
+from rl_recipes.runs import buckets
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics, supervise
 
@@ -103,10 +104,18 @@ def summary(record: Record) -> str:
     if attempt.peak_host_memory_gib:
         rows.append(("host memory", f"{attempt.peak_host_memory_gib:.1f} GiB at the peak"))
     rows += [
-        ("checkpoint", short(folder / record.checkpoint) if record.checkpoint else "none"),
+        ("checkpoint", _lasting(record, record.checkpoint) if record.checkpoint else "none"),
         ("log", short(folder / supervise.LOG) + (f":{cause.line}" if cause and cause.line else "")),
     ]
     headline = (
         f"{record.plan.id} {record.state} after {len(rewards)} step(s) and {console.duration(seconds)}."
     )
     return f"{headline}\n{console.table(rows, indent='  ')}"
+
+
+def _lasting(record: Record, name: str) -> str:
+    """In the bucket, unless the upload is what failed."""
+    uploaded = buckets.is_uri(record.plan.output) and not (
+        record.cause and record.cause.kind == "checkpoint-write"
+    )
+    return f"{record.plan.output}/{name}" if uploaded else short(record.folder / name)

@@ -1,56 +1,70 @@
 """`run.json`: the plan of a run, and what became of each attempt at it."""
 
 import fcntl
+import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from rl_recipes import formats
 from rl_recipes.documents import short
 from rl_recipes.launchers import Handle
 from rl_recipes.plan import Plan
-from rl_recipes.problems import refusal
+from rl_recipes.problems import choose_from, refusal
+from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
-from rl_trainer.metrics import METRICS, VALIDATION, write_atomically
-from rl_trainer.supervise import LOG
+from rl_trainer.metrics import write_atomically
 
-NAME = "run.json"
-_OUTPUTS = (METRICS, VALIDATION, LOG, "checkpoints", "inputs")
+NAME = buckets.RECORD
+INDEX = Path("runs")
+"""Holds each run started from the working folder, or a link to it."""
 
-State = Literal["running", "succeeded", "failed", "cancelled"]
+State = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+"""`interrupted` is never stored: it is what `running` means once the runner is gone."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    started: str
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    started: str = field(default_factory=now)
+    launcher: str
     handle: Handle
     log_offset: int
     """Where this attempt's part of train.log begins, in bytes."""
+    resumed_from: str | None = None
     ended: str | None = None
     exit_code: int | None = None
     peak_host_memory_gib: float | None = None
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
     plan: Plan
     state: State = "running"
+    created: str = field(default_factory=now)
     attempts: tuple[Attempt, ...] = ()
     cause: Cause | None = None
     inputs: dict[str, Any] = field(default_factory=dict)
     """What the plan's names turned out to be: the model's commit, and the rows' count and hash."""
     checkpoint: str | None = None
-    """The newest complete one, relative to the run's folder."""
+    """The newest complete one when the last attempt ended, relative to the run's folder."""
 
     @property
     def folder(self) -> Path:
-        return Path(self.plan.output)
+        return self.plan.folder
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": formats.FORMAT_VERSION, "id": self.plan.id, **asdict(self)}
+        tree = {**asdict(self), "plan": self.plan.to_json()}
+        return {"format_version": formats.FORMAT_VERSION, "id": self.plan.id, **tree}
 
     def save(self) -> "Record":
         write_atomically(self.folder / NAME, formats.to_json(self.to_json()))
@@ -61,12 +75,15 @@ def load(folder: Path) -> Record:
     fix = "Restore the file, or use another folder."
     tree = formats.read_json(folder / NAME, fix)
     try:
+        # The folder may have been moved, or fetched from a bucket, since the record was written.
+        plan, here = Plan.from_json(tree["plan"]), folder.resolve()
+        stands_in = buckets.is_uri(plan.output) and here.name == buckets.local_folder(plan.output).name
         return Record(
-            # The folder may have been moved since.
-            plan=replace(Plan.from_json(tree["plan"]), output=str(folder.absolute())),
+            plan=replace(plan, folder=here, output=plan.output if stands_in else str(here)),
             state=tree["state"],
-            attempts=tuple(Attempt(**attempt) for attempt in tree["attempts"]),
-            cause=Cause(**tree["cause"]) if tree["cause"] else None,
+            created=tree["created"],
+            attempts=tuple(Attempt(**each | {"cause": _cause(each["cause"])}) for each in tree["attempts"]),
+            cause=_cause(tree["cause"]),
             inputs=tree["inputs"],
             checkpoint=tree["checkpoint"],
         )
@@ -74,23 +91,50 @@ def load(folder: Path) -> Record:
         raise refusal(short(folder / NAME), f"This is not a run record: {error!r}.", fix) from None
 
 
-def earlier(plan: Plan) -> Record | None:
-    """The same run, if the plan's folder holds it. A folder with another's files is refused."""
-    folder, fix = Path(plan.output), "Name another folder with --output."
-    if not (folder / NAME).exists():
-        if found := [name for name in _OUTPUTS if (folder / name).exists()]:
-            raise refusal("--output", f"{short(folder)} holds {found[0]}, which a run would overwrite.", fix)
-        return None
-    record = load(folder)
-    before = record.plan.fingerprint_parts
-    if changed := [part for part, value in plan.fingerprint_parts.items() if before.get(part) != value]:
-        message = f"{short(folder)} holds the run {record.plan.id}, which differs in: {', '.join(changed)}."
-        raise refusal("--output", message, fix)
-    return record
+def _cause(tree: dict[str, Any] | None) -> Cause | None:
+    return Cause(**tree) if tree else None
+
+
+def find(run: str, *, checkpoint: bool = False) -> Record:
+    """By id, folder or URI, with its true state. `checkpoint` fetches a bucket's checkpoint too."""
+    run = run.removeprefix("file://")
+    if buckets.is_uri(run):
+        return _find_in_bucket(buckets.normal(run), checkpoint)
+    for folder in (Path(run).expanduser(), INDEX / run):
+        if (folder / NAME).is_file():
+            return _as_it_is(folder)
+    ids = [each.parent.name for each in INDEX.glob(f"*/{NAME}")]
+    fix = choose_from(run, sorted(ids)[-5:]) if ids else "Name a run's id, its folder or its URI."
+    raise refusal("run", f"{run} is not a run in ./{INDEX}, or a folder with a {NAME}.", fix)
+
+
+def _as_it_is(folder: Path) -> Record:
+    # In this order, a runner that finishes between the two reads is not taken for a dead one.
+    claimed, found = is_claimed(folder), load(folder)
+    return replace(found, state="interrupted") if found.state == "running" and not claimed else found
+
+
+def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
+    with buckets.connect(uri) as store:
+        if (stored := buckets.stored_record(store)) is None:
+            raise refusal("run", f"{uri} holds no {NAME}.", "Name the --output of a run.")
+        if buckets.is_current(buckets.local_folder(uri), stored):
+            return _as_it_is(buckets.local_folder(uri))
+        mirror = buckets.local_folder(uri, "mirror")
+        buckets.pull(store, mirror, stored, checkpoint=checkpoint)
+    return load(mirror)
+
+
+def index(record: Record) -> None:
+    """Make a run that is kept elsewhere known by its id."""
+    if record.folder.parent != INDEX.resolve():
+        with suppress(OSError):
+            INDEX.mkdir(exist_ok=True)
+            (INDEX / record.plan.id).symlink_to(record.folder)
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: Path) -> Iterator[IO[str]]:
     """Hold the folder for one runner. The kernel lets go of it however that runner ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,13 +143,23 @@ def claim(folder: Path) -> Iterator[None]:
         message = f"{short(folder)} cannot be written: {error.strerror}."
         raise refusal("--output", message, "Name a folder that you can write to.") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            fix = "Wait for it, or name another folder."
-            raise refusal("--output", f"A run is going on in {short(folder)}.", fix) from None
-        yield
+        if not _lock(lock, fcntl.LOCK_EX):
+            time.sleep(0.5)  # `is_claimed` holds it for an instant.
+            if not _lock(lock, fcntl.LOCK_EX):
+                fix = "Wait for it, stop it with `recipe cancel`, or name another folder."
+                raise refusal("--output", f"A run is going on in {short(folder)}.", fix)
+        yield lock
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def is_claimed(folder: Path) -> bool:
+    with suppress(FileNotFoundError), (folder / ".lock").open() as lock:
+        return not _lock(lock, fcntl.LOCK_SH)
+    return False
+
+
+def _lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -6,8 +6,9 @@ from typing import Any
 from rl_recipes import schema
 from rl_recipes.frameworks import DataLimits
 from rl_recipes.frameworks.verl import config, launch, rules
-from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, Config
-from rl_recipes.frameworks.verl.launch import environment, latest_checkpoint
+from rl_recipes.frameworks.verl.checkpoints import latest_checkpoint, rewind
+from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
+from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.job import Job
@@ -25,6 +26,7 @@ __all__ = [
     "environment",
     "latest_checkpoint",
     "machine_settings",
+    "rewind",
 ]
 
 MODEL_KEY = f"{MODEL}.path"
@@ -100,7 +102,7 @@ def _wired(job: Job) -> Settings:
 
 def _load(job: Job) -> tuple[Config, list[Problem]]:
     engine = job.settings.get("model_engine")
-    if engine not in ("megatron", "torchtitan", "veomni"):
+    if str(engine) not in OTHER_ENGINES:
         return config.load(_wired(job), job.image.schema)
     # Another engine replaces these sections with its own, which the schema does not describe.
     sections = (ACTOR, REF, CRITIC)

@@ -1,0 +1,126 @@
+"""Commands on runs that exist: `runs`, `logs`, `cancel`, `resume` and `rerun`."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from rl_recipes import console
+from rl_recipes.cli import options
+from rl_recipes.cli.run import conclude, detach_option, force_option, output_option
+from rl_recipes.documents import short
+from rl_recipes.problems import Refused, refusal
+from rl_recipes.runs import buckets, driver, launch, record
+from rl_recipes.runs.record import Record
+from rl_trainer import metrics
+from rl_trainer.supervise import LOG
+
+_FOLLOW_S = 0.25
+_FOLLOW_BUCKET_S = 15
+
+
+@click.command()
+@options.json_option
+def runs(as_json: bool) -> None:
+    """List the runs that were started from this folder, oldest first."""
+    found = {}
+    for path in sorted(record.INDEX.glob(f"*/{record.NAME}")):
+        try:
+            each = record.find(str(path.parent))
+            found[each.folder] = _overview(each)
+        except Refused as refused:
+            console.report(refused.problems)
+    rows = sorted(found.values(), key=lambda row: row["created"])
+    if as_json:
+        options.emit(rows)
+    elif rows:
+        cells = [(row["id"], row["target"], row["state"], *_progress(row), row["output"]) for row in rows]
+        click.echo(console.table([("ID", "TARGET", "STATE", "STEP", "REWARD", "OUTPUT"), *cells]))
+    else:
+        click.echo(f"There are no runs in ./{record.INDEX}.")
+
+
+def _overview(run: Record) -> dict[str, Any]:
+    last = metrics.last(run.folder / metrics.METRICS) or {}
+    plan = run.plan
+    return {
+        "id": plan.id,
+        "recipe": plan.recipe,
+        "target": plan.target,
+        "state": run.state,
+        "created": run.created,
+        "last_step": last.get("step"),
+        "total_steps": last.get("total_steps"),
+        "last_reward": last.get("reward"),
+        "output": plan.output if buckets.is_uri(plan.output) else short(run.folder),
+    }
+
+
+def _progress(row: dict[str, Any]) -> tuple[str, str]:
+    if row["last_step"] is None:
+        return "-", "-"
+    return f"{row['last_step']}/{row['total_steps']}", f"{float(row['last_reward']):.3f}"
+
+
+@click.command()
+@click.argument("run")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
+def logs(run: str, follow: bool) -> None:
+    """Print the trainer's output."""
+    offset = 0
+    while True:
+        found = record.find(run)  # Before reading, so that the last lines are not missed.
+        if (found.folder / LOG).exists():
+            with (found.folder / LOG).open("rb") as log:
+                log.seek(offset)
+                while chunk := log.read(2**16):
+                    click.echo(chunk, nl=False)
+                offset = log.tell()
+        if not follow or found.state != "running":
+            return
+        time.sleep(_FOLLOW_BUCKET_S if buckets.is_uri(run) else _FOLLOW_S)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@options.json_option
+def cancel(run: str, yes: bool, as_json: bool) -> None:
+    """Stop a run. Its checkpoints stay, and `recipe resume` goes on from them."""
+    found = record.find(run)
+    if found.state in ("running", "interrupted"):
+        if found.state == "running" and not record.is_claimed(found.folder):
+            raise refusal("run", f"{found.plan.id} was started on another machine.", "Cancel it there.")
+        if not yes:
+            _confirm(found)
+        found = driver.cancel(found)
+    options.emit(found.to_json()) if as_json else click.echo(f"{found.plan.id}: {found.state}.")
+
+
+def _confirm(found: Record) -> None:
+    console.say(f"Stop {found.plan.id}? Steps since its last checkpoint are lost. [y/N]")
+    if not (answer := sys.stdin.readline()):
+        raise refusal("cancel", "There is nobody to ask, so the run goes on.", "Pass --yes.")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise refusal("cancel", "It was not confirmed, so the run goes on.", "Answer y, or pass --yes.")
+
+
+@click.command()
+@click.argument("run")
+@force_option
+@detach_option
+@options.json_option
+def resume(run: str, force: bool, detach: bool, as_json: bool) -> int:
+    """Go on with a run from its newest complete checkpoint."""
+    return conclude(launch.resume(record.find(run), force=force, detach=detach), as_json)
+
+
+@click.command()
+@click.argument("run")
+@output_option
+@detach_option
+@options.json_option
+def rerun(run: str, output: str | None, detach: bool, as_json: bool) -> int:
+    """Start a new run with the plan, code and data that a run recorded."""
+    return conclude(launch.rerun(record.find(run, checkpoint=True), output, detach=detach), as_json)

@@ -1,0 +1,163 @@
+"""Sees a staged run through: submits it, watches it, tries again after a preemption, and closes its record.
+
+A detached run is this module as a process of its own.
+"""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from rl_recipes import console, frameworks, launchers
+from rl_recipes.problems import Refused
+from rl_recipes.runs import buckets, causes, progress, record
+from rl_recipes.runs.causes import Cause
+from rl_recipes.runs.record import Attempt, Record, State
+from rl_recipes.runs.uploads import Uploader
+from rl_trainer import metrics, supervise
+
+CANCEL = ".cancel"
+"""A file in the run's folder that asks its runner to stop."""
+RUNNER_LOG = "runner.log"
+
+# Anything else, such as an OOM or a wrong setting, would only fail again.
+_WORTH_RETRYING = ("preempted", "network")
+_POLL_S = 0.25
+
+
+def drive(current: Record) -> Record:
+    """The caller holds the claim on the run's folder."""
+    with _stop_requests(current.folder) as stop_requested:
+        for retries_left in reversed(range(current.plan.retries + 1)):
+            current = _attempt(current, stop_requested, may_retry=retries_left > 0)
+            if current.state != "running":
+                break
+    return current
+
+
+def detach(current: Record, claim: IO[str]) -> Record:
+    """Hand the run, and the claim on its folder, to a process that outlives the terminal."""
+    with (current.folder / RUNNER_LOG).open("ab") as log:
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, current.folder],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[claim.fileno()],
+            start_new_session=True,
+        )
+    return current
+
+
+def cancel(found: Record) -> Record:
+    """Stop a run from outside, and return once nothing of it is left."""
+    if record.is_claimed(found.folder):
+        (found.folder / CANCEL).touch()
+        while record.is_claimed(found.folder):
+            time.sleep(_POLL_S)
+    with record.claim(found.folder):
+        current = record.load(found.folder)
+        if current.state != "running":
+            return current
+        _stop_leftovers(current)
+        return replace(current, state="cancelled", checkpoint=_checkpoint(current)).save()
+
+
+def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: bool) -> Record:
+    plan, folder, launcher = current.plan, current.folder, launchers.load(current.plan.launcher)
+    _stop_leftovers(current)
+    log, resumed_from, earlier = folder / supervise.LOG, _checkpoint(current), current.attempts
+    frameworks.load(plan.framework).rewind(folder)
+    metrics.rewind(frameworks.step_of(Path(resumed_from)) if resumed_from else -1, folder)
+    (folder / supervise.REPORT).unlink(missing_ok=True)
+    log.touch()
+    if earlier:
+        console.say(f"Going on from {resumed_from or 'the start, as there is no complete checkpoint'}.")
+    uploader = Uploader(plan, len(earlier)) if buckets.is_uri(plan.output) else None
+    attempt = Attempt(
+        log_offset=log.stat().st_size,
+        resumed_from=resumed_from,
+        launcher=plan.launcher,
+        handle=launcher.submit(plan),
+    )
+    try:
+        replace(current, attempts=(*earlier, attempt)).save()
+        if uploader:
+            uploader.start()
+        with progress.display(folder) as update:
+            while (ended := launcher.status(attempt.handle)) is None:
+                if stop_requested() or (uploader and uploader.superseded):
+                    break
+                update()
+                time.sleep(_POLL_S)
+    finally:
+        launcher.cancel(attempt.handle)
+
+    cause = causes.explain(log, attempt.log_offset, ended) if ended and ended.code else None
+    state: State = "failed" if cause else "succeeded" if ended else "cancelled"
+    if cause and cause.kind in _WORTH_RETRYING and may_retry and not stop_requested():
+        console.say(f"{cause.message} Trying again.")
+        state = "running"
+    attempt = replace(
+        attempt,
+        ended=record.now(),
+        exit_code=ended.code if ended else None,
+        peak_host_memory_gib=supervise.read_report(folder).peak_memory_gib,
+        cause=cause,
+    )
+    current = replace(current, attempts=(*earlier, attempt), checkpoint=_checkpoint(current))
+    return _close(current, state, uploader)
+
+
+def _close(current: Record, state: State, uploader: Uploader | None) -> Record:
+    """A run with a bucket has ended well only once its last checkpoint is there."""
+    closed = replace(current, state=state, cause=current.attempts[-1].cause if state == "failed" else None)
+    if uploader is None:
+        return closed.save()
+    try:
+        current.save()
+        uploader.finish()
+        closed.save()
+        uploader.finish()
+    except Refused as refused:
+        fix = f"It is all in {current.folder}, and `recipe resume` uploads it. {refused.problems[0].fix}"
+        cause = Cause(kind="checkpoint-write", message=refused.problems[0].message, fix=fix)
+        return replace(closed, state="failed", cause=closed.cause or cause).save()
+    return closed
+
+
+def _checkpoint(current: Record) -> str | None:
+    latest = frameworks.load(current.plan.framework).latest_checkpoint(current.folder)
+    return latest.relative_to(current.folder).as_posix() if latest else None
+
+
+def _stop_leftovers(current: Record) -> None:
+    """A killed runner's trainer may still be there."""
+    if current.attempts and not (last := current.attempts[-1]).ended:
+        with suppress(Refused):  # That launcher may not exist on this machine.
+            launchers.load(last.launcher).cancel(last.handle)
+
+
+@contextmanager
+def _stop_requests(folder: Path) -> Iterator[Callable[[], bool]]:
+    """Signals only set a flag, so that none can interrupt the stopping or the record."""
+    signalled = threading.Event()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, lambda *_: signalled.set()) for number in numbers}
+    try:
+        yield lambda: signalled.is_set() or (folder / CANCEL).exists()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+if __name__ == "__main__":
+    console.say(progress.summary(drive(record.load(Path(sys.argv[1])))))

@@ -1,0 +1,114 @@
+"""Checkpoints in an object store, written so that a reader never takes a partial one for whole.
+
+Under a run's root:
+
+    checkpoints/…                       the files, laid out as in the run's folder
+    uploads/<step>/<attempt>-<node>     one node's receipt: the files that it has finished uploading
+    uploads/<step>/complete             all the receipts together, written by whichever node is last
+
+An object store writes each object atomically, and that is all that this relies on.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+KEEP = 2
+TRIES = 5
+_COMPLETE = "complete"
+
+T = TypeVar("T")
+
+
+def retried(action: Callable[[], T], first_wait_s: float = 1.0) -> T:
+    """Waits twice as long after each failure. A missing file or a denied request will not get better."""
+    for failures in range(TRIES - 1):
+        try:
+            return action()
+        except (FileNotFoundError, PermissionError):
+            raise
+        except Exception:  # Each fsspec backend raises its own client's errors.
+            time.sleep(first_wait_s * 2**failures)
+    return action()
+
+
+@dataclass(frozen=True)
+class Store:
+    fs: Any
+    """An fsspec file system that caches no listings."""
+    root: str
+
+    def upload(
+        self, folder: Path, checkpoint: str, step: int, *, attempt: int, node: int = 0, nodes: int = 1
+    ) -> bool:
+        """Upload this node's files of `folder / checkpoint`, and say if that completed the checkpoint."""
+        paths = sorted(path for path in (folder / checkpoint).rglob("*") if path.is_file())
+        sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+        # Named before the first file, so that an upload which never finishes can be pruned.
+        self._write(f"uploads/{step}/folder", checkpoint)
+        for name in sizes:
+            retried(partial(self.fs.put_file, str(folder / name), f"{self.root}/{name}"))
+        self._write(f"uploads/{step}/{attempt}-{node}", sizes)
+        # Receipts of other attempts do not count: their shards come from another history of training.
+        receipts = [self._read(f"uploads/{step}/{attempt}-{each}") for each in range(nodes)]
+        if None in receipts:
+            return False
+        files = {name: size for receipt in receipts for name, size in receipt.items()}
+        self._write(f"uploads/{step}/{_COMPLETE}", {"format_version": 1, "files": files})
+        self._prune()
+        return True
+
+    def complete_steps(self) -> list[int]:
+        markers = retried(partial(self.fs.glob, f"{self.root}/uploads/*/{_COMPLETE}"))
+        return sorted(int(PurePosixPath(marker).parent.name) for marker in markers)
+
+    def download(self, folder: Path) -> int | None:
+        """Fetch the newest complete checkpoint whose files are all still there, and return its step."""
+        for step in reversed(self.complete_steps()):
+            files = self._read(f"uploads/{step}/{_COMPLETE}")["files"]
+            if not all(self._has(name, size) for name, size in files.items()):
+                self._forget(step)
+                continue
+            for name in files:
+                target = folder / name
+                if not target.resolve().is_relative_to(folder.resolve()):
+                    raise PermissionError(f"the checkpoint names {name}, which is outside the run's folder")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                retried(partial(self.fs.get_file, f"{self.root}/{name}", str(target)))
+            return step
+        return None
+
+    def _has(self, name: str, size: int) -> bool:
+        with suppress(FileNotFoundError):
+            return retried(partial(self.fs.size, f"{self.root}/{name}")) == size
+        return False
+
+    def _prune(self) -> None:
+        """Remove all that is older than the newest `KEEP` complete checkpoints."""
+        oldest_kept = self.complete_steps()[-KEEP:][0]
+        for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
+            if (step := int(PurePosixPath(path).parent.name)) < oldest_kept:
+                self._forget(step)  # First, so that a half-removed checkpoint is not complete.
+                self._remove(self._read(f"uploads/{step}/folder"))
+                self._remove(f"uploads/{step}")
+
+    def _forget(self, step: int) -> None:
+        self._remove(f"uploads/{step}/{_COMPLETE}")
+
+    def _remove(self, name: str | None) -> None:
+        if name:  # Another node may be pruning too.
+            with suppress(FileNotFoundError):
+                retried(partial(self.fs.rm, f"{self.root}/{name}", recursive=True))
+
+    def _write(self, name: str, value: Any) -> None:
+        retried(partial(self.fs.pipe_file, f"{self.root}/{name}", json.dumps(value).encode()))
+
+    def _read(self, name: str) -> Any:
+        with suppress(FileNotFoundError):
+            return json.loads(retried(partial(self.fs.cat_file, f"{self.root}/{name}")))
+        return None
