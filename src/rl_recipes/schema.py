@@ -51,10 +51,13 @@ def validate(settings: Settings, schema: Schema) -> list[Problem]:
             advice = _invalid(key, error, node) if error else None
         else:
             advice = _unknown(key, nodes, schema)
-        if advice:
-            extended = settings.get(node.get("x-extended-by", "")) is not None
-            message, fix = _retired(key, schema) or advice
-            problems.append(settings.problem(key, message, fix, "warning" if extended else "error"))
+        if not advice:
+            continue
+        message, fix = _retired(key, schema) or advice
+        if settings.get(plugin := node.get("x-extended-by", "")) is None:
+            problems.append(settings.problem(key, message, fix))
+        else:
+            problems.append(settings.problem(key, message, f"{fix} Keep it if {plugin} adds it.", "warning"))
     return problems
 
 
@@ -129,7 +132,7 @@ def _validator_class() -> Any:
 def _retired(key: str, schema: Schema) -> Advice | None:
     for pattern, (message, fix) in schema.get("x-retired", {}).items():
         if fnmatchcase(key, pattern):
-            return message, fix.replace("{key}", key)
+            return message.replace("{key}", key), fix.replace("{key}", key)
     return None
 
 
@@ -143,7 +146,7 @@ def _unknown(key: str, nodes: list[Schema], schema: Schema) -> Advice:
     if guesses := _nearest(key, wrong, parent, nodes[-1], schema):
         return f"{message} The nearest key is {guesses[0]}.", f"Write {either(guesses)}, or remove it."
     siblings = [name for name in nodes[-1].get("properties", ()) if not name.startswith("_")]
-    listing = f" The keys there are {', '.join(siblings)}." if 0 < len(siblings) <= 25 else ""
+    listing = f" The keys there are {', '.join(siblings)}." if 0 < len(siblings) <= 15 else ""
     return message, f"Remove it.{listing}"
 
 
@@ -164,7 +167,7 @@ def _nearest(key: str, wrong: str, parent: str, section: Schema, schema: Schema)
         found = [name for name in live if name.rpartition(".")[2] in close]
         return sorted(found, key=lambda name: -SequenceMatcher(None, key, name).ratio())[:3]
 
-    return respelt(0.9)[:1] or elsewhere(1.0) or respelt(0.7)[:1] or elsewhere(0.8)
+    return respelt(0.9)[:1] or elsewhere(1.0) or respelt(0.7) or elsewhere(0.8)
 
 
 def _invalid(key: str, error: Any, node: Schema) -> Advice:
@@ -172,10 +175,9 @@ def _invalid(key: str, error: Any, node: Schema) -> Advice:
     subject = f"Each item of {name}" if error.path else name
     value, rule = error.instance, error.schema
     if error.validator == "enum":
-        choices = [choice if isinstance(choice, str) else show(choice) for choice in error.validator_value]
-        return f"{subject} must be one of its choices, and {show(value)} is not.", choose_from(
-            str(value), choices
-        )
+        choices = [str(choice) for choice in error.validator_value if choice is not None]
+        meant = next((choice for choice in choices if choice.lower() == str(value).lower()), str(value))
+        return f"{subject} cannot be {show(value)}: there is no such choice.", choose_from(meant, choices)
 
     usual = node.get("default")
     example = "" if usual is None or "${" in str(usual) else f" The default is {show(usual)}."

@@ -11,6 +11,8 @@ COUNT = {"type": "integer"}
 FLAG = {"type": "boolean"}
 TEXTS = {"type": ["string", "array"], "items": TEXT}
 
+OTHER_ENGINES = ("megatron", "torchtitan", "veomni")
+
 
 def closed(**properties: dict[str, Any]) -> dict[str, Any]:
     return {**OPEN, "additionalProperties": False, "properties": properties}
@@ -73,7 +75,7 @@ UNDECLARED: dict[str, dict[str, Any]] = {
         ),
         "x-added": False,
     },
-    "model_engine": {"enum": ["dp", "megatron", "torchtitan", "veomni"], "default": "dp", "x-added": False},
+    "model_engine": {"enum": ["dp", *OTHER_ENGINES], "default": "dp", "x-added": False},
     "data.cache_dir": TEXT,
     "data.need_tools_kwargs": FLAG,
     "trainer.remove_previous_ckpt_in_save": FLAG,
@@ -120,6 +122,7 @@ SHAPES: tuple[tuple[str, dict[str, Any]], ...] = (
         "*.ref.log_prob_micro_batch_size_per_gpu *.sampler.max_off_policy_threshold",
         {"type": ["integer", "null"], "minimum": 0},
     ),
+    ("*.actor.clip_ratio_low *.actor.clip_ratio_high", {"type": ["number", "null"]}),
     ("*.num_warmup_batches trainer.esi_redundant_time", {"type": "number"}),
     ("global_profiler.steps", {"type": ["array", "null"], "items": COUNT}),
     ("data.train_files data.val_files", {**TEXTS, "minItems": 1}),
@@ -140,28 +143,28 @@ SHAPES: tuple[tuple[str, dict[str, Any]], ...] = (
 # The first pattern that matches a refused key says what happened to it, and what to do.
 RETIRED = {
     "*_micro_batch_size": [
-        "verl no longer divides this global size among the GPUs; its workers need a size per GPU.",
+        "verl no longer divides {key} among the GPUs; its workers need a size per GPU.",
         "Remove it, and set {key}_per_gpu to its value divided by the number of GPUs.",
     ],
     "custom_reward_function.*": [
-        "verl's PPO trainer ignores this old key, and would train on its built-in reward instead.",
+        "verl's PPO trainer ignores the old {key}, and would train on its built-in reward instead.",
         "Set reward.{key}.",
     ],
-    "sandbox_fusion.*": ["verl's PPO trainer ignores this old key.", "Set reward.{key}."],
+    "sandbox_fusion.*": ["verl's PPO trainer ignores the old {key}.", "Set reward.{key}."],
     "reward_model.reward_manager": [
-        "verl's PPO trainer ignores this old key.",
+        "verl's PPO trainer ignores the old {key}.",
         "Set reward.reward_manager.name.",
     ],
     "reward_model.model.path": [
-        "verl's PPO trainer ignores this old key.",
+        "verl's PPO trainer ignores the old {key}.",
         "Set reward.reward_model.model_path.",
     ],
     "reward_model.*": [
-        "verl's PPO trainer ignores this old section.",
+        "verl's PPO trainer ignores the old {key}.",
         "Use the keys under reward, such as reward.reward_model.enable and reward.reward_kwargs.",
     ],
     "*.grad_offload": [
-        "verl no longer has this key: gradients now move with the parameters.",
+        "verl no longer has grad_offload: gradients now move with the parameters.",
         "Remove it, and use param_offload in the same section.",
     ],
     "critic.model.fsdp_config.*": [
@@ -174,14 +177,14 @@ RETIRED = {
     ],
     "trainer.use_legacy_worker_impl": ["verl now has one kind of worker.", "Remove it."],
     "trainer.val_generations_to_log_to_wandb": [
-        "verl has renamed this key.",
+        "verl has renamed {key}.",
         "Set trainer.log_val_generations.",
     ],
     **{
         f"*.{engine}.*": [
-            f"Only model_engine={engine} has this section.",
+            f"Only model_engine={engine} has {{key}}.",
             "Remove it. FSDP's settings are under fsdp_config, and the critic's under critic.fsdp.",
         ]
-        for engine in ("megatron", "torchtitan", "veomni")
+        for engine in OTHER_ENGINES
     },
 }

@@ -11,6 +11,8 @@ from typing import Any
 
 import verl
 
+from rl_trainer.verl.schema_keys import OTHER_ENGINES
+
 Row = tuple[str, dict[str, Any]]
 
 POSITIVE = {"minimum": None, "exclusiveMinimum": 0}
@@ -68,6 +70,8 @@ def choices() -> tuple[Row, ...]:
     loggers = import_module("verl.utils.tracking").Tracking.supported_backend
     engines = {name for name, _ in import_module("verl.workers.rollout.base")._ROLLOUT_REGISTRY}
     distillation = import_module("verl.trainer.distillation.losses").DISTILLATION_LOSS_REGISTRY
+    optimizers = [name for name in import_module("torch.optim").__all__ if name[0].isupper()]
+    optimizers.remove("Optimizer")
     divergences = ["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
     logger = one_of(*loggers)
 
@@ -98,8 +102,23 @@ def choices() -> tuple[Row, ...]:
             {"type": ["string", "array"], "items": logger, "if": {"type": "string"}, "then": logger},
         ),
         ("*.save_contents *.load_contents", {"items": one_of("model", "optimizer", "extra", "hf_model")}),
-        ("*.strategy", one_of("fsdp", "fsdp2", "fsdp_turbo")),
-        ("critic.strategy", {"enum": ["fsdp", "fsdp2"]}),
+        ("*.fsdp*.strategy", one_of("fsdp", "fsdp2", "fsdp_turbo")),
+        ("*.actor.strategy *.ref.strategy", one_of("fsdp", "fsdp2", "fsdp_turbo", *OTHER_ENGINES)),
+        ("critic.strategy", one_of("fsdp", "fsdp2", *OTHER_ENGINES)),
+        *(
+            (
+                f"{section}.optim.optimizer",
+                registry(*optimizers, extended_by=f"{section}.optim.optimizer_impl"),
+            )
+            for section in ("actor_rollout_ref.actor", "critic")
+        ),
+        (
+            "actor_rollout_ref.rollout.agent.default_agent_loop",
+            registry(
+                *decorated("experimental/agent_loop", "register"),
+                extended_by="actor_rollout_ref.rollout.agent.agent_loop_config_path",
+            ),
+        ),
         ("*.kl_loss_type *.kl_penalty", one_of(*divergences, *(f"{name}+" for name in divergences))),
         (
             "*.loss_agg_mode",

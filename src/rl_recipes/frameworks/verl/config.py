@@ -16,6 +16,9 @@ ROLLOUT = "actor_rollout_ref.rollout"
 MODEL = "actor_rollout_ref.model"
 CRITIC = "critic"
 
+# The engines that `model_engine` can choose besides FSDP, and their packages.
+OTHER_ENGINES = {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomni": "veomni"}
+
 
 class Config:
     """Effective values by dotted key.

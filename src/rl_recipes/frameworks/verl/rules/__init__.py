@@ -23,6 +23,8 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (devices.rollout_dtype_suits_gpu, Layout.engines),
     (devices.training_dtype_suits_gpu, Layout.roles),
     (devices.rollout_dtype_suits_model, None),
+    (devices.strategy_matches_model_engine, Layout.roles),
+    (devices.attention_exists, Layout.roles),
     (devices.attention_suits_gpu, Layout.roles),
     (devices.image_supports_gpu, None),
     (devices.image_has_attention, Layout.roles),
@@ -64,15 +66,16 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (pools.separate_rollout_keeps_step, None),
     (pools.hardware_holds_every_pool, None),
     (unread.setting_takes_effect, lambda _: unread.SHADOWED),
+    (unread.clip_ratio_takes_effect, None),
     (unread.critic_batches_as_asked, None),
 )
 
 
-def check(layout: Layout) -> list[Problem]:
+def check(layout: Layout, rules: Iterable[tuple[Rule, Subjects]] = RULES) -> list[Problem]:
     # Many defaults repeat one key, so several subjects can fail through it. That is one mistake.
     found: dict[tuple[Rule, str], Problem] = {}
     skipped: dict[Rule, str] = {}
-    for rule, subjects in RULES:
+    for rule, subjects in rules:
         for arguments in _calls(layout, subjects):
             try:
                 for problem in rule(*arguments):

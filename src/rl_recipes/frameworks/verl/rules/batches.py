@@ -6,9 +6,11 @@ verl counts the batch and the mini-batch in prompts, and the micro-batch in samp
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from rl_recipes.frameworks.verl.layout import (
     ACTOR_UPDATE,
+    CRITIC_UPDATE,
     GROUP,
     OLD_LOG_PROBS,
     REF_LOG_PROBS,
@@ -17,6 +19,7 @@ from rl_recipes.frameworks.verl.layout import (
     Layout,
     Pass,
 )
+from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.frameworks.verl.rules.wording import count, divisors, leaf, nearest_below, setting
 from rl_recipes.problems import Problem, show
 
@@ -162,20 +165,22 @@ def _resize(layout: Layout) -> str:
     """The batch and mini-batch nearest to the user's that split evenly everywhere, so one fix is enough."""
     config = layout.config
     samples = layout.gpus
-    for step in layout.passes():
-        micro = None if config[step.dynamic] else config[step.micro_batch]
-        if micro and step.mini_batch:
-            samples = math.lcm(samples, micro * layout.data_parallel(step.role))
+    minis: dict[str, int] = {}
+    for update in (ACTOR_UPDATE, CRITIC_UPDATE):
+        with suppress(Unknown):  # another mistake must not hide this one
+            if update.mini_batch and layout.has(update.role):
+                minis[config.source(update.mini_batch)] = config[update.mini_batch]
+                micro = 1 if config[update.dynamic] else config[update.micro_batch] or 1
+                samples = math.lcm(samples, micro * layout.data_parallel(update.role))
     unit = samples // math.gcd(samples, config[GROUP])
 
     batch = config[TRAIN_BATCH]
-    keys = dict.fromkeys(config.source(update.mini_batch) for update in layout.updates() if update.mini_batch)
-    wanted = min(batch, *(config[key] for key in keys))
+    wanted = min([batch, *minis.values()])
     if batch % unit == 0:
         mini = unit * nearest_below(divisors(batch // unit), wanted // unit)
     else:
         mini = unit * max(1, wanted // unit)
         batch = mini * max(1, round(batch / mini))
     sizes = {config.source(TRAIN_BATCH): batch}
-    sizes |= {key: mini for key in keys if batch % config[key] or config[key] % unit}
+    sizes |= {key: mini for key, size in minis.items() if batch % size or size % unit}
     return setting({key: size for key, size in sizes.items() if size != config[key]})

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
 from rl_recipes.frameworks.verl.rules.wording import setting
-from rl_recipes.problems import Problem, show
+from rl_recipes.problems import Problem, choose_from, show
 
 AMPERE = (8, 0)
 CUDA_13_OLDEST = (7, 5)
@@ -16,7 +16,12 @@ CUDA_13_OLDEST = (7, 5)
 NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
 
 # transformers' name for a kernel -> its package, and the oldest GPU that runs it.
-FLASH_KERNELS = {"flash_attention_2": ("flash-attn", AMPERE), "flash_attention_3": ("flash-attn-3", (9, 0))}
+FLASH_KERNELS = {
+    "flash_attention_2": ("flash-attn", AMPERE),
+    "flash_attention_3": ("flash-attn-3", (9, 0)),
+    "flash_attention_4": ("flash-attn-4", (9, 0)),
+}
+KERNELS = ("sdpa", "eager", "flex_attention", *FLASH_KERNELS)
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,18 @@ class Extra:
 
 
 _ENGINES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt-llm"}
+_STRATEGIES = {"fsdp_turbo": "fsdp-turbo", **OTHER_ENGINES}
 _OPTIMIZERS = {"bitsandbytes.optim": "bitsandbytes", "torchao.optim": "torchao"}
 _LOGGERS = ("clearml", "mlflow", "swanlab", "tensorboard", "trackio", "wandb")
 
 PACKAGES = (
-    Extra(
-        "model_engine", {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomni": "veomni"}, "dp"
-    ),
+    Extra("model_engine", OTHER_ENGINES, "dp"),
     Extra(f"{ROLLOUT}.name", _ENGINES, "vllm"),
     Extra("reward.reward_model.rollout.name", _ENGINES, "vllm"),
     Extra(f"{ROLLOUT}.quantization", {"torchao": "torchao"}, None),
-    Extra(f"{ACTOR}.strategy", {"fsdp_turbo": "fsdp-turbo"}, "fsdp2"),
-    Extra(f"{REF}.strategy", {"fsdp_turbo": "fsdp-turbo"}, "fsdp2"),
+    Extra(f"{ACTOR}.strategy", _STRATEGIES, "fsdp2"),
+    Extra(f"{REF}.strategy", _STRATEGIES, "fsdp2"),
+    Extra("critic.strategy", _STRATEGIES, "fsdp2"),
     Extra(f"{ACTOR}.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
     Extra("critic.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
     Extra(f"{MODEL}.use_liger", {True: "liger-kernel"}, False),
@@ -91,6 +96,23 @@ def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
         yield layout.config.problem(
             key, message, setting({key: "float32" if _is_older(layout, AMPERE) else "bfloat16"})
         )
+
+
+def strategy_matches_model_engine(layout: Layout, role: Role) -> Iterator[Problem]:
+    key = f"{role.section}.strategy"
+    strategy, job = layout.config[key], layout.job
+    # Where the image lacks that engine, image_has_package says so, which matters more.
+    if strategy in OTHER_ENGINES and (job.recipe is None or OTHER_ENGINES[strategy] in job.image.packages):
+        message = f"The strategy {strategy} reads sections that exist only with model_engine={strategy}."
+        yield layout.config.problem(key, message, setting({"model_engine": strategy}))
+
+
+def attention_exists(layout: Layout, role: Role) -> Iterator[Problem]:
+    key, kernel = _attention(layout, role)
+    # A name with a slash is a kernel on the hub, and a user's library may register its own.
+    if kernel not in KERNELS and "/" not in kernel and not layout.config[f"{role.model}.external_lib"]:
+        message = f"transformers has no attn_implementation called {kernel}."
+        yield layout.config.problem(key, message, choose_from(kernel, KERNELS))
 
 
 def attention_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:

@@ -37,6 +37,14 @@ def setting_takes_effect(layout: Layout, pair: tuple[str, str]) -> Iterator[Prob
         yield config.problem(key, message, setting({winner: config[key]}), "warning")
 
 
+def clip_ratio_takes_effect(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, f"{ACTOR}.clip_ratio"
+    sides = (f"{key}_low", f"{key}_high")
+    if not any(side in config.settings for side in sides) and config[key] != config[sides[0]]:
+        message = f"clip_ratio gives way to clip_ratio_low and clip_ratio_high, which are {config[sides[0]]}."
+        yield config.problem(key, message, setting(dict.fromkeys(sides, config[key])), "warning")
+
+
 def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:
     config = layout.config
     if not layout.has_critic or config[CRITIC_UPDATE.dynamic] or not config["trainer.use_v1"]:

@@ -1,0 +1,116 @@
+"""The host's reading of verl's config, against the pinned Hydra and verl."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rl_recipes import catalog, image, overrides, recipe, schema, selection
+from rl_recipes.frameworks import verl
+from rl_recipes.problems import Refused, has_errors
+from rl_recipes.settings import Settings, flatten
+from support import real, tiny, verl_jobs
+
+ORACLE = Path(__file__).with_name("verl_oracle.py")
+PIECES = [*"\\\\''\"[]{},:= \t$.-+_e01a(é\n", "${a}", "${", "true", "null", "1e-6", "nan"]
+
+
+def ask(question, cases, image_name="verl-cuda", cwd=real.ROOT):
+    return json.loads(real.inside(image_name, ORACLE, question, stdin=json.dumps(cases), cwd=cwd))
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    """verl's model dataclass loads a tokenizer and a config, so the command's relative path must hold one."""
+    tiny.write_model(tmp_path / "inputs/model")
+    return tmp_path
+
+
+def assert_same_values(job, answer):
+    assert "error" not in answer, (answer["error"], verl.command(job))
+    config = verl.effective(job)
+    theirs = {key: value for key, value in flatten(answer["value"]) if value != "???"}
+    assert len(theirs) > 700
+    assert {key: repr(ours(config, key)) for key in theirs} == {key: repr(theirs[key]) for key in theirs}
+
+
+def ours(config, key):
+    """A key inside a section that only links to another is read through that link."""
+    try:
+        return config[key]
+    except KeyError:
+        parent, _, name = key.rpartition(".")
+        return ours(config, parent)[name]
+
+
+@pytest.mark.parametrize("name", ["verl-cpu", "verl-cuda"])
+def test_committed_schema_is_what_the_pinned_verl_generates(name):
+    assert real.inside(name, "-m", "rl_trainer.verl.schema") == image.load(name).schema_path.read_text()
+
+
+def test_overrides_are_read_and_spelt_as_hydra_does():
+    pick = random.Random(0)
+    texts = ["".join(pick.choices(PIECES, k=pick.randint(0, 6))) for _ in range(3000)]
+    values = [
+        *texts,
+        *([text, {"a b": text, "k:,": [1e-6, None]}] for text in texts[:300]),
+        1e22,
+        -0.0,
+        10**30,
+    ]
+    written = [f"key={text}" for text in texts]
+    answers = ask("parse", written + [f"key={overrides.spell(value)}" for value in values], "verl-cpu")
+
+    assert answers[len(texts) :] == [{"value": repr(value)} for value in values]
+    agreed = 0
+    for text, answer in zip(written, answers, strict=False):
+        try:
+            read = repr(overrides.parse(text).value)
+        except Refused:
+            # Hydra reads a sweep as the list of its choices, and fails on it later.
+            assert "error" in answer or "," in text, text
+            continue
+        # Space after a closing quote or bracket is an error only for Hydra.
+        assert answer.get("value") == read or ("error" in answer and text[-1] in " \t"), text
+        agreed += 1
+    assert agreed > 500
+
+
+def test_every_gpu_target_passes_verls_own_validation(run_folder):
+    recipes = [recipe.load(str(entry)) for entry in catalog.entries("recipe")]
+    jobs = [
+        selection.of_target(each, target)
+        for each in recipes
+        for target in each.targets.values()
+        if each.framework == "verl" and target.hardware.kind == "gpu"
+    ]
+    assert jobs
+    answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)
+    for job, answer in zip(jobs, answers, strict=True):
+        assert not has_errors(verl.check(job)), job
+        assert_same_values(job, answer)
+
+
+def test_what_we_accept_verl_accepts_with_the_same_values(run_folder):
+    jobs = [verl_jobs.job(*verl_jobs.random_case(seed), recipe=True) for seed in range(120)]
+    answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)
+    accepted = [pair for pair in zip(jobs, answers, strict=True) if not has_errors(verl.check(pair[0]))]
+    for job, answer in accepted:
+        assert_same_values(job, answer)
+    assert len(accepted) >= 25
+    assert sum("error" in answer for answer in answers) >= 10, "the cases must include some that verl refuses"
+
+
+def test_every_key_in_the_schema_is_one_that_verl_takes(run_folder):
+    """Sets each key to its default, so that one with a wrong `+`, or that no dataclass has, would fail."""
+    base = verl_jobs.job(recipe=True)
+    defaults = schema.defaults(base.image.schema)
+    everything = Settings.of(
+        {key: value for key, value in defaults.items() if key not in base.settings}, "test"
+    )
+    job = replace(base, settings=everything | base.settings)
+    assert len(job.settings) > 1000
+    (answer,) = ask("validate", [verl.command(job)[3:]], cwd=run_folder)
+    assert "error" not in answer, answer["error"]
