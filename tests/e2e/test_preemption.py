@@ -1,0 +1,189 @@
+"""Real trainers that lose their machine, with their output on a real S3 server."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from rl_recipes.runs import buckets
+from support import real, s3, stand_in, tiny
+from support.stand_in import processes_in, wait_for
+
+STEPS = {"verl": 45, "tunix": 200}
+HPARAMS = {
+    "verl": stand_in.HPARAMS
+    | {
+        "trainer": {
+            "total_training_steps": STEPS["verl"],
+            "save_freq": 1,
+            "max_actor_ckpt_to_keep": 2,
+            "max_critic_ckpt_to_keep": 2,
+            "val_before_train": False,
+        }
+    },
+    "tunix": {
+        "batch_size": 4,
+        "grpo_config": {"num_generations": 2},
+        "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 8},
+        "rl_training_config": {
+            "max_steps": STEPS["tunix"],
+            "checkpointing_options": {"save_interval_steps": 1},
+        },
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with s3.serve(tmp_path_factory.mktemp("minio"), "runs") as running:
+        yield running
+
+
+def kill_everything(runner, folder):
+    """As when a machine is taken away: nothing gets the chance to tidy up."""
+    runner.kill()
+    runner.wait()
+    while processes := processes_in(folder):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def complete_steps(server, name):
+    return json.loads(
+        server.evaluate(f"[int(p.split('/')[-2]) for p in fs.glob('runs/{name}/uploads/*/complete')]")
+    )
+
+
+def saving(folder):
+    """Whether a checkpoint is being written: verl's lacks its last file, and Orbax's has a temporary name."""
+    unfinished = [
+        path for path in folder.glob("checkpoints/global_step_*") if not (path / "data.pt").exists()
+    ]
+    return bool(unfinished or list(folder.glob("checkpoints/actor/*tmp*")))
+
+
+@pytest.mark.parametrize(
+    ("framework", "kills"),
+    [
+        ("tunix", 2),
+        pytest.param("tunix", 10, marks=pytest.mark.full),
+        pytest.param("verl", 10, marks=pytest.mark.full),
+    ],
+)
+def test_a_run_survives_being_killed_at_random_moments(server, repository, framework, kills):
+    real.python_of(f"{framework}-cpu@v1")
+    tiny.write_recipe(repository, framework, HPARAMS[framework])
+    name = f"{framework}-{kills}-{repository.parent.name}-{os.getpid()}"
+    uri, draw = f"s3://runs/{name}", random.Random(kills)
+    folder = buckets.local_folder(uri)
+    moments = {
+        "upload": lambda: (folder / ".uploading").exists(),
+        "save": lambda: saving(folder),
+        "any": lambda: time.sleep(draw.uniform(0, 1)) or True,
+    }
+
+    def attempts():
+        with suppress(FileNotFoundError):
+            return json.loads((folder / "run.json").read_text())["attempts"]
+        return []
+
+    try:
+        for kill in range(kills):
+            durable, before = (
+                max(complete_steps(server, name), default=0),
+                [each["id"] for each in attempts()],
+            )
+            command = ["resume", uri] if kill else ["tiny", "--output", uri]
+            runner = subprocess.Popen(server.beside(real.RECIPE, *command), env=os.environ | server.variables)
+            last = wait_for(lambda: [each for each in attempts()[-1:] if each["id"] not in before])[0]  # noqa: B023
+            resumed = int((last["resumed_from"] or "0").replace("_", "/").rpartition("/")[2])
+            assert resumed >= durable
+            wait_for(lambda: len(stand_in.steps(folder)) > resumed or runner.poll(), 600)  # noqa: B023
+            moment = list(moments.values())[kill % 3]
+            while not moment():
+                assert runner.poll() is None
+                time.sleep(0.001)
+            assert runner.poll() is None
+            kill_everything(runner, folder)
+            if kill % 2:  # The next attempt is on a new machine.
+                shutil.rmtree(folder)
+
+        done = server.run(real.RECIPE, "resume", uri)
+        assert done.returncode == 0, done.stderr
+        stored = server.evaluate(f"fs.read_text('runs/{name}/metrics.jsonl')").strip().splitlines()
+        assert [json.loads(line)["step"] for line in stored] == list(range(1, STEPS[framework] + 1))
+        assert max(complete_steps(server, name)) == STEPS[framework]
+        assert len(server.evaluate(f"*fs.ls('runs/{name}/uploads')").split()) == 2
+        assert f"{uri}/checkpoints/" in done.stdout
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def test_a_bucket_is_tried_before_training_and_never_overwritten(server, repository, monkeypatch):
+    stand_in.install(repository, monkeypatch)
+    for uri, variables, words in [
+        ("s3://absent/run", {}, "does not exist"),
+        ("s3://runs/run", {"AWS_SECRET_ACCESS_KEY": "wrong-canary"}, "signature"),
+        ("s3://runs/run", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "Could not connect"),
+    ]:
+        refused = server.run(real.RECIPE, "tiny", "--output", uri, env=variables)
+        assert (refused.returncode, words in refused.stderr) == (2, True), refused.stderr
+        assert "canary" not in refused.stderr
+        assert not (repository / "cache/work").exists()
+
+    assert server.run(real.RECIPE, "tiny", "--output", "s3://runs/run").returncode == 0
+    shutil.rmtree(repository / "cache/work")
+    other = server.run(real.RECIPE, "tiny", "--output", "s3://runs/run", "trainer.total_training_steps=9")
+    assert (other.returncode, "this one differs" in other.stderr) == (2, True)
+    assert "step:4 - done" in server.run(real.RECIPE, "logs", "s3://runs/run").stdout
+    assert server.run(real.RECIPE, "rerun", "s3://runs/run", "--output", "again").returncode == 0
+    assert stand_in.steps(repository / "again") == [1, 2, 3, 4]
+
+
+def test_a_runner_gives_way_when_another_machine_takes_its_run_over(server, repository, monkeypatch):
+    stand_in.install(repository, monkeypatch)
+    uri = "s3://runs/contested"
+    slow = {"STAND_IN": "while step == 3 and not Path('go').exists(): time.sleep(0.05)"}
+    first = subprocess.Popen(
+        server.beside(real.RECIPE, "tiny", "--output", uri), env=os.environ | server.variables | slow
+    )
+    wait_for(lambda: 2 in complete_steps(server, "contested"))
+    (repository / "elsewhere").mkdir()
+    (repository / "elsewhere/envs").symlink_to(repository / "cache/envs")
+    second = server.run(real.RECIPE, "resume", uri, env={"RECIPE_CACHE": str(repository / "elsewhere")})
+    assert second.returncode == 0, second.stderr
+    (buckets.local_folder(uri) / "go").touch()
+    assert first.wait(120) == 1
+    stored = json.loads(server.evaluate("fs.read_text('runs/contested/run.json')"))
+    assert (stored["state"], len(stored["attempts"])) == ("succeeded", 2)
+
+
+def test_ctrl_c_stops_all_of_ray_and_nothing_else(repository):
+    real.python_of("verl-cpu@v1")
+    tiny.write_recipe(repository, "verl", HPARAMS["verl"])
+    run = repository / "run"
+    command = real.offline(real.RECIPE, "tiny", "--output", run, "trainer.total_training_steps=1000")
+    with (
+        subprocess.Popen(["sleep", "900"]) as bystander,
+        subprocess.Popen(command, process_group=0) as runner,
+    ):
+        try:
+            wait_for(lambda: stand_in.steps(run) or runner.poll(), 600)
+            family = psutil.Process(runner.pid).children(recursive=True)
+            assert {"raylet", "gcs_server"} <= {process.name() for process in family}
+            os.killpg(runner.pid, signal.SIGINT)
+            assert runner.wait(60) == 1
+            assert not [process for process in family if process.is_running()]
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+            runner.terminate()
+    assert json.loads((run / "run.json").read_text())["state"] == "cancelled"
