@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rl_recipes import console, machine
 from rl_recipes.image import lock_hash
+from rl_recipes.image.requirements import hash_option
 from rl_recipes.problems import refusal
 
 _COMPLETE = ".complete"
@@ -57,8 +58,9 @@ def _build(environment: Path, requirements: Path, python: str, lock: int) -> Non
     if run("venv", "--quiet", "--no-project", "--python", _interpreter(python), environment):
         fix = f"Install Python {python} (with your package manager, pyenv or conda) and put it on PATH."
         raise refusal("environment", f"The trainer needs Python {python}, and uv found none.", fix)
+    hashes = hash_option(requirements.read_text(encoding="utf-8-sig"))
     # Without bytecode, every Ray worker compiles torch for itself, for so long that Ray gives up on it.
-    options = ["--require-hashes", "--compile-bytecode", "--python", str(environment / "bin/python")]
+    options = [hashes, "--compile-bytecode", "--python", str(environment / "bin/python")]
     if run("pip", "sync", *options, requirements.absolute()):
         fix = "Check the network, the package index and the disk, then run the same command again."
         raise refusal("environment", "uv could not install the locked packages; its reason is above.", fix)

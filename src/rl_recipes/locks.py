@@ -1,16 +1,19 @@
 """`recipe.lock`, a fingerprint for each target, and `released.lock`, which freezes versions."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from rl_recipes import check, fingerprint, formats, recipe, selection
+from rl_recipes import catalog, check, fingerprint, formats, image, recipe, selection
 from rl_recipes.catalog import Entry
 from rl_recipes.documents import short
-from rl_recipes.problems import Problem, refuse_errors
+from rl_recipes.problems import Problem, Refused, refuse_errors
 from rl_trainer.metrics import write_atomically
 
 Fingerprints = dict[str, str]
 """By target."""
+
+_OWN_RELEASES = Path("recipes/released.lock")
 
 
 def current(entry: Entry) -> Fingerprints:
@@ -51,22 +54,40 @@ def write(entry: Entry) -> bool:
 
 def release(entry: Entry) -> None:
     write(entry)
-    recipes = _released(entry) | {str(entry): locked(entry)}
+    recipes = _released(_released_path(entry)) | {str(entry): locked(entry)}
     write_atomically(_released_path(entry), formats.to_json({"recipes": dict(sorted(recipes.items()))}))
 
 
+def released_with(requirements: Path) -> list[str]:
+    """The working folder's released recipes that have a target with this lock."""
+    users = []
+    for name, frozen in _released(_OWN_RELEASES).items():
+        with suppress(Refused):  # Its own check reports a recipe that does not load.
+            targets = [each for each in recipe.load(name).targets.values() if each.name in frozen]
+            if any(image.load(each.image).requirements == requirements for each in targets):
+                users.append(name)
+    return users
+
+
+def withdrawn() -> Iterator[Problem]:
+    """Released versions that the working folder no longer has."""
+    present = {str(entry) for entry in catalog.entries("recipe") if entry.is_local}
+    for name in sorted(_released(_OWN_RELEASES).keys() - present):
+        fix = f"Bring it back: `git restore --source REV recipes/{name.replace('@', '/')}`."
+        yield Problem(key=name, origin=str(_OWN_RELEASES), message="This released version is gone.", fix=fix)
+
+
 def _released_path(entry: Entry) -> Path:
-    return entry.folder.parents[1] / "released.lock"
+    return entry.folder.parents[1] / _OWN_RELEASES.name
 
 
-def _released(entry: Entry) -> dict[str, Fingerprints]:
-    path = _released_path(entry)
+def _released(path: Path) -> dict[str, Fingerprints]:
     return formats.read_json(path, "Restore it from git.").get("recipes", {}) if path.exists() else {}
 
 
 def _changed_since_release(entry: Entry, now: Fingerprints) -> Iterator[Problem]:
     """A released version may gain a target; those that it had must stay as they were."""
-    frozen = _released(entry).get(str(entry), {})
+    frozen = _released(_released_path(entry)).get(str(entry), {})
     if changed := [name for name, value in frozen.items() if now.get(name) != value]:
         old, new = short(entry.folder), short(entry.folder.with_name(f"v{int(entry.version[1:]) + 1}"))
         yield Problem(

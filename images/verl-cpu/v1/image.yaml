@@ -5,3 +5,9 @@ framework: verl
 accelerator: cpu
 python: "3.12"
 needs: {disk_gib: 7, memory_gib: 9, shm_gib: 1}
+
+base: python:3.12-slim-bookworm@sha256:34386ef0cb081344d7ec1c103ba398e6e9f64e9ab3a1509accc92a4e24a07258
+source_packages: [antlr4-python3-runtime]
+imports: [verl.trainer.main_ppo]
+environment:
+  RAY_USAGE_STATS_ENABLED: "0"

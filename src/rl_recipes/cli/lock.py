@@ -1,32 +1,38 @@
 """`recipe lock`."""
 
+from collections.abc import Iterator
+
 import click
 
-from rl_recipes import catalog, console, locks
+from rl_recipes import catalog, console, image, locks, recipe
+from rl_recipes.catalog import Entry
 from rl_recipes.cli import options
-from rl_recipes.problems import refusal
+from rl_recipes.documents import short
+from rl_recipes.image import generated
+from rl_recipes.problems import Problem, Refused, refusal
 
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
-@click.option("--check", "verify", is_flag=True, help="Write nothing, and fail if a lock is stale.")
+@click.option("--check", "verify", is_flag=True, help="Write nothing, and fail if a generated file is stale.")
 @click.option("--release", is_flag=True, help="Also freeze the named versions in recipes/released.lock.")
 @options.json_option
 def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> int:
-    """Record the fingerprint of each target of the recipes in ./recipes."""
-    if release and (verify or not names):
+    """Generate each image's lock, schema and Dockerfile, and each recipe's fingerprints.
+
+    It takes the named recipes and images, or all of those in ./recipes and ./images.
+    """
+    recipes, images = _select(names)
+    if release and (verify or not names or not recipes):
         raise refusal("--release", "It takes the names of recipes, and no --check.", "Name what to freeze.")
-    local = [entry for entry in catalog.entries("recipe") if entry.is_local]
-    entries = [catalog.find("recipe", name) for name in names] or local
-    if not entries or (not verify and not set(entries) <= set(local)):
-        raise refusal("recipe", "Only recipes in ./recipes can be locked.", "Run this beside that folder.")
-    problems = [problem for entry in entries for problem in locks.verify(entry)] if verify else []
-    for entry in [] if verify else entries:
-        if locks.write(entry):
-            console.say(f"Locked {entry}.")
-        if release:
-            locks.release(entry)
-            console.say(f"Released {entry}.")
+    if not (recipes or images) or not (verify or all(entry.is_local for entry in recipes + images)):
+        message = "Only what is in ./recipes and ./images can be locked."
+        raise refusal("recipe", message, "Run this beside those folders.")
+    problems = [] if names else list(locks.withdrawn())
+    if verify:
+        problems += dict.fromkeys(_verify(recipes, images))
+    else:
+        _write(recipes, images, release)
     if as_json:
         options.emit(options.problems_json(problems))
     elif problems:
@@ -34,3 +40,49 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> 
     else:
         click.echo("The locks are up to date.")
     return 1 if problems else 0
+
+
+def _select(names: tuple[str, ...]) -> tuple[list[Entry], list[Entry]]:
+    """Recipes and images. What is named brings along the working folder's images that it rests on."""
+    own_images = [entry for entry in catalog.entries("image") if entry.is_local]
+    if not names:
+        return [entry for entry in catalog.entries("recipe") if entry.is_local], own_images
+    image_names = {entry.name for entry in catalog.entries("image")} - {
+        e.name for e in catalog.entries("recipe")
+    }
+    images = [catalog.find("image", name) for name in names if name.partition("@")[0] in image_names]
+    recipes = [catalog.find("recipe", name) for name in names if name.partition("@")[0] not in image_names]
+    targets = [target for entry in recipes for target in recipe.load(str(entry)).targets.values()]
+    used = [
+        *(image.load(str(entry)) for entry in images),
+        *(image.load(t.image, t.image_origin) for t in targets),
+    ]
+    folders = {folder for each in used for folder in (*each.lineage, each.schema_path.parent)}
+    return recipes, list(
+        dict.fromkeys([*images, *(entry for entry in own_images if entry.folder in folders)])
+    )
+
+
+def _verify(recipes: list[Entry], images: list[Entry]) -> Iterator[Problem]:
+    for entry in images + recipes:
+        try:
+            if entry in images:
+                loaded = image.load(str(entry))
+                yield from generated.verify(loaded, locks.released_with(loaded.requirements))
+            else:
+                yield from locks.verify(entry)
+        except Refused as refused:
+            yield from refused.problems
+
+
+def _write(recipes: list[Entry], images: list[Entry], release: bool) -> None:
+    # An image starts from the pins of the one that it extends, and a recipe's fingerprint covers its image.
+    for loaded in sorted((image.load(str(entry)) for entry in images), key=lambda each: len(each.lineage)):
+        for path in generated.write(loaded, locks.released_with(loaded.requirements)):
+            console.say(f"Wrote {short(path)}.")
+    for entry in recipes:
+        if locks.write(entry):
+            console.say(f"Locked {entry}.")
+        if release:
+            locks.release(entry)
+            console.say(f"Released {entry}.")

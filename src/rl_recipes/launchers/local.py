@@ -14,7 +14,7 @@ from rl_recipes import preflight as checks
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
 from rl_recipes.plan import CODE, REQUIREMENTS, Plan
-from rl_recipes.problems import Problem
+from rl_recipes.problems import Problem, refusal
 from rl_trainer import supervise
 
 _children: dict[int, subprocess.Popen[bytes]] = {}
@@ -27,6 +27,8 @@ def downloads(job: Job) -> dict[str, tuple[Path, float]]:
 
 
 def preflight(job: Job) -> Iterator[Problem]:
+    if job.image.prebuilt:
+        raise refusal("--on", f"{job.image} is a prebuilt container, with no lock.", "Use --on docker.")
     yield from checks.host(job)
     yield from checks.local_tools(job)
 

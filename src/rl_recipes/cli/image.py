@@ -1,0 +1,131 @@
+"""`recipe image render|build|push`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+from docker import APIClient
+
+from rl_recipes import bundle, catalog, console
+from rl_recipes.cli import options
+from rl_recipes.documents import short
+from rl_recipes.image import Image, build, dockerfile, engine, generated, load, registry, site
+from rl_recipes.problems import refusal
+
+_names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
+
+
+def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the site's flags to a command, and makes a failure in the engine exit with status 1."""
+
+    @functools.wraps(command)
+    def with_site(**given: Any) -> Any:
+        flags = {setting.name: given.pop(setting.name) for setting in fields(site.Site)}
+        try:
+            return command(site.load(**flags), **given)
+        except engine.Failed as failed:
+            if given["as_json"]:
+                options.emit(options.problems_json(failed.problems))
+            console.report(failed.problems)
+            return 1
+
+    decorated: Callable[..., Any] = with_site
+    for setting in reversed(fields(site.Site)):
+        about = f"{setting.metadata['about']} Or RECIPE_{setting.name.upper()}."
+        decorated = click.option(f"--{setting.name.replace('_', '-')}", help=about)(decorated)
+    return decorated
+
+
+@click.group("image")
+def group() -> None:
+    """Render, build and push containers. With no name, each takes every image in ./images."""
+
+
+@group.command("render")
+@_names
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Write the build context, for another builder.",
+)
+@options.json_option
+def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
+    """Write Dockerfiles from their templates, and print the named ones."""
+    images = _images(names)
+    if output and (len(images) != 1 or (output.exists() and any(output.iterdir()))):
+        raise refusal("--output", "It takes one image, and an empty folder.", "Name both.")
+    for image in images:
+        for path in generated.render(image) if image.entry.is_local else ():
+            console.say(f"Wrote {short(path)}.")
+    if output:
+        build.require_fresh(images[0])
+        bundle.write(dockerfile.context(images[0]), output)
+    if as_json:
+        options.emit([{"image": str(image), "dockerfile": dockerfile.render(image)} for image in images])
+    elif output or not names:
+        click.echo(f"The build context is in {output}." if output else "The Dockerfiles are up to date.")
+    else:
+        click.echo("\n".join(map(dockerfile.render, images)), nl=False)
+
+
+@group.command("build")
+@_names
+@click.option("--again", is_flag=True, help="Build even what exists, with no cached layer.")
+@_site_options
+@options.json_option
+def _build(here: site.Site, names: tuple[str, ...], again: bool, as_json: bool) -> None:
+    """Build containers that the engine does not have, and test their imports."""
+    images = _images(names)
+    with engine.connect() as api:
+        _show(
+            [_facts(api, each, here, build.build(api, each, here, again=again)) for each in images], as_json
+        )
+
+
+@group.command("push")
+@_names
+@_site_options
+@options.json_option
+def _push(here: site.Site, names: tuple[str, ...], as_json: bool) -> None:
+    """Build and push containers that the registry does not have, and record their digests."""
+    images = _images(names)
+    if not here.registry:
+        raise refusal("--registry", "No registry is named.", "Give --registry, or set RECIPE_REGISTRY.")
+    with engine.connect() as api:
+        _show([_facts(api, each, here, registry.push(api, each, here)) for each in images], as_json)
+
+
+def _images(names: tuple[str, ...]) -> list[Image]:
+    if not names:
+        local = [load(str(entry)) for entry in catalog.entries("image") if entry.is_local]
+        if buildable := [image for image in local if not image.prebuilt]:
+            return buildable
+        shipped = ", ".join(dict.fromkeys(entry.name for entry in catalog.entries("image")))
+        raise refusal("image", "./images holds none to build.", f"Name one: {shipped}.")
+    images = [load(name) for name in names]
+    if prebuilt := [image for image in images if image.prebuilt]:
+        raise refusal("image", f"{prebuilt[0]} is prebuilt.", "Use it as it is, with `--on docker`.")
+    return images
+
+
+def _facts(api: APIClient, image: Image, here: site.Site, reference: str) -> dict[str, Any]:
+    """The size is unknown if only the registry has the container."""
+    found = engine.inspect(api, build.local_name(image, here))
+    return {
+        "image": str(image),
+        "tag": build.tag(image, here),
+        "reference": reference,
+        "size_gib": round(found["Size"] / 2**30, 2) if found else None,
+    }
+
+
+def _show(results: list[dict[str, Any]], as_json: bool) -> None:
+    rows = [
+        [each["tag"], f"{each['size_gib']} GiB" if each["size_gib"] else "", each["reference"]]
+        for each in results
+    ]
+    options.emit(results) if as_json else click.echo(console.table(rows))

@@ -1,0 +1,190 @@
+"""Trains on this machine, in the image's container.
+
+Folders are mounted at the paths that they have outside, so that links, logs and checkpoints mean the same
+on both sides.
+"""
+
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from docker import APIClient
+from docker.errors import NotFound
+from docker.types import DeviceRequest, Mount, Ulimit
+
+from rl_recipes import hardware, hub, machine
+from rl_recipes import preflight as checks
+from rl_recipes.image import build, engine, registry, site
+from rl_recipes.job import Job
+from rl_recipes.launchers import Exit, Handle
+from rl_recipes.plan import CODE, MODEL, Plan
+from rl_recipes.problems import Problem, refusal
+from rl_trainer import supervise
+
+_HOME = "/home/recipe"
+
+
+def downloads(job: Job) -> dict[str, tuple[Path, float]]:
+    here = site.load()
+    with engine.connect() as api:
+        reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
+        root = Path(api.info()["DockerRootDir"])
+        # Only root may look into the engine's folder, but the one above is nearly always on the same disk.
+        return (
+            {} if engine.inspect(api, reference) else {"the image": (root.parent, job.image.needs.disk_gib)}
+        )
+
+
+def preflight(job: Job) -> list[Problem]:
+    _memory_limit(), _extra_mounts()  # A wrong setting is refused before anything is built.
+    with engine.connect():
+        return list(checks.host(job))
+
+
+def prepare(job: Job, plan: Plan) -> Plan:
+    with engine.connect() as api:
+        return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, site.load())})
+
+
+def submit(plan: Plan) -> Handle:
+    reference = plan.image["reference"]
+    with engine.connect() as api:
+        if "@" in reference:
+            registry.pull(api, reference)
+        container = api.create_container(
+            reference,
+            entrypoint=["python3", *supervise.arguments(plan.command, plan.secrets)],
+            working_dir=str(plan.folder),
+            user=_user(api),
+            environment=_environment(plan),
+            labels={"rl-recipes.run": plan.id},
+            host_config=api.create_host_config(**host_config(plan)),
+        )["Id"]
+        try:
+            api.start(container)
+        except BaseException:
+            api.remove_container(container, force=True)
+            raise
+    return {"container": container, "folder": str(plan.folder)}
+
+
+def status(handle: Handle) -> Exit | None:
+    with engine.connect() as api:
+        try:
+            state = api.inspect_container(handle["container"])["State"]
+        except NotFound:
+            state = {"Running": False, "OOMKilled": False, "ExitCode": 128 + signal.SIGKILL}
+    if state["Running"]:
+        return None
+    report = supervise.read_report(Path(handle["folder"]))
+    code = report.exit_code
+    if code is None:  # The supervisor itself was killed, or never started.
+        code = -signal.SIGKILL if state["ExitCode"] == 128 + signal.SIGKILL else state["ExitCode"] or 1
+    return Exit(code, bool(code) and (report.oom_killed or state["OOMKilled"]))
+
+
+def cancel(handle: Handle) -> None:
+    with engine.connect() as api, suppress(NotFound):
+        api.stop(handle["container"], timeout=3 * supervise.GRACE_S)
+        # The trainer's output is already in the log. This is the supervisor's, should that have failed.
+        output = api.logs(handle["container"])
+        api.remove_container(handle["container"], force=True)
+        with suppress(OSError), Path(handle["folder"], supervise.LOG).open("ab") as log:
+            log.write(output)
+
+
+def host_config(plan: Plan) -> dict[str, Any]:
+    limit = _memory_limit()
+    return {
+        "mounts": [Mount(str(at), str(source), "bind", read_only=ro) for source, at, ro in _mounts(plan)],
+        "network_mode": os.environ.get("RECIPE_DOCKER_NETWORK") or None,
+        # NCCL and Ray fail on Docker's 64 MiB. This is what Linux gives a host, and only used pages count.
+        "shm_size": psutil.virtual_memory().total // 2,
+        "mem_limit": limit,
+        "memswap_limit": limit,
+        "group_add": [str(group) for group in os.getgroups()],
+        **_accelerators(plan),
+    }
+
+
+def _accelerators(plan: Plan) -> dict[str, Any]:
+    wanted = hardware.parse(plan.hardware, plan.nodes)
+    # Both kinds of driver pin host memory for their transfers.
+    pinning = {"ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)]}
+    if wanted.kind == "gpu":
+        # These are the ones that CUDA_VISIBLE_DEVICES leaves, and inside they count from 0.
+        indices = [gpu.index for gpu in machine.gpus()[: wanted.per_node]]
+        choice: dict[str, Any] = {"device_ids": indices} if indices else {"count": wanted.per_node}
+        return pinning | {"device_requests": [DeviceRequest(capabilities=[["gpu"]], **choice)]}
+    if wanted.kind == "tpu":
+        return pinning | {"devices": [f"{device}:{device}:rwm" for device in tpu_devices()]}
+    return {}
+
+
+def tpu_devices(dev: Path = Path("/dev")) -> list[Path]:
+    """From v5 on a chip is a VFIO device, and before that /dev/accelN."""
+    return sorted(
+        path for pattern in ("vfio/*", "accel[0-9]*") for path in dev.glob(pattern) if not path.is_dir()
+    )
+
+
+def _mounts(plan: Plan) -> Iterator[tuple[Path, Path, bool]]:
+    """Source, path inside, and whether it is read-only."""
+    home = machine.cache() / "container-home"  # It keeps the compilers' caches from one run to the next.
+    home.mkdir(parents=True, exist_ok=True)
+    yield home, Path(_HOME), False
+    mounted = [plan.folder, *([hub.cache()] if hub.cache().is_dir() else [])]
+    yield from ((folder.resolve(), folder, False) for folder in mounted)
+    model = _link_target(plan.folder / MODEL)
+    # A model's files may be links themselves, as in a hub cache.
+    linked = [_link_target(path) for path in model.iterdir() if path.is_symlink() and path.exists()]
+    for path in [*_extra_mounts(), model, *linked]:
+        if not any(path.is_relative_to(folder) for folder in mounted):
+            mounted.append(path)
+            yield path.resolve(), path, True
+
+
+def _link_target(link: Path) -> Path:
+    """The path that the link leads to first, which must exist inside under that very name."""
+    return Path(os.path.normpath(link.parent / link.readlink()))
+
+
+def _extra_mounts() -> list[Path]:
+    names = filter(None, os.environ.get("RECIPE_DOCKER_MOUNTS", "").split(os.pathsep))
+    paths = [Path(name).expanduser().absolute() for name in names]
+    if missing := [path for path in paths if not path.exists()]:
+        raise refusal("RECIPE_DOCKER_MOUNTS", f"{missing[0]} does not exist.", "List paths, between colons.")
+    return paths
+
+
+def _memory_limit() -> int | None:
+    if not (text := os.environ.get("RECIPE_DOCKER_MEMORY")):
+        return None
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?)([mg])(?:i?b)?", text.lower())):
+        raise refusal("RECIPE_DOCKER_MEMORY", f"{text} is not a size.", "Write it like 512m or 64g.")
+    return int(float(size[1]) * {"m": 2**20, "g": 2**30}[size[2]])
+
+
+def _user(api: APIClient) -> str:
+    """Whoever's files belong to the caller outside. A rootless engine maps the caller to root."""
+    rootless = any("name=rootless" in option for option in api.info().get("SecurityOptions") or ())
+    return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    """Of the caller's variables only the named secrets go in, and through no command line."""
+    secrets = {name: os.environ[name] for name in plan.secrets if name in os.environ}
+    own = {
+        "HF_HUB_CACHE": str(hub.cache()),
+        "HOME": _HOME,
+        "PYTHONPATH": str(plan.folder / CODE),
+        "RECIPE_CACHE": f"{_HOME}/.cache/rl-recipes",
+        "USER": "recipe",  # torch asks for a user name, and the caller's id is not in the image's passwd.
+    }
+    return plan.environment | own | secrets
