@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl_recipes import frameworks, hub, recipe, selection
+from rl_recipes import frameworks, hub, own_files, recipe, selection
 from rl_recipes.data import examples, rules, tasks
 from rl_recipes.data.sources import Hub
 from rl_recipes.job import Job
@@ -51,9 +51,11 @@ def _conflicts(job: Job) -> Iterator[Problem]:
 def _data(job: Job) -> list[Problem]:
     if job.recipe is None or job.data is None:
         return []
+    if absent := list(own_files.absent(job, lenient=True)):
+        return absent
     try:
+        own_files.require_reward(job, tasks.load(job.recipe.task_files))
         if isinstance(job.data, Hub):
-            tasks.load(job.recipe.task_files)
             limits = frameworks.load(job.framework).data_limits(job)
             return list(rules.check_declared(job.data, limits, job.settings)) if limits else []
         tokenizer = job.model.folder or hub.cached_model(job.model.id, job.model.revision, weights=False)

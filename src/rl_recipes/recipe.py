@@ -30,7 +30,8 @@ class Target:
     image: str
     image_origin: str
     model: Model
-    data: sources.Source
+    data: sources.Source | None
+    """None if the settings name the files."""
     overrides: Settings
     expect: Expectation | None
 
@@ -54,15 +55,16 @@ def load(reference: str) -> Recipe:
     entry = catalog.find("recipe", reference)
     document, hparams = _read_both(entry.folder)
     tree = document.tree
-    frameworks.load(tree["framework"], document.origin("framework"))
+    framework = frameworks.load(tree["framework"], document.origin("framework"))
+    settings = hparams.settings()
     return Recipe(
         entry=entry,
         description=tree.get("description", ""),
         framework=tree["framework"],
-        task_files=_task_files(document),
+        task_files=_task_files(document, required=framework.REWARD_KEY not in settings),
         secrets=tuple(tree.get("secrets", ())),
-        hparams=hparams.settings(),
-        targets={name: _target(document, name) for name in tree["targets"]},
+        hparams=settings,
+        targets={name: _target(document, name, settings) for name in tree["targets"]},
     )
 
 
@@ -82,18 +84,18 @@ def _read_both(folder: Path) -> tuple[Document, Document]:
     return document, hparams
 
 
-def _task_files(document: Document) -> dict[str, Path]:
+def _task_files(document: Document, *, required: bool) -> dict[str, Path]:
     folders = [document.path.parent]
     if shared := document.tree.get("task"):
         folders.insert(0, catalog.find("task", shared, document.origin("task")).folder)
     files = {path.name: path for folder in folders for path in sorted(folder.glob("*.py"))}
-    if "task.py" not in files:
+    if required and "task.py" not in files:
         fix = "Name a shared one, as in `task: gsm8k@v1`, or put a task.py beside recipe.yaml."
         raise refusal("task", "The recipe has no task.", fix, document.origin("task"))
     return files
 
 
-def _target(document: Document, name: str) -> Target:
+def _target(document: Document, name: str, hparams: Settings) -> Target:
     own = document.tree["targets"][name]
     tree = document.tree | own
     folder = document.path.parent
@@ -101,14 +103,19 @@ def _target(document: Document, name: str) -> Target:
     def origin(key: str) -> str:
         return document.origin(f"targets.{name}.{key}" if key in own else key)
 
+    framework, overrides = frameworks.load(tree["framework"]), document.settings("targets", name, "overrides")
+    for key, stand_ins in [("model", [framework.MODEL_KEY]), ("data", framework.DATA_KEYS)]:
+        if key not in tree and not any(each in hparams or each in overrides for each in stand_ins):
+            fix = "Add it, as docs/recipes.md shows" + "".join(f", or set {each}" for each in stand_ins[:1])
+            raise refusal(key, "It is missing.", f"{fix}.", origin(key))
     return Target(
         name=name,
         hardware=hardware.parse(own["hardware"], own.get("nodes"), origin("hardware")),
         image=own["image"],
         image_origin=origin("image"),
-        model=_model(tree["model"], folder, origin("model")),
-        data=sources.parse(tree["data"], folder),
-        overrides=document.settings("targets", name, "overrides"),
+        model=_model(tree["model"], folder, origin("model")) if "model" in tree else Model("unnamed"),
+        data=sources.parse(tree["data"], folder) if "data" in tree else None,
+        overrides=overrides,
         expect=Expectation(**tree["expect"]) if "expect" in tree else None,
     )
 

@@ -122,18 +122,42 @@ def _is_users(entry: catalog.Entry) -> bool:
 def _settle(job: Job, selection: Selection) -> Job:
     """Apply the command line, then the framework's own layers."""
     framework = frameworks.load(job.framework)
-    declared = job.declared | _command_line(selection.overrides)
+    declared = job.declared | command_line(selection.overrides)
     model = _model(job, selection.model, declared, framework.MODEL_KEY)
-    declared = declared.without(framework.MODEL_KEY)
-    job = replace(job, model=model, declared=declared, settings=declared)
+    # A folder that a recipe's settings name keeps its spelling, so that the plan reads as they do.
+    is_spelt = model.folder and not selection.model and _is_in_a_file(declared, framework.MODEL_KEY)
+    model_name = declared[framework.MODEL_KEY] if is_spelt else model.id
+    job = replace(job, model=model, declared=declared.without(framework.MODEL_KEY))
+    job = _with_own_files(job, selection) if job.recipe else job
+    declared = job.declared
+    job = replace(job, settings=declared)
     job = replace(
         job, settings=Settings.of(framework.machine_settings(job), f"{job.hardware} default") | declared
     )
-    derived = {**framework.derived(job), framework.MODEL_KEY: model.id}
+    derived = {**framework.derived(job), framework.MODEL_KEY: model_name}
     return replace(job, settings=job.settings | Settings.of(derived, f"{job.hardware}"))
 
 
-def _command_line(texts: Sequence[str]) -> Settings:
+def _is_in_a_file(declared: Settings, key: str) -> bool:
+    return declared.origins.get(key, COMMAND_LINE) != COMMAND_LINE
+
+
+def _with_own_files(job: Job, selection: Selection) -> Job:
+    """Data and a reward that the framework's own keys name take the place of the recipe's."""
+    framework, declared = frameworks.load(job.framework), job.declared
+    if selection.data:
+        if typed := [key for key in framework.DATA_KEYS if declared.origins.get(key) == COMMAND_LINE]:
+            raise Refused(declared.problem(typed[0], "--data names the data too.", "Keep one of the two."))
+        job = replace(job, declared=declared.without(*framework.DATA_KEYS))
+    named, loaded = framework.named(job), job.recipe
+    assert loaded
+    if named.reward.file and named.reward.file.is_file():
+        carried = {f"{named.reward.module}.py": named.reward.file}
+        loaded = replace(loaded, task_files={**loaded.task_files, **carried})
+    return replace(job, recipe=loaded, data=named.data or job.data)
+
+
+def command_line(texts: Sequence[str]) -> Settings:
     settings = Settings()
     problems: list[Problem] = []
     for text in texts:
@@ -153,8 +177,9 @@ def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
     reference = flag or declared.get(key)
     if reference is None:
         return models.with_shape(job.model) if job.recipe else job.model
-    if job.recipe is None and (str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1):
-        # A bare command line may be meant for another machine, where this folder exists.
+    is_path = str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1
+    if is_path and (job.recipe is None or (not flag and _is_in_a_file(declared, key))):
+        # A bare command line, or a recipe made from one, may be meant for a machine that has this folder.
         folder = Path(reference).expanduser().absolute()
         if not folder.is_dir():
             return Model(str(folder))

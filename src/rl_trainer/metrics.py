@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
+SAMPLES = "samples.jsonl"
+
+_SAMPLE_CHARACTERS = 4000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +50,27 @@ def log_validation(step: int, means: Mapping[str, float], folder: Path = Path())
     _append(folder / VALIDATION, {"step": step, **means})
 
 
+def log_samples(
+    step: int, rewards: Sequence[float], texts: Callable[[int], tuple[str, str]], folder: Path = Path()
+) -> None:
+    """A step's best, median and worst response. `texts` gives the prompt and response at an index."""
+    ranked = sorted(range(len(rewards)), key=lambda index: -rewards[index])
+    samples = []
+    for index in dict.fromkeys([ranked[0], ranked[len(ranked) // 2], ranked[-1]] if ranked else []):
+        prompt, response = map(_shortened, texts(index))
+        samples.append({"prompt": prompt, "response": response, "reward": rewards[index]})
+    _append(folder / SAMPLES, {"step": step, "samples": samples})
+
+
+def _shortened(text: str) -> str:
+    """Without its middle: the question is at the end of a prompt, and the answer at the end of a response."""
+    half = _SAMPLE_CHARACTERS // 2
+    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
+
+
 def rewind(step: int, folder: Path = Path()) -> None:
     """Forget what came after the checkpoint at `step`, so that a resumed run logs each step once."""
-    for path in (folder / METRICS, folder / VALIDATION):
+    for path in (folder / METRICS, folder / VALIDATION, folder / SAMPLES):
         if path.exists():
             kept = {line["step"]: line for line in read(path) if line["step"] <= step}
             write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept.values()))

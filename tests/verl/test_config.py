@@ -1,5 +1,7 @@
 """Effective values, the generated schema, and the command line."""
 
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,9 +47,13 @@ def test_every_default_resolves_and_passes_the_schema():
     assert schema.validate(Settings.of(values, "default"), SCHEMA) == []
 
 
-@given(st.text("\\${}ab"))
-def test_literal_text_resolves_to_itself(text):
-    assert references.resolve(overrides.literal(text), "key", {}.__getitem__) == text
+@given(
+    st.lists(st.sampled_from(["${", "}", "{", "\\", "a", ".", ":", ",", "oc.select:", "'", "["])).map("".join)
+)
+def test_any_reference_resolves_or_is_called_broken(text):
+    with contextlib.suppress(references.Broken):
+        resolved = references.resolve(text, "key", {"a": 1}.__getitem__)
+        assert (resolved == text) == ("${" not in text)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +61,7 @@ def test_literal_text_resolves_to_itself(text):
     [
         ("${HOME}/runs", "does not have"),
         ("${trainer.experiment_name}", "circle"),
+        (r"'\${text}'", "twice"),
         ("${eval:1}", "no resolver called eval"),
         ("'${open'", "never closed"),
         ("${critic.ppo_infer_max_token_len_per_gpu}", "does not have"),
@@ -160,9 +167,9 @@ def test_command_has_a_plus_only_where_hydra_needs_one():
 
 
 def test_a_recipe_cannot_set_what_the_runner_wires():
-    (problem,) = errors("data.train_files=mine.parquet", recipe=True)
-    assert "--data" in problem.fix
-    assert not errors("data.train_files=mine.parquet")
+    (problem,) = errors("hydra.run.dir=mine", recipe=True)
+    assert "would be lost" in problem.message
+    assert not errors("hydra.run.dir=mine")
 
 
 def test_a_key_that_the_command_line_cannot_carry_is_refused():

@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rl_recipes.data import tables, tasks
-from rl_recipes.data.sources import Generated, Source
+from rl_recipes.data.sources import Generated, Listed, Source
 from rl_recipes.data.tables import Row, canonical
 from rl_recipes.problems import Problem, Refused, either, refusal
 
@@ -43,8 +43,9 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
         return Examples(examples[source.validation :], examples[: source.validation])
     splits = source.splits()
     known = {name for names in _columns(task).values() for name in names}
+    prompt = source.prompt_column if isinstance(source, Listed) else "prompt"
     train, validation = (
-        _convert((row for path in paths for row in tables.read(path, known)), task)
+        _convert((_renamed(row, prompt) for path in paths for row in tables.read(path, known)), task)
         for paths in (splits.train, splits.validation)
     )
     if len(train) < (1 if validation else 2) or (splits.validation and not validation):
@@ -55,6 +56,14 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
     held = range(len(train) - 1, 0, -max(HOLD_OUT_EVERY, math.ceil(len(train) / MAX_HELD_OUT)))
     kept = [example for index, example in enumerate(train) if index not in held]
     return Examples(kept, [train[index] for index in reversed(held)], held_out=True)
+
+
+def _renamed(row: Row, prompt_column: str) -> Row:
+    if prompt_column == "prompt" or prompt_column not in row.cells:
+        return row
+    cells = dict(row.cells)
+    cells["prompt"] = cells.pop(prompt_column)
+    return replace(row, cells=cells)
 
 
 def write(examples: list[Example], path: Path) -> None:

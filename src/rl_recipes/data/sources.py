@@ -1,8 +1,10 @@
 """Where a recipe's rows come from: the hub, files on disk, or the task's own generator."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,49 @@ class Files:
         return Splits(train, _named([path for path in files if path not in train], _VALIDATION))
 
 
+@dataclass(frozen=True)
+class Listed:
+    """Files that the framework's own settings name. A recipe may be written before they are there."""
+
+    train: tuple[Path, ...]
+    validation: tuple[Path, ...]
+    prompt_column: str = "prompt"
+
+    def __str__(self) -> str:
+        return ", ".join(map(short, self.train))
+
+    @property
+    def absent(self) -> list[Path]:
+        return [path for path in (*self.train, *self.validation) if not path.is_file()]
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            split: [hashing.of_file(path) if path.is_file() else None for path in paths]
+            for split, paths in [("train", self.train), ("validation", self.validation)]
+        }
+
+    def splits(self) -> Splits:
+        if self.absent:
+            raise refusal("data", f"{short(self.absent[0])} is not a file.", "Correct the path.")
+        return Splits(list(self.train), list(self.validation))
+
+    @cached_property
+    def copies(self) -> dict[str, dict[str, Path]]:
+        """Split -> path in a run's folder -> file, if the trainer can read them all as they are.
+
+        That keeps what rewritten rows would lose, such as images.
+        """
+        if not self.validation or not all(map(_is_in_row_format, (*self.train, *self.validation))):
+            return {}
+        return {
+            split: {
+                f"inputs/{split}-{index}{'.parquet' if path.suffix == '.parquet' else '.jsonl'}": path
+                for index, path in enumerate(paths)
+            }
+            for split, paths in [("train", self.train), ("validation", self.validation)]
+        }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Generated:
     train: int
@@ -84,7 +129,7 @@ class Generated:
         return {"generate": [self.train, self.validation]}
 
 
-Source = Hub | Files | Generated
+Source = Hub | Files | Listed | Generated
 
 
 def parse(tree: Mapping[str, Any], folder: Path) -> Source:
@@ -93,6 +138,21 @@ def parse(tree: Mapping[str, Any], folder: Path) -> Source:
     if "generate" in tree:
         return Generated(**tree["generate"])
     return Files((folder / Path(tree["path"]).expanduser()).resolve())
+
+
+def _is_in_row_format(path: Path) -> bool:
+    """Whether it has verl's `reward_model` column. A damaged file is reported when its rows are read."""
+    if path.suffix not in (".parquet", ".jsonl", ".json") or not path.is_file():
+        return path.suffix == ".parquet"
+    try:
+        if path.suffix == ".parquet":
+            from pyarrow.parquet import read_schema
+
+            return "reward_model" in read_schema(path).names
+        with path.open("rb") as file:
+            return "reward_model" in json.loads(file.readline())
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
 
 
 def _named(files: list[Path], words: tuple[str, ...]) -> list[Path]:

@@ -12,8 +12,10 @@ from rl_recipes.problems import Refused, refusal
 
 def load(files: Mapping[str, Path]) -> ModuleType:
     """Run task.py with its sibling files importable, and leave no trace of them in this process."""
-    path = files["task.py"]
     task = ModuleType("task")
+    if "task.py" not in files:  # The settings name the reward, and the rows are taken as they are.
+        return task
+    path = files["task.py"]
     saved_path, saved_bytecode = list(sys.path), sys.dont_write_bytecode
     task.__file__ = str(path)
     sys.path[:0] = dict.fromkeys(str(file.parent) for file in reversed(list(files.values())))

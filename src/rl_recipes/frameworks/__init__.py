@@ -3,13 +3,14 @@
 import importlib
 import pkgutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from rl_recipes.problems import Problem, choose_from, refusal
 
 if TYPE_CHECKING:
+    from rl_recipes.data.sources import Listed
     from rl_recipes.job import Job
 
 
@@ -29,9 +30,43 @@ class DataLimits:
     """The trainer takes at most this many training rows."""
 
 
+CARRIED_REWARD = "custom_reward"
+"""The module under which a run carries a reward file that a setting names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reward:
+    """The function that scores a response, as the trainer imports it."""
+
+    module: str = "task"
+    function: str = "compute_score"
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    file: Path | None = None
+    """The module's source, if that lies outside the recipe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named:
+    """What a job's settings name in the framework's own keys, and the runner must provide."""
+
+    reward: Reward
+    data: "Listed | None" = None
+    output: Path | None = None
+    """The folder that holds the runs, in place of ./runs."""
+
+
 class Framework(Protocol):
     MODEL_KEY: str
     """The setting that names the model. Setting it is the same as `--model`."""
+    DATA_KEYS: tuple[str, ...]
+    """The settings that name data files, if it has any. They take the place of the recipe's `data`."""
+    REWARD_KEY: str | None
+    """The setting that names a reward, if it has one. A recipe that sets it needs no task.py."""
+    SAVE_KEY: str
+    """The setting that gives the number of steps between checkpoints."""
+
+    def named(self, job: "Job") -> Named:
+        """From `job.declared`, before any check."""
 
     def machine_settings(self, job: "Job") -> Mapping[str, Any]:
         """Defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""

@@ -17,7 +17,7 @@ from rl_trainer.durable import Store, retried
 
 RECORD = "run.json"
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
-_INPUTS = ["inputs/*.jsonl", "inputs/requirements.txt", "inputs/code/**/*.py"]
+_INPUTS = ["inputs/*.jsonl", "inputs/*.parquet", "inputs/requirements.txt", "inputs/code/**/*.py"]
 # In the order of upload. The record comes last, so that it never tells of more than the bucket holds.
 _RESULTS = ["*.jsonl", "*.log", "*.html", RECORD]
 

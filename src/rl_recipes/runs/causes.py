@@ -1,14 +1,26 @@
 """Finds the error that ended a run: the first real one in its log, not the last one that Ray printed."""
 
 import re
+import shutil
 import signal
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rl_recipes.launchers import Exit
+from rl_recipes.runs import scan, signs
+from rl_recipes.runs.scan import Line
 
-_MAX_LINE_BYTES = 64 * 1024
+STEP = re.compile(r"(?<![\w/])step:(\d{1,8}) - |^Step \d+: reward ")
+"""How verl, and our Tunix trainer, print a step."""
+STEP_MARKS = (b"step:", b"Step ")
+
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?:\([\w.]+\))?(?=: |:?$)")
+_SOUNDS_LIKE_ONE = re.compile(r"Error|Exception|Exit|Interrupt")
+_MESSAGE_CHARACTERS = 1000
+_MAX_KEPT = 200
+"""Of frames, of errors and of open tracebacks, so that no log can fill the memory."""
+_FULL_DISK_BYTES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,111 +32,129 @@ class Cause:
     """In the log."""
 
 
-# Kind, what gives it away in the error or in its traceback, and the smallest fix. The first match wins.
-_KINDS = [
-    (
-        "gpu-oom",
-        r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED|No available memory for the cache blocks",
-        "Lower the micro-batch or token budget of the phase that failed, or vLLM's share of the GPU.",
-    ),
-    (
-        "tpu-oom",
-        r"RESOURCE_EXHAUSTED.*(?i:hbm|vmem|allocat|reserve)|Ran out of memory in memory space",
-        "Lower the micro-batch, or use more chips.",
-    ),
-    (
-        "host-oom",
-        r"running low on memory|\bMemoryError|Cannot allocate memory|can't allocate memory|std::bad_alloc",
-        "Give the run more host memory, or use fewer workers or a smaller model.",
-    ),
-    (
-        "checkpoint-write",
-        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed|in _?save_checkpoint",
-        "Make room in the output folder, or keep fewer checkpoints.",
-    ),
-    (
-        "reward-function",
-        r"in \w*compute_score|(?i:reward function)",
-        "Mend the reward function; the traceback above that line shows where it failed.",
-    ),
-    (
-        "network",
-        r"ConnectionError|ConnectError|ConnectTimeout|NameResolutionError|OfflineModeIsEnabled",
-        "Check the network. The runner keeps a trainer offline, so what it reads must be on disk.",
-    ),
-    (
-        "config",
-        r"hydra\.errors|omegaconf\.errors|Config\w+Error|Could not (override|append)|in validate_config",
-        "Correct the setting that the error names.",
-    ),
-]
-_FIXES = {kind: fix for kind, _, fix in _KINDS} | {
-    "preempted": "Run the same command with the same --output to go on from the last checkpoint.",
-    "other": "Read the log from that line.",
-}
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_SPEAKER = re.compile(r"(\([\w.:<> -]*(?:pid=\d+|raylet)[^()]*\) ?|\[rank\d+\]: ?)*")
-_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception|Exit)\w*(?:\([\w.]+\))?(?::|$)")
-# What Ray prints when it passes an error on, or notices that a process is gone.
-_ECHO = re.compile(
-    r"RayTaskError|Ray\w*ActorError|Actor(Died|Unavailable)Error|WorkerCrashedError|SystemExit"
-)
-_FATAL = re.compile(
-    r"Could not (override|append to) |running low on memory|Fatal Python error|\*\*\* SIG(?!TERM)"
-)
-_PROGRESS = re.compile(r"step:\d+ - ")
-
-
 def explain(log: Path, offset: int, exit: Exit) -> Cause:
     """Why the attempt whose log begins at byte `offset` ended with `exit`."""
+    logged = first_error(log, offset, failed=True) if log.exists() else None
     if exit.oom_killed:
-        return Cause(
-            kind="host-oom", message="The kernel killed it for lack of memory.", fix=_FIXES["host-oom"]
-        )
-    if exit.code < 0 and (name := signal.Signals(-exit.code).name) in ("SIGKILL", "SIGTERM", "SIGHUP"):
-        return Cause(kind="preempted", message=f"The trainer was ended by {name}.", fix=_FIXES["preempted"])
-    fallback = Cause(
-        kind="other", message=f"The trainer exited with {exit.code}.", fix="Read the end of the log."
-    )
-    return first_error(log, offset) or fallback
+        message = "The kernel killed it for lack of memory."
+        return Cause(kind="host-oom", message=message, fix=signs.MORE_HOST_MEMORY)
+    # A full disk takes the log down with it, and the exit status too.
+    is_decided = logged and logged.kind in signs.DECISIVE
+    if not is_decided and shutil.disk_usage(log.parent).free < _FULL_DISK_BYTES:
+        return Cause(kind="checkpoint-write", message="The run's disk is full.", fix=signs.MORE_DISK)
+    name = {-number: number.name for number in signal.Signals}.get(exit.code)
+    if name in ("SIGKILL", "SIGTERM", "SIGHUP"):
+        return Cause(kind="preempted", message=f"The trainer was ended by {name}.", fix=signs.RESUME)
+    message = f"The trainer died of {name}." if name else f"The trainer exited with {exit.code}."
+    return logged or Cause(kind="other", message=message, fix="Read the end of the log.")
 
 
-def first_error(log: Path, offset: int = 0) -> Cause | None:
-    """The first error that no training step followed. An echo counts only if nothing else went wrong."""
-    first = echo = None
-    frames: dict[str, list[str]] = {}
-    for number, speaker, text in _lines(log, offset):
-        if _PROGRESS.match(text):
-            first = echo = None
-        elif text.startswith("Traceback"):
-            frames[speaker] = []
-        elif text.lstrip().startswith('File "') and speaker in frames:
-            frames[speaker] = [*frames[speaker][-200:], text]
-        elif first is None and ((speaker in frames and _EXCEPTION.match(text)) or _FATAL.search(text)):
-            cause = _classify(text, frames.get(speaker, []), number)
-            if _ECHO.search(text):
-                echo = echo or cause
-            else:
-                first = cause
-                frames.clear()
-    return first or echo
+def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | None:
+    errors = Errors()
+    for line in scan.lines(log, offset, marked=STEP_MARKS, around=signs.MARKS):
+        errors.survive() if STEP.search(line.text) else errors.read(line)
+    return errors.cause(failed=failed)
 
 
-def _classify(message: str, frames: list[str], line: int) -> Cause:
-    evidence = "\n".join([*frames, message])
-    kind = next((kind for kind, sign, _ in _KINDS if re.search(sign, evidence)), "other")
-    return Cause(kind=kind, message=message[:1000], fix=_FIXES[kind], line=line)
+@dataclass(frozen=True)
+class _Error:
+    line: Line
+    frames: str = ""
+    passed_on: bool = False
+    """Raised `from` an earlier error."""
+    harmless: bool = False
+
+    @property
+    def signature(self) -> str:
+        """The same for every occurrence of one error."""
+        return self.line.text.partition(":")[0] + self.frames.rpartition("\n")[2]
+
+    @property
+    def is_echo(self) -> bool:
+        return self.passed_on or bool(signs.ECHO.search(self.line.text))
+
+    def cause(self) -> Cause:
+        text = self.line.text
+        sign = next((each for each in signs.SIGNS if each.matches(text, self.frames)), None)
+        kind, fix = (sign.kind, sign.fix) if sign else ("other", signs.READ_ON)
+        return Cause(kind=kind, message=text, fix=fix, line=self.line.number)
 
 
-def _lines(log: Path, offset: int) -> Iterator[tuple[int, str, str]]:
-    """Each line's number, the process that printed it, and its text without colours."""
-    number = 1
-    with log.open("rb") as file:
-        while raw := file.readline(_MAX_LINE_BYTES):
-            if file.tell() > offset:
-                line = _COLOUR.sub("", raw.decode(errors="replace")).rstrip().rpartition("\r")[2]
-                speaker = _SPEAKER.match(line)
-                split = speaker.end() if speaker else 0
-                yield number, line[:split].strip(), line[split:]
-            number += raw.endswith(b"\n")
+@dataclass
+class _Traceback:
+    passed_on: bool = False
+    harmless: bool = False
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_KEPT))
+
+
+class Errors:
+    """The errors of a log since its last step. Ray interleaves processes, so each has its own traceback."""
+
+    def __init__(self) -> None:
+        self._pending: list[_Error] = []
+        self._survived: set[str] = set()
+        self._open: dict[str, _Traceback] = {}
+        self._previous = ""
+
+    def survive(self) -> None:
+        """The run went on, so nothing so far was fatal, nor is it when a worker prints it again."""
+        if len(self._survived) < _MAX_KEPT:
+            self._survived.update(error.signature for error in self._pending)
+        self._pending.clear()
+        self._open.clear()
+
+    def read(self, line: Line) -> None:
+        text = line.text[:_MESSAGE_CHARACTERS]
+        bare, traceback = text.lstrip(" |+"), self._open.get(line.speaker)  # Exception groups are indented.
+        if text.endswith("Traceback (most recent call last):"):
+            if len(self._open) >= _MAX_KEPT:
+                self._open.clear()
+            self._open[line.speaker] = _Traceback(
+                passed_on=self._previous.startswith("The above exception was the direct cause"),
+                harmless=bool(signs.HARMLESS.search(self._previous) or signs.HARMLESS.search(text)),
+            )
+        elif bare.startswith('File "'):
+            if traceback:
+                traceback.frames.append(bare)
+        elif "RayTaskError" in text and traceback:  # Ray goes on with the frames of the remote process.
+            self._note(line, text, traceback)
+        elif (name := _EXCEPTION.match(bare if "| " in text[:12] else text)) and traceback:
+            if _SOUNDS_LIKE_ONE.search(name[0]) or (traceback.frames and not name[0].isupper()):
+                self._note(line, bare, self._open.pop(line.speaker))
+        elif signs.BARE.search(text):
+            self._note(line, text, _Traceback())
+        elif name and _SOUNDS_LIKE_ONE.search(name[0]) and len(self._pending) < _MAX_KEPT:
+            # An excerpt, or a traceback that Ray's deduplication has thinned out.
+            is_decisive = _Error(line._replace(text=text)).cause().kind in signs.DECISIVE
+            self._note(line, text, _Traceback(harmless=not is_decisive))
+        self._previous = text or self._previous
+
+    def _note(self, line: Line, text: str, traceback: _Traceback) -> None:
+        frames = "\n".join(traceback.frames)
+        error = _Error(line._replace(text=text), frames, traceback.passed_on, traceback.harmless)
+        if line.speaker and error.signature in self._survived:
+            error = replace(error, harmless=True)
+        if len(self._pending) >= _MAX_KEPT:  # The first errors and the last tell the story.
+            del self._pending[_MAX_KEPT // 2]
+        self._pending.append(error)
+
+    def cause(self, *, failed: bool = False) -> Cause | None:
+        """If the run is known to have `failed`, an error that looks harmless is better than none."""
+        errors = [error for error in self._pending if not error.harmless]
+        errors = errors or (self._pending[-1:] if failed else [])
+        real = [error.cause() for error in errors if not error.is_echo]
+        echoes = [error.cause() for error in errors if error.is_echo]
+        if decisive := [cause for cause in real if cause.kind in signs.DECISIVE]:
+            # The driver repeats a worker's error with more frames, which tell the phase and so the fix.
+            fuller = [cause for cause in decisive if cause.message == decisive[0].message]
+            return replace(decisive[0], fix=fuller[-1].fix)
+        if not real:
+            return next((cause for cause in echoes if cause.kind != "other"), echoes[0] if echoes else None)
+        # What the driver died of outranks what a worker only printed, but may have been printed there first.
+        fatal = [error.cause() for error in errors if not error.is_echo and not error.line.speaker]
+        last = fatal[-1] if fatal else real[0]
+        line = next(cause.line for cause in real if cause.message == last.message)
+        # An error of no known kind takes its kind from one that wraps it, as a failed save does.
+        wrappers = [error.cause() for error in errors if error.passed_on and error.line.number > (line or 0)]
+        known = next((cause for cause in (last, *wrappers) if cause.kind != "other"), last)
+        return replace(known, message=last.message, line=line)

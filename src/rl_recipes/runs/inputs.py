@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, check, console, fingerprint, hashing, hub
+from rl_recipes import bundle, check, console, fingerprint, hashing, hub, own_files
 from rl_recipes.data import examples
+from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
 from rl_recipes.job import Job
 from rl_recipes.models import Model
@@ -25,6 +26,7 @@ class Inputs:
 def fetch(job: Job) -> Inputs:
     """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
     assert job.recipe and job.data
+    refuse_errors(own_files.absent(job))
     model = job.model
     if not model.folder and not hub.cached_model(model.id, model.revision):
         console.say(f"Downloading {model.id}.")
@@ -44,6 +46,10 @@ def stage(job: Job, inputs: Inputs, folder: Path) -> dict[str, Any]:
     _link(folder, inputs.model)
     facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
     for split, rows in [("train", inputs.examples.train), ("validation", inputs.examples.validation)]:
+        if isinstance(job.data, Listed) and job.data.copies:
+            copies = [shutil.copyfile(file, folder / name) for name, file in job.data.copies[split].items()]
+            facts[split] = {"rows": len(rows), "sha256": [hashing.of_file(Path(copy)) for copy in copies]}
+            continue
         path = folder / "inputs" / f"{split}.jsonl"
         examples.write(rows, path)
         facts[split] = {"rows": len(rows), "sha256": hashing.of_file(path)}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_recipes.frameworks import DataLimits
+from rl_recipes.frameworks import DataLimits, Named, Reward
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config, Invalid
 from rl_recipes.hardware import Hardware
@@ -14,9 +14,17 @@ from rl_recipes.job import Job
 from rl_recipes.problems import Problem
 
 MODEL_KEY = "model_config.model_id"
+DATA_KEYS = ()
+REWARD_KEY = None
+SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 
 # How the chips of one host are wired, by their number.
 _CHIP_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
+
+
+def named(job: Job) -> Named:
+    kwargs = job.declared.nested().get("reward_kwargs")
+    return Named(reward=Reward(kwargs=kwargs if isinstance(kwargs, dict) else {}))
 
 
 def machine_settings(job: Job) -> Mapping[str, Any]:

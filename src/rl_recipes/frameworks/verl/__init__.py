@@ -5,11 +5,12 @@ from typing import Any
 
 from rl_recipes import schema
 from rl_recipes.frameworks import DataLimits
-from rl_recipes.frameworks.verl import config, launch, rules
+from rl_recipes.frameworks.verl import config, launch, paths, rules
 from rl_recipes.frameworks.verl.checkpoints import latest_checkpoint, rewind
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
+from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, named
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.job import Job
 from rl_recipes.overrides import Override
@@ -17,7 +18,10 @@ from rl_recipes.problems import Problem, Refused, show
 from rl_recipes.settings import Settings
 
 __all__ = [
+    "DATA_KEYS",
     "MODEL_KEY",
+    "REWARD_KEY",
+    "SAVE_KEY",
     "check",
     "command",
     "data_limits",
@@ -26,10 +30,12 @@ __all__ = [
     "environment",
     "latest_checkpoint",
     "machine_settings",
+    "named",
     "rewind",
 ]
 
 MODEL_KEY = f"{MODEL}.path"
+SAVE_KEY = "trainer.save_freq"
 RUNNER = "the runner"
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
@@ -40,14 +46,6 @@ CRITIC_LINKS = {
     "critic.fsdp.micro_batch_size_per_gpu": "${critic.ppo_micro_batch_size_per_gpu}",
     "critic.fsdp.infer_micro_batch_size_per_gpu": "${critic.forward_micro_batch_size_per_gpu}",
     "critic.fsdp.ulysses_sequence_parallel_size": "${critic.ulysses_sequence_parallel_size}",
-}
-
-# How a user gets what a key of `launch.wiring` would have given them.
-INSTEAD = {
-    "data.train_files": "Pass --data, or change `data` in recipe.yaml.",
-    "data.val_files": "Pass --data, or change `data` in recipe.yaml.",
-    "reward.custom_reward_function.path": "Put the reward in a task.py beside recipe.yaml.",
-    "trainer.default_local_dir": "Pass --output; checkpoints go into its checkpoints folder.",
 }
 
 
@@ -97,7 +95,9 @@ def command(job: Job) -> list[str]:
 
 
 def _wired(job: Job) -> Settings:
-    return job.settings | Settings.of(launch.wiring(job), RUNNER) if job.recipe else job.settings
+    if job.recipe is None:
+        return job.settings
+    return job.settings | Settings.of(launch.wiring(job) | paths.wiring(job), RUNNER)
 
 
 def _load(job: Job) -> tuple[Config, list[Problem]]:
@@ -124,6 +124,6 @@ def _unspellable(job: Job) -> Iterator[Problem]:
 
 def _overwritten(job: Job) -> Iterator[Problem]:
     for key, value in launch.wiring(job).items() if job.recipe else ():
-        if key != MODEL_KEY and job.declared.get(key, value) != value:
+        if key not in (MODEL_KEY, *paths.HONOURED) and job.declared.get(key, value) != value:
             message = f"The runner sets {key} to {show(value)}, so this value would be lost."
-            yield job.declared.problem(key, message, INSTEAD.get(key, "Remove it."))
+            yield job.declared.problem(key, message, "Remove it.")

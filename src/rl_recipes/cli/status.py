@@ -1,0 +1,82 @@
+"""`recipe status` and `recipe report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rl_recipes import console
+from rl_recipes.cli import options
+from rl_recipes.documents import short
+from rl_recipes.runs import health
+from rl_recipes.runs.curves import finite
+from rl_recipes.runs.health import Verdict
+from rl_recipes.runs.history import History
+
+_COLOURS = {"healthy": "green", "unknown": "yellow"}
+
+
+@click.command()
+@click.argument("run", metavar="RUN|LOGFILE")
+@click.option(
+    "--stalled-after",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="How long a live run may go without progress. Default: as long as ten steps, and at least a minute.",
+)
+@options.json_option
+def status(run: str, stalled_after: float | None, as_json: bool) -> None:
+    """Judge the health of a run, or of any verl console log, and find why it failed. It only reads."""
+    history = health.read(run)
+    verdict = health.judge(history, stalled_after)
+    options.emit(_document(history, verdict)) if as_json else click.echo(_describe(history, verdict))
+
+
+@click.command("report")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN|LOGFILE...")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    help="The page. Default: report.html, in the folder of a single run or else in this one.",
+)
+@options.json_option
+def report_command(runs: tuple[str, ...], output: Path | None, as_json: bool) -> None:
+    """Draw the curves and sample completions of runs or logs, side by side, on one self-contained page."""
+    from rl_recipes import report
+
+    page = report.write([health.read(run) for run in runs], output)
+    options.emit({"report": str(page)}) if as_json else click.echo(short(page))
+
+
+def _document(history: History, verdict: Verdict) -> dict[str, Any]:
+    last, validation = history.steps.last, dict(history.validations.last)
+    validation.pop("step", None)
+    return {
+        "state": history.state,
+        "health": verdict.health,
+        "steps": len(history.steps),
+        "last_step": int(last["step"]) if last else None,
+        "total_steps": history.total_steps,
+        "last_reward": finite(last.get("reward")),
+        "last_validation": {name: finite(value) for name, value in validation.items()} or None,
+        "cause": asdict(verdict.cause) if verdict.cause else None,
+        "findings": [asdict(finding) for finding in verdict.findings],
+    }
+
+
+def _describe(history: History, verdict: Verdict) -> str:
+    rows = [("state", history.state)]
+    if cause := verdict.cause:
+        rows.append(("cause", f"{cause.kind}: {cause.message}"))
+        rows += [("line", f"{short(history.log)}:{cause.line}")] if cause.line else []
+        rows.append(("fix", cause.fix))
+    for finding in verdict.findings:
+        mark = "" if finding.health == "healthy" else f"{finding.health}: "
+        rows.append((finding.subject, mark + finding.evidence))
+        rows += [("fix", finding.fix)] if finding.fix and not cause else []
+    if last := history.validations.last:
+        scores = "  ".join(f"{name} {value:.3f}" for name, value in last.items() if name != "step")
+        rows.append(("validation", f"{scores} (step {last['step']:.0f})"))
+    label = click.style(verdict.health, fg=_COLOURS.get(verdict.health, "red"), bold=True)
+    return f"{history.name}: {label}\n{console.table(rows, indent='  ')}"

@@ -1,0 +1,88 @@
+"""The user's own files, where verl's settings name them. As for verl, paths start at the working folder."""
+
+from pathlib import Path
+from typing import Any
+
+from rl_recipes.data.sources import Listed
+from rl_recipes.frameworks import CARRIED_REWARD, Named, Reward
+from rl_recipes.frameworks.verl.config import MODEL, Config
+from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.job import Job
+from rl_recipes.problems import Refused
+
+TRAIN, VALIDATION = DATA_KEYS = ("data.train_files", "data.val_files")
+REWARD = "reward.custom_reward_function"
+REWARD_KEY = f"{REWARD}.path"
+OUTPUT = "trainer.default_local_dir"
+CRITIC_MODEL = "critic.model.path"
+PROMPT_COLUMN = "data.prompt_key"
+
+HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
+"""Keys whose value the wiring replaces, but only after the runner has acted on it."""
+
+
+def named(job: Job) -> Named:
+    output = _value(job, OUTPUT) if OUTPUT in job.declared else None
+    return Named(
+        data=_data(job), reward=_reward(job), output=Path(output) if isinstance(output, str) else None
+    )
+
+
+def wiring(job: Job) -> dict[str, Any]:
+    """Points verl at the copies in the run's folder."""
+    wired: dict[str, Any] = {}
+    if isinstance(job.data, Listed) and (copies := job.data.copies):
+        wired |= {key: list(names) for key, names in zip(DATA_KEYS, copies.values(), strict=True)}
+    elif PROMPT_COLUMN in job.declared:
+        wired[PROMPT_COLUMN] = "prompt"
+    if REWARD_KEY in job.declared:
+        wired[REWARD_KEY] = f"pkg://{CARRIED_REWARD}" if _reward(job).file else job.declared[REWARD_KEY]
+    critic = job.declared.get(CRITIC_MODEL)
+    if isinstance(critic, str) and job.model.id in (critic, str(_path(critic))):
+        wired[CRITIC_MODEL] = f"${{{MODEL}.path}}"  # The pinned copy; the trainer cannot reach the hub.
+    return wired
+
+
+def _data(job: Job) -> Listed | None:
+    if not any(key in job.declared for key in DATA_KEYS):
+        return None
+    train, validation = (_files(job, key) for key in DATA_KEYS)
+    if not train:
+        message = f"{VALIDATION} goes with {TRAIN}, which names no file."
+        key = TRAIN if TRAIN in job.declared else VALIDATION
+        raise Refused(job.declared.problem(key, message, "Set both, or pass --data."))
+    return Listed(train, validation, str(_value(job, PROMPT_COLUMN)))
+
+
+def _files(job: Job, key: str) -> tuple[Path, ...]:
+    value = _value(job, key) if key in job.declared else None
+    names = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(name, str) and name and "://" not in name for name in names):
+        fix = "Name a file on this machine, or a list of them, as in [a.parquet,b.parquet]."
+        raise Refused(job.declared.problem(key, "This does not name files.", fix))
+    return tuple(map(_path, names))
+
+
+def _reward(job: Job) -> Reward:
+    path = _value(job, REWARD_KEY) if REWARD_KEY in job.declared else "pkg://task"
+    if not path or not isinstance(path, str):
+        return Reward(module="verl.utils.reward_score", function="default_compute_score")
+    kwargs = _value(job, f"{REWARD}.reward_kwargs")
+    is_module = path.startswith("pkg://")
+    return Reward(
+        module=path.removeprefix("pkg://").replace("/", ".") if is_module else CARRIED_REWARD,
+        function=str(_value(job, f"{REWARD}.name")),
+        kwargs=kwargs if isinstance(kwargs, dict) else {},
+        file=None if is_module else _path(path.removeprefix("file://")),
+    )
+
+
+def _value(job: Job, key: str) -> Any:
+    try:
+        return Config(job.declared, job.image.schema).get(key)
+    except (Unknown, Broken):  # The check reports it.
+        return job.declared.get(key)
+
+
+def _path(name: str) -> Path:
+    return Path(name).expanduser().resolve()

@@ -1,0 +1,52 @@
+"""Checks of what a user brings to a recipe: that the files are there, and that the reward can be called."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from rl_recipes import frameworks
+from rl_recipes.data.sources import Listed
+from rl_recipes.documents import short
+from rl_recipes.job import Job
+from rl_recipes.problems import Problem, refusal
+from rl_recipes.settings import COMMAND_LINE
+
+_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
+    """`lenient` lets a recipe be checked and locked on one machine for files that are on another."""
+    framework = frameworks.load(job.framework)
+    paths: dict[str | None, Sequence[Path | None]] = {
+        framework.MODEL_KEY: [job.model.folder],
+        framework.REWARD_KEY: [framework.named(job).reward.file],
+    }
+    if isinstance(job.data, Listed):
+        paths |= zip(framework.DATA_KEYS, (job.data.train, job.data.validation), strict=True)
+    for key, named in paths.items():
+        is_there = Path.is_dir if key == framework.MODEL_KEY else Path.is_file
+        if key and (missing := [short(path) for path in named if path and not is_there(path)]):
+            message = f"{', '.join(missing)} is not here."
+            if lenient and job.settings.origins[key] != COMMAND_LINE:
+                fix = "A run needs it. Once it is there, `recipe lock` checks the data and records its hash."
+                yield job.settings.problem(key, message, fix, "warning")
+            else:
+                yield job.settings.problem(key, message, "Put it there, or correct the path.")
+
+
+def require_reward(job: Job, task: ModuleType) -> None:
+    """Otherwise a wrong signature shows only after the trainer has started and sampled a batch."""
+    reward = frameworks.load(job.framework).named(job).reward
+    if reward.module != "task" or not hasattr(task, "__file__"):
+        return
+    function = getattr(task, reward.function, None)
+    if not callable(function):
+        raise refusal("task", f"It has no function {reward.function}.", "Correct the name.", "task.py")
+    try:
+        inspect.signature(function).bind(**dict.fromkeys([*_ARGUMENTS, *reward.kwargs]))
+    except TypeError as error:
+        given = ", ".join([*_ARGUMENTS, *reward.kwargs])
+        message = f"The trainer calls {reward.function} with {given}, all by name. That fails: {error}."
+        fix = "Give it those parameters" + (", or remove reward_kwargs." if reward.kwargs else ".")
+        raise refusal("task", message, fix, short(Path(str(task.__file__)))) from None

@@ -1,0 +1,118 @@
+"""What is known of a run, in one shape, whether it comes from a run's folder or from a bare console log."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import frameworks
+from rl_recipes.launchers import Exit
+from rl_recipes.runs import buckets, causes, record
+from rl_recipes.runs.causes import Cause
+from rl_recipes.runs.curves import Curve
+from rl_recipes.runs.record import Record
+from rl_recipes.settings import flatten
+from rl_trainer import metrics, supervise
+
+NATIVE = {
+    "critic/vf_loss": "critic_loss",
+    "critic/grad_norm": "critic_grad_norm",
+    "critic/advantages/min": "advantage_min",
+    "critic/advantages/max": "advantage_max",
+    "actor/pg_loss": "policy_loss",
+    "actor/entropy": "entropy",
+    "timing_s/testing": "validation_seconds",
+}
+"""verl's figures that have no common name in metrics.jsonl, and what they are called here."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    name: str
+    state: str
+    """A record's state, or `unknown` for a log that just stops."""
+    log: Path
+    steps: Curve
+    validations: Curve
+    total_steps: int | None = None
+    cause: Cause | None = None
+    idle_seconds: float | None = None
+    """Since the last sign of progress. None unless the run is live and can be timed from here."""
+    save_every: int | None = None
+    saved_step: int | None = None
+    record: Record | None = None
+
+
+def of_run(found: Record) -> History:
+    folder, framework = found.folder, frameworks.load(found.plan.framework)
+    steps, validations = Curve(), Curve()
+    for line in series(folder / metrics.METRICS):
+        native = {NATIVE[key]: value for key, value in line.get("native", {}).items() if key in NATIVE}
+        steps.add(_numbers(line | native))
+    for line in series(folder / metrics.VALIDATION):
+        validations.add(_numbers(line))
+    is_copy = buckets.is_uri(found.plan.output) and not record.is_claimed(folder)
+    checkpoint = framework.latest_checkpoint(folder) or (found.checkpoint if is_copy else None)
+    save_every = dict(flatten(found.plan.hparams)).get(framework.SAVE_KEY)
+    return History(
+        name=found.plan.id,
+        state=found.state,
+        log=folder / supervise.LOG,
+        steps=steps,
+        validations=validations,
+        total_steps=int(steps.last.get("total_steps", 0)) or None,
+        cause=_cause(found),
+        idle_seconds=_idle_seconds(found) if found.state == "running" and not is_copy else None,
+        save_every=save_every if isinstance(save_every, int) and save_every > 0 else None,
+        saved_step=frameworks.step_of(Path(checkpoint)) if checkpoint else None,
+        record=found,
+    )
+
+
+def series(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines of a series, less any that a crash or a full disk has damaged."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for raw in file:
+            with suppress(ValueError):
+                line = json.loads(raw)
+                if isinstance(line, dict) and line.get("step") in range(10**8):
+                    yield line
+
+
+def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in line.items():
+        with suppress(TypeError, ValueError):
+            numbers[name] = float(value)
+    return numbers
+
+
+def _cause(found: Record) -> Cause | None:
+    """For a run that is still going, this is an error that no step has followed yet."""
+    log, offset = found.folder / supervise.LOG, found.attempts[-1].log_offset if found.attempts else 0
+    if found.state == "running":
+        return causes.first_error(log, offset) if log.exists() else None
+    if found.state != "interrupted":
+        return found.cause
+    # The runner recorded nothing, but the supervisor may have.
+    report = supervise.read_report(found.folder)
+    cause = causes.explain(log, offset, Exit(report.exit_code or -9, report.oom_killed))
+    if cause.kind != "preempted":
+        return cause
+    fix = f"Go on with `recipe resume {found.plan.id}`."
+    return replace(cause, message="The runner was killed, or its machine went down.", fix=fix)
+
+
+def _idle_seconds(found: Record) -> float:
+    """The log does not count: a stuck trainer often keeps printing."""
+    started = found.attempts[-1].started if found.attempts else found.created
+    moments = [datetime.fromisoformat(started).timestamp()]
+    series_files = (found.folder / name for name in (metrics.METRICS, metrics.VALIDATION))
+    for path in (*series_files, *(found.folder / "checkpoints").rglob("*")):
+        with suppress(OSError):
+            moments.append(path.stat().st_mtime)
+    return time.time() - max(moments)
