@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_recipes.overrides import Override, literal, parse, spell
+from rl_recipes.overrides import Override, parse, spell
 from rl_recipes.problems import Refused
 
 NAMES = st.from_regex(r"k[a-z0-9_ :,=\[\]{}\\./-]{0,6}", fullmatch=True)
@@ -108,5 +108,6 @@ def test_a_key_that_hydra_would_change_is_refused(name):
         spell({name: 1})
 
 
-def test_literal_escapes_only_references():
-    assert literal(r"a\b $x ${y} \${z}") == r"a\b $x \${y} \\\${z}"
+def test_nul_is_refused_before_it_reaches_a_command_line():
+    with pytest.raises(Refused, match="NUL"):
+        str(Override("key", ["a\0b"]))

@@ -1,7 +1,7 @@
 """Overrides as Hydra spells them, read and written without Hydra, which is slow to import.
 
 Text keeps the meaning that it has in a config file: `${...}` in it is a reference, which the framework
-resolves. `literal` protects text that must not be read so.
+resolves.
 """
 
 import re
@@ -29,7 +29,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 _SPECIAL = r"[\\()\[\]{}:=, \t]"
 _LETTER = rf"\\{_SPECIAL}|[A-Za-z0-9_/\\+.$%*@?|-]"
-_BARE_KEY = re.compile(rf"(?:[ \t]*(?:{_LETTER}))+")
+_BARE_KEY = re.compile(rf"(?:[ \t]*(?:{_LETTER}))++")
 _BARE_VALUE = re.compile(rf"(?:[ \t]*(?:\$\{{[^}}]+\}}|:|{_LETTER}))+")
 _ESCAPE = re.compile(rf"(\$\{{[^}}]+\}})|\\({_SPECIAL})")
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""", re.DOTALL)
@@ -46,7 +46,9 @@ class Override:
     def __str__(self) -> str:
         if not _KEY.fullmatch(self.key):
             raise _bad_key(self.key, origin=None)
-        return f"{self.prefix}{self.key}={spell(self.value)}"
+        if "\0" in (value := spell(self.value)):
+            raise refusal(self.key, "A command line cannot carry the character NUL.", "Remove it.")
+        return f"{self.prefix}{self.key}={value}"
 
 
 def parse(text: str) -> Override:
@@ -79,11 +81,6 @@ def spell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(spell, value)) + "]"
     raise TypeError(f"{type(value).__name__} is not a JSON value")
-
-
-def literal(text: str) -> str:
-    """Escape text, such as a path, so that nothing in it is taken for a reference."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _quote(text: str) -> str:

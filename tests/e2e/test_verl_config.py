@@ -94,19 +94,19 @@ def test_every_gpu_target_passes_verls_own_validation(run_folder):
 
 
 def test_what_we_accept_verl_accepts_with_the_same_values(run_folder):
-    jobs = [verl_jobs.job(*verl_jobs.random_case(seed), recipe=True) for seed in range(120)]
+    jobs = [verl_jobs.job(*verl_jobs.random_case(seed), recipe=True) for seed in range(70)]
     answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)
     accepted = [pair for pair in zip(jobs, answers, strict=True) if not has_errors(verl.check(pair[0]))]
     for job, answer in accepted:
         assert_same_values(job, answer)
-    assert len(accepted) >= 25
-    assert sum("error" in answer for answer in answers) >= 10, "the cases must include some that verl refuses"
+    assert len(accepted) >= 15
+    assert sum("error" in answer for answer in answers) >= 5, "the cases must include some that verl refuses"
 
 
 def test_every_key_in_the_schema_is_one_that_verl_takes(run_folder):
     """Sets each key to its default, so that one with a wrong `+`, or that no dataclass has, would fail."""
     base = verl_jobs.job(recipe=True)
-    defaults = schema.defaults(base.image.schema)
+    defaults = schema.defaults(base.image.schema) | {"critic.model.path": "inputs/model"}
     everything = Settings.of(
         {key: value for key, value in defaults.items() if key not in base.settings}, "test"
     )

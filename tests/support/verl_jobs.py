@@ -95,7 +95,6 @@ CHOICES = {
         "7",
         "'007'",
         "${.project_name}-lr${actor_rollout_ref.actor.optim.lr}",
-        r"\${x}",
     ],
 }
 

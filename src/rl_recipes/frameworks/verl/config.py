@@ -99,7 +99,7 @@ def load(
         except Unknown:
             continue
         except Broken as error:
-            fix = r"Correct it. For a variable, write ${oc.env:NAME}; for the characters themselves, \${."
+            fix = "Write ${other.key} for a setting or ${oc.env:NAME} for a variable, and no other ${."
             problems.append(settings.problem(key, str(error), fix))
     problems += schema.validate(Settings(resolved, settings.origins), keys)
     unknown += [problem.key for problem in problems]

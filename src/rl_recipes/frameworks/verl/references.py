@@ -32,16 +32,13 @@ def resolve(value: Any, key: str, lookup: Callable[[str], Any]) -> Any:
     at = 0
     while opening := _OPENING.search(value, at):
         pairs, escaped = divmod(len(opening[1]), 2)
-        pieces.append(value[at : opening.start()] + "\\" * pairs)
         if escaped:
-            pieces.append("${")
-            at = opening.end()
-        else:
-            at = _closing(value, opening.end())
-            found = _follow(value[opening.end() : at - 1].strip(), key, lookup)
-            if opening.span() == (0, 2) and at == len(value):
-                return found  # a reference on its own keeps its type
-            pieces.append(found)
+            raise Broken("verl resolves its config twice, so it takes even an escaped ${ for a reference.")
+        before, at = value[at : opening.start()] + "\\" * pairs, _closing(value, opening.end())
+        found = _follow(value[opening.end() : at - 1].strip(), key, lookup)
+        if opening.span() == (0, 2) and at == len(value):
+            return found  # a reference on its own keeps its type
+        pieces += [before, found]
     return "".join(map(str, [*pieces, value[at:]]))
 
 

@@ -180,7 +180,7 @@ def _resize(layout: Layout) -> str:
         mini = unit * nearest_below(divisors(batch // unit), wanted // unit)
     else:
         mini = unit * max(1, wanted // unit)
-        batch = mini * max(1, round(batch / mini))
+        batch = mini * max(1, (batch + mini // 2) // mini)
     sizes = {config.source(TRAIN_BATCH): batch}
     sizes |= {key: mini for key, size in minis.items() if batch % size or size % unit}
     return setting({key: size for key, size in sizes.items() if size != config[key]})
