@@ -39,12 +39,39 @@ targets:
     expect:
       steps: 3
       source: a smoke run, which shows that the pipeline works and is too short to improve the model
-    overrides: {}
+    overrides:
+      data:
+        train_batch_size: 4
+        max_prompt_length: 320  # Room for the longest GSM8K problem, which --data may bring.
+        max_response_length: 48
+        val_max_samples: 8
+      actor_rollout_ref:
+        model: {use_fused_kernels: false, enable_gradient_checkpointing: false}
+        actor: {ppo_mini_batch_size: 4, ppo_max_token_len_per_gpu: 368}
+        ref.fsdp_config.model_dtype: bf16  # As published, so nothing is lost. It still computes in float32.
+      critic:
+        model: {enable_gradient_checkpointing: false}
+        ppo_max_token_len_per_gpu: 368
+      # A model this small is rarely right. Partial credit makes its rewards differ, so the update is real.
+      reward.custom_reward_function.reward_kwargs: {lenient_credit: 0.5, format_credit: 0.1, near_credit: 0.3}
+      trainer: {total_training_steps: 3, val_before_train: false}
 
   l4x1:
     hardware: l4x1
     image: verl-cuda@v1
+    overrides:
+      # Actor and critic keep 11 GiB of weights and Adam state on the GPU while vLLM runs.
+      actor_rollout_ref.rollout.gpu_memory_utilization: 0.25
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 8192
+      critic.ppo_max_token_len_per_gpu: 8192
 
   h100x1:
     hardware: h100x1
     image: verl-cuda@v1
+    overrides:
+      actor_rollout_ref.rollout.gpu_memory_utilization: 0.4
+      actor_rollout_ref.rollout.max_num_seqs: 512
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 16384
+      actor_rollout_ref.model.enable_gradient_checkpointing: false
+      critic.ppo_max_token_len_per_gpu: 16384
+      critic.model.enable_gradient_checkpointing: false

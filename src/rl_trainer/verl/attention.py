@@ -1,8 +1,8 @@
 """Attention over packed sequences, with kernels that torch ships.
 
-verl lays a micro-batch out as one long row, in which only the position ids show where a sequence starts. Given
+verl lays a micro-batch out as one long row, where only the position ids show a sequence's start. Given
 that, transformers' `sdpa` builds a dense mask over the row: right, but quadratic in the whole micro-batch and
-unaware of sequence parallelism, which verl wires into flash-attn alone. This does flash-attn's job without it.
+unaware of sequence parallelism, which verl wires into flash-attn alone. This takes flash-attn's place.
 """
 
 from functools import lru_cache
@@ -36,8 +36,8 @@ def use_packed_attention(model: Any, *, sequence_parallel: bool) -> None:
         model.set_attn_implementation(NAME)
     elif sequence_parallel and asked != NAME and "flash" not in asked:
         raise ValueError(
-            f"With {asked} attention, each sequence-parallel rank of {config.model_type} would see only its own "
-            "tokens. Set ulysses_sequence_parallel_size=1."
+            f"With {asked} attention, each sequence-parallel rank of {config.model_type} would see only "
+            "its own tokens. Set ulysses_sequence_parallel_size=1."
         )
 
 

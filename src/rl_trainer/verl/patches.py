@@ -46,7 +46,7 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def no_metadata_probe(node: Any) -> None:
-    """Ray starts its API server even with the dashboard off, to run a usage module that asks the Azure, Google
+    """Ray starts its API server even with the dashboard off, for a usage module that asks the Azure, Google
     and AWS metadata servers which cloud this is before it looks at the opt-out. verl never calls that server.
     """
 
@@ -84,9 +84,9 @@ def distinct_job_id(state: Any) -> None:
 
 
 def private_rendezvous(distributed: Any) -> None:
-    """torch's TCP store listens on every interface whatever its address, so one machine's ranks meet in a file.
+    """torch's TCP store always listens on every interface, so one machine's ranks meet in a file.
 
-    verl also spells the backend `cpu:gloo,<device>:<backend>`, which torch refuses when the device is the CPU.
+    verl also spells the backend `cpu:gloo,<device>:<backend>`, which torch refuses for the CPU.
     """
 
     @around(distributed, "initialize_global_process_group_ray")
@@ -115,7 +115,7 @@ def critic_follows_its_config(model: Any) -> None:
 
 
 def seeded_models_with_packed_attention(fsdp: Any) -> None:
-    """verl draws the value head and LoRA adapters from an unseeded generator, and has no hook on a built model.
+    """verl draws the value head and LoRA adapters unseeded, and has no hook on a built model.
 
     The attention is swapped here, not named in `override_config`, because verl saves that into each
     checkpoint's config.json, which must stay loadable without this plugin.
@@ -134,7 +134,7 @@ def seeded_models_with_packed_attention(fsdp: Any) -> None:
 
 
 def keep_rollout_errors(agent_loop: Any) -> None:
-    """An agent loop's exception, a reward function's included, is only logged. Leave it on the prompt's tag."""
+    """An agent loop's or reward function's exception is only logged. Leave it on the prompt's tag."""
     run = agent_loop.AgentLoopWorker._run_agent_loop
 
     @functools.wraps(run)
@@ -186,7 +186,7 @@ def batches_in_prompt_order(replay: Any) -> None:
 
 
 def prompt_polling(replay: Any) -> None:
-    """The trainer looks for finished rollouts every 2 s: idle devices, and a `timing_s/gen` rounded up to that."""
+    """The trainer looks for finished rollouts every 2 s: devices idle, and `timing_s/gen` is rounded up."""
 
     @around(replay.ReplayBuffer, "__init__")
     def initialize(original: Any, *args: Any, **options: Any) -> None:
@@ -219,13 +219,23 @@ def cpu_engine(fsdp: Any) -> None:
         return use_onednn(original(self))
 
 
+def rollout_keeps_its_forward(fsdp: Any) -> None:
+    """`use_fused_kernels` replaces `forward` on the model's class, which the CPU rollout's model shares."""
+
+    @around(fsdp, "apply_monkey_patch")
+    def on_a_subclass(apply: Any, model: Any, **options: Any) -> None:
+        shared = type(model)
+        model.__class__ = type(shared.__name__, (shared,), {"__module__": shared.__module__})
+        apply(model, **options)
+
+
 def no_router(router: Any) -> None:
     """The router is a process that imports all of verl. On a CPU, the first replica takes its place."""
     around(router, "get_router_handle")(lambda _start, servers, **_options: next(iter(servers.values())))
 
 
 def no_reward_workers(reward_loop: Any) -> None:
-    """Each is a process that imports all of verl. On a CPU, `cpu.agents` runs the same class beside the loops."""
+    """Each is a process that imports all of verl. On a CPU, `cpu.agents` runs the same class itself."""
 
     @around(reward_loop.RewardLoopManager, "_init_reward_loop_workers")
     def start_none(_start: Any, self: Any) -> None:
@@ -279,4 +289,5 @@ ON_CPU: tuple[Patch, ...] = (
     ("verl.workers.rollout.router", no_router),
     ("verl.experimental.reward_loop.reward_loop", no_reward_workers),
     (FSDP, cpu_engine),
+    (FSDP, rollout_keeps_its_forward),
 )

@@ -57,11 +57,11 @@ class Logger:
 
 
 def validation_means(data: Mapping[str, Any]) -> dict[str, float]:
-    """The mean of each figure that the scorer returns. verl keeps data sources apart; here each counts once."""
+    """The mean of each figure that the scorer returns. Each data source has the same weight."""
     found = defaultdict(list)
     for key, value in data.items():
         if match := VALIDATION_MEAN.fullmatch(key):
             found[match["name"]].append(value)
     # verl repeats the reward as `score` if the scorer returns a dict, and as `acc` if it returns a number.
-    repeat = "score" if "score" in found else "acc"
-    return {name: fmean(values) for name, values in found.items() if name != repeat}
+    repeats = {"score" if "score" in found else "acc", "acc_success_only"}
+    return {name: fmean(values) for name, values in found.items() if name not in repeats}

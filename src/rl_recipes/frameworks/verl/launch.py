@@ -11,7 +11,7 @@ ROLLOUT = "actor_rollout_ref.rollout"
 ENGINES = (f"{ACTOR}.fsdp_config", "actor_rollout_ref.ref.fsdp_config", "critic.fsdp")
 
 SETTINGS = {
-    # verl's default is flash-attn, which PyPI has only as source. The plugin makes sdpa safe for packed batches.
+    # verl's default is flash-attn, which PyPI has only as source. The plugin fits sdpa to packed batches.
     "actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
     "critic.model.override_config.attn_implementation": "sdpa",
     "trainer.logger": ["console"],  # verl's default adds W&B.
@@ -45,6 +45,7 @@ VARIABLES = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_DATASETS_CACHE": "inputs/cache",  # Every run's rows would pile up in the user's cache.
     "RAY_DEDUP_LOGS": "0",  # It would hold back and fold lines that differ only in their numbers.
+    "RAY_COLOR_PREFIX": "0",
     "RAY_enable_worker_prestart": "0",  # An idle Python process for each logical CPU.
 }
 ONE_NODE_VARIABLES = {
@@ -58,6 +59,9 @@ CPU_VARIABLES = {
     "VERL_PLATFORM": "cpu",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_enable_metrics_collection": "0",
+    # OpenMP's threads spin for milliseconds after each kernel, which starves them once a core is shared.
+    "GOMP_SPINCOUNT": "10000",
+    "TQ_NUM_THREADS": "1",  # verl's queue would take 8 from the trainer, or warn at every copy.
 }
 
 

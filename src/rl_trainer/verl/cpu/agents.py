@@ -69,7 +69,8 @@ class Client:
         # By prompt, to keep a group together; then by seed, so that the order of arrival leaves no trace.
         batch = sorted(self.waiting, key=lambda entry: (entry[0][0], entry[0][1]["seed"]))
         self.waiting = []
-        outputs = asyncio.ensure_future(self.send([call for call, _ in batch]))
+        calls = [call for call, _ in batch]
+        outputs = asyncio.ensure_future(self.send(calls))
         for place, (_, ticket) in enumerate(batch):
             if not ticket.cancelled():
                 ticket.set_result((outputs, place))
@@ -107,7 +108,7 @@ class Manager:
 
 
 def local_reward(config: Any) -> Any:
-    """verl's reward worker in the shape of a Ray handle. Like Ray, it hands over a copy: the worker edits its rows."""
+    """verl's reward worker as a Ray handle. Like Ray, it hands over a copy: the worker edits its rows."""
     worker = RewardLoopWorker(config)
     return SimpleNamespace(
         compute_score=SimpleNamespace(remote=lambda row: worker.compute_score(copy.deepcopy(row)))

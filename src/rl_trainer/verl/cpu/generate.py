@@ -76,7 +76,7 @@ def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
 
 
 def prefill(model: Any, cache: "Cache", prompts: list[tuple[int, ...]]) -> Tensor:
-    """Each prompt's next-token logits. Distinct prompts run end to end in one row; a group shares its prompt."""
+    """Each prompt's next-token logits. Distinct prompts run end to end in one row, each once."""
     distinct = list(dict.fromkeys(prompts))
     cache.lengths = [len(prompt) for prompt in distinct]
     logits: Tensor = model(

@@ -52,7 +52,7 @@ class Device:
 
 
 class Platform(PlatformCUDA):
-    """Derives from CUDA's to keep Ray's `GPU` resource, by which verl places its workers. Here it is only a count."""
+    """Derives from CUDA's to keep Ray's `GPU` resource, the count by which verl places its workers."""
 
     device_name = "cpu"
     vendor_name = "cpu"

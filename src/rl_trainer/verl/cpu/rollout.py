@@ -65,8 +65,8 @@ class Rollout(BaseRollout):
             or any(".lora_embedding" in n for n in adapter)
         ):
             raise ValueError(
-                "The CPU rollout merges plain LoRA on linear layers. Set actor_rollout_ref.model.lora.merge=true "
-                "to have verl merge this adapter."
+                "The CPU rollout merges plain LoRA on linear layers. To have verl merge this adapter, "
+                "set actor_rollout_ref.model.lora.merge=true."
             )
         for name, down in adapter.items():
             if ".lora_A." in name:

@@ -1,0 +1,146 @@
+"""Real verl, through the runner, with no network."""
+
+import json
+from statistics import fmean
+
+import pytest
+
+from rl_recipes.frameworks.verl import launch
+from support import ROOT, real, tiny
+
+TRAINER_TESTS = ROOT / "tests" / "trainer" / "verl"
+PPO = {
+    "data": {"train_batch_size": 16, "max_prompt_length": 16, "max_response_length": 16},
+    "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_mini_batch_size": 8, "use_dynamic_bsz": True},
+    "critic.optim.lr": 1e-3,
+    "algorithm.use_kl_in_reward": True,
+    "trainer": {"total_training_steps": 25, "test_freq": 25, "save_freq": 25},
+}
+GRPO = [
+    "algorithm.adv_estimator=grpo",
+    "algorithm.use_kl_in_reward=false",
+    "actor_rollout_ref.actor.use_kl_loss=true",
+    "actor_rollout_ref.rollout.n=4",
+    "data.train_batch_size=8",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+]
+LORA = ["actor_rollout_ref.model.lora_rank=8"]
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """Runs the tiny recipe with some overrides, and returns the run's folder."""
+    real.python_of("verl-cpu@v1")
+    repository = tmp_path_factory.mktemp("repository")
+    tiny.write_recipe(repository, "verl", PPO)
+
+    def run(*overrides):
+        folder = tmp_path_factory.mktemp("runs") / "run"
+        real.recipe("tiny", "--output", folder, *overrides, cwd=repository)
+        return folder
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def ppo(train):
+    return train("trainer.logger=[console,tensorboard]")
+
+
+def rewards(run):
+    return [step["reward"] for step in real.series(run)]
+
+
+def assert_learns(run):
+    assert rewards(run)[0] < 0.3
+    assert fmean(rewards(run)[-3:]) > 0.8
+
+
+def test_a_tiny_model_learns(ppo):
+    assert_learns(ppo)
+    assert [step["step"] for step in real.series(ppo)] == list(range(1, 26))
+    assert [line["step"] for line in real.series(ppo, "validation")] == [0, 25]
+    assert launch.latest_checkpoint(ppo) == ppo / "checkpoints" / "global_step_25"
+
+
+def test_every_common_metric_is_filled_and_verls_loggers_still_work(ppo):
+    last = real.series(ppo)[-1]
+    assert None not in last.values()
+    assert last["total_steps"] == 25
+    assert last["kl"] > 0
+    assert "step:25 - " in (ppo / "train.log").read_text()
+    assert list(ppo.glob("tensorboard_log/**/events.*"))
+
+
+def test_the_rollout_samples_from_the_current_actor(ppo):
+    assert max(step["native"]["training/rollout_probs_diff_max"] for step in real.series(ppo)) < 1e-3
+
+
+def test_one_seed_gives_the_same_run(train, ppo):
+    def figures(run):
+        return [(s["reward"], s["loss"], s["grad_norm"]) for s in real.series(run)]
+
+    assert figures(train("trainer.total_training_steps=8")) == figures(ppo)[:8]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        pytest.param(GRPO + LORA, id="grpo-lora"),
+        pytest.param(GRPO, id="grpo", marks=pytest.mark.full),
+        pytest.param(LORA, id="ppo-lora", marks=pytest.mark.full),
+    ],
+)
+def test_other_algorithms_learn(train, overrides):
+    assert_learns(train(*overrides))
+
+
+@pytest.mark.full
+def test_a_reward_that_throws_once_fails_the_run_with_its_error(repository):
+    """Once, because verl itself stops only when a whole batch has failed."""
+    task = tiny.TASK + (
+        "\n\ncalls, score = itertools.count(), compute_score\n\n\n"
+        "def compute_score(**row):\n"
+        "    if next(calls) == 40:\n"
+        "        raise KeyError('no such grade')\n"
+        "    return score(**row)\n"
+    )
+    real.python_of("verl-cpu@v1")
+    tiny.write_recipe(repository, "verl", PPO, task=task)
+    done = real.recipe("tiny", "--output", "run", cwd=repository, status=1)
+    assert "KeyError: 'no such grade'" in done.stdout + done.stderr
+    assert len(rewards(repository / "run")) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("data", ["generated", "gsm8k"])
+def test_the_shipped_cpu_target_trains(data, tmp_path, request):
+    selection = ["verl-gsm8k-ppo", "--target", "cpu"]
+    if data == "gsm8k":
+        selection += ["--data", request.getfixturevalue("shared") / "gsm8k"]
+    real.recipe("prepare", *selection, network=True)
+    run = tmp_path / "run"
+    real.recipe(*selection, "--output", run)
+
+    steps = real.series(run)
+    assert len(steps) >= 3
+    assert all(step["reward_min"] < step["reward_max"] for step in steps)
+    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
+    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
+    assert 0 < attempt["peak_host_memory_gib"] <= 9
+    weights = (run / "inputs" / "model", launch.latest_checkpoint(run))
+    changed = real.inside("verl-cpu@v1", TRAINER_TESTS / "changed_weights.py", *weights)
+    assert json.loads(changed) == {"actor": 1, "critic": 1}
+
+
+def test_inside_the_trainer_environment():
+    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS)
+
+
+def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
+    path = {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}
+    script, model = TRAINER_TESTS / "gpu_imports.py", tiny.write_model(tmp_path)
+    output = real.inside("verl-cuda@v1", script, model, env=launch.VARIABLES | path)
+    assert output.splitlines()[-1] == "LlamaForTokenClassification packed"
+    # A training step imports more as it goes, so take one with the GPU targets' dtype and kernels.
+    real.pytest_inside("verl-cuda@v1", TRAINER_TESTS / "test_attention.py", "-k", "gpu_targets or gpu_kernel")

@@ -1,0 +1,19 @@
+"""Prints, for a checkpoint's actor and critic, the share of matrices that differ from the initial model's."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.distributed.tensor  # The shards are pickled DTensors.
+from safetensors.torch import load_file
+
+model, checkpoint = map(Path, sys.argv[1:])
+initial = {name: w.float() for name, w in load_file(model / "model.safetensors").items() if w.ndim == 2}
+shares = {}
+for role in ("actor", "critic"):
+    saved = torch.load(checkpoint / role / "model_world_size_1_rank_0.pt", mmap=True, weights_only=False)
+    # Weight decay scales a matrix even when there is no gradient. Only an update also moves weights outwards.
+    shares[role] = fmean(bool((saved[n].to_local().abs() > w.abs()).any()) for n, w in initial.items())
+print(json.dumps(shares))

@@ -1,0 +1,177 @@
+"""Each patch: upstream still has the flaw that it is there for, and the patch removes it."""
+
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transfer_queue
+from omegaconf import OmegaConf
+from verl.experimental.agent_loop import agent_loop
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+from rl_trainer.verl import patches
+from support.verl_engines import build, infer, sequences
+
+# Patch -> (module:object, text of its upstream source that the patch rests on).
+PREMISES = {
+    "no_metadata_probe": [
+        ("ray._private.services:start_api_server", "--modules-to-load=UsageStatsHead"),
+        ("ray.dashboard.modules.usage_stats.usage_stats_head:", "get_cluster_config_to_report("),
+        ("ray._common.usage.usage_lib:get_cluster_config_to_report", "get_cloud_from_metadata_requests()"),
+    ],
+    "no_autoscaler": [("ray._private.node:Node.start_head_processes", "self.start_monitor()")],
+    "token_for_one_run": [("ray._private.worker:init", "create_token_if_missing=True")],
+    "distinct_job_id": [
+        ("ray._private.worker:connect", "ray._private.state.next_job_id()"),
+        ("verl.workers.rollout.vllm_rollout.vllm_rollout:", "ipc:///tmp/rl-colocate-zmq-{job_id}-"),
+    ],
+    "private_rendezvous": [
+        ("verl.utils.distributed:initialize_global_process_group_ray", '"DIST_INIT_METHOD"'),
+        ("verl.utils.distributed:initialize_global_process_group_ray", "cpu:gloo,{get_device_name()}"),
+        ("verl.single_controller.ray.base:RayWorkerGroup._create_worker", '"WG_PREFIX"'),
+    ],
+    "critic_follows_its_config": [("verl.utils.model:load_valuehead_model", '="flash_attention_2"')],
+    "seeded_models_with_packed_attention": [
+        (f"{patches.FSDP}:FSDPEngine._build_model_optimizer", "module = self._build_module()"),
+        (f"{patches.FSDP}:FSDPEngine.__init__", "if self.engine_config.full_determinism:"),
+    ],
+    "keep_rollout_errors": [("verl.trainer.ppo.v1.agent_loop_tq:", 'status = "failure"')],
+    "fail_on_rollout_errors": [
+        (f"{patches.REPLAY}:ReplayBuffer._sampleable_terminal_keys", "| self.failure_keys[partition_id]")
+    ],
+    "batches_in_prompt_order": [
+        (f"{patches.REPLAY}:ReplayBuffer._materialize_batch", "in partition_snapshot.items()"),
+        ("verl.trainer.ppo.v1.agent_loop_tq:", 'f"{uid}_{session_id}_{i}"'),
+        ("transfer_queue.controller:", "for key, index in partition.keys_mapping.items()"),
+    ],
+    "prompt_polling": [(f"{patches.REPLAY}:ReplayBuffer.__init__", "poll_interval: float = 2.0")],
+    "record_metrics": [
+        ("verl.utils.tracking:Tracking.__init__", "assert backend in self.supported_backend"),
+        ("verl.utils.tracking:Tracking.log", "logger_instance.log(data=data, step=step)"),
+    ],
+    "cpu_rollout": [
+        ("verl.workers.rollout.base:get_rollout_class", "_ROLLOUT_REGISTRY[(rollout_name, mode)]")
+    ],
+    "cpu_engine": [(f"{patches.FSDP}:FSDPEngine._build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)")],
+    "rollout_keeps_its_forward": [
+        ("verl.models.transformers.monkey_patch:patch_forward_with_backends", "model.__class__.forward =")
+    ],
+    "no_router": [
+        ("verl.workers.rollout.llm_server:LLMServerManager", "global_load_balancer = get_router_handle("),
+        ("verl.workers.rollout.llm_server:LLMServerClient", "self._load_balancer = load_balancer_handle"),
+    ],
+    "no_reward_workers": [
+        ("verl.experimental.reward_loop.reward_loop:RewardLoopManager", "self._init_reward_loop_workers()"),
+        (f"{agent_loop.__name__}:AgentLoopWorker._compute_score", "handle.compute_score.remote(data)"),
+    ],
+}
+
+
+def upstream_source(name):
+    module, _, path = name.partition(":")
+    if not path:  # Read, not imported: it may need vLLM.
+        package, *parts = module.split(".")
+        return Path(*importlib.import_module(package).__path__, *parts).with_suffix(".py").read_text()
+    found = importlib.import_module(module)
+    for part in path.split("."):
+        found = getattr(found, part)
+    return inspect.getsource(inspect.unwrap(found))
+
+
+@pytest.mark.parametrize("name", [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU])
+def test_upstream_is_as_the_patch_expects(name):
+    for where, text in PREMISES[name]:
+        assert text in upstream_source(where), f"{where} has changed: see whether {name} is still right"
+
+
+START_RAY = """
+import json, psutil, ray, verl
+from rl_trainer.verl import patches
+
+ray.init(address="local", num_cpus=1, object_store_memory=2**27)
+assert ray.get(ray.remote(lambda: 7).remote()) == 7
+children = psutil.Process().children(recursive=True)
+print(json.dumps({
+    "commands": " ".join(word for child in children for word in child.cmdline()),
+    "listening": [c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"],
+    "job": ray.get_runtime_context().get_job_id(),
+    "cores": patches.cpu_quota(),
+}))
+"""
+
+
+def test_ray_starts_quietly_and_privately(tmp_path):
+    variables = {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    output = subprocess.check_output([sys.executable, "-c", START_RAY], env=os.environ | variables, text=True)
+    started = json.loads(output.splitlines()[-1])
+    assert "raylet" in started["commands"]
+    assert "dashboard/dashboard.py" not in started["commands"]
+    assert "autoscaler" not in started["commands"]
+    assert {address.removeprefix("::ffff:") for address in started["listening"]} == {"127.0.0.1"}
+    assert started["job"] != "01000000"
+    assert 1 <= started["cores"] <= os.cpu_count()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_engines_seed_decides_the_value_head(folders):
+    one, same, other = (
+        infer(build(folders["llama"], "critic", engine={"seed": seed}), sequences(6)) for seed in (1, 1, 2)
+    )
+    assert torch.equal(one, same)
+    assert not torch.equal(one, other)
+
+
+@pytest.fixture
+def queue(monkeypatch):
+    """The tags of verl's queue, which merges each new tag into the key's old one."""
+    tags = {uid: {"is_prompt": True, "status": "finished", "global_steps": 1} for uid in ("b", "a")}
+
+    async def put(key, partition_id, tag):
+        tags[key] |= tag
+
+    monkeypatch.setattr(transfer_queue, "kv_list", lambda partition_id=None: {"train": tags})
+    monkeypatch.setattr(transfer_queue, "kv_clear", lambda **_: None)
+    monkeypatch.setattr(transfer_queue, "async_kv_put", put)
+    return tags
+
+
+def sample():
+    buffer = ReplayBuffer("sync", {}, None, "drop", {})
+    assert buffer.poll_interval == patches.POLL_SECONDS
+    return buffer.sample(global_steps=1, partition_id="train", batch_size=2)[0].keys
+
+
+def test_a_batch_is_in_the_order_of_its_prompts(queue):
+    queue |= {key: {} for key in ["a_10_0", "b_0_1", "a_2_0", "b_0_0"]}
+    assert sample() == ["b_0_0", "b_0_1", "a_2_0", "a_10_0"]
+
+
+@pytest.mark.parametrize("tolerated", [False, True])
+def test_a_failed_rollout_stops_the_trainer_unless_refills_are_asked_for(queue, tolerated):
+    trainer = {"use_v1": True, "v1": {"sampler": {"sync_refill_failed_groups": tolerated}}}
+    worker = SimpleNamespace(config=OmegaConf.create({"trainer": trainer}))
+    trajectory = {"step": 1, "sample_index": 0, "rollout_n": 0, "validate": False}
+    with pytest.raises(AssertionError):
+        asyncio.run(
+            agent_loop.AgentLoopWorker._run_agent_loop(worker, {}, trajectory, agent_name="x", uid="a")
+        )
+    queue["a"]["status"] = "failure"
+    queue["b_0_0"] = {}
+    if tolerated:
+        assert sample() == ["b_0_0"]
+    else:
+        with pytest.raises(patches.RolloutError, match="Agent loop x not registered"):
+            sample()
