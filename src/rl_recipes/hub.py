@@ -56,6 +56,21 @@ def model_config(repo: str, revision: str | None) -> dict[str, Any] | None:
     return config if isinstance(config, dict) else None
 
 
+def commit_of(repo: str, revision: str | None) -> str | None:
+    """What a model's branch or tag stands for: by the cache, or else by the hub if it answers quickly."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+        return revision
+    if config := cached(repo, revision, "config.json"):
+        return config.parent.name
+    try:
+        url = hf_hub_url(repo, "config.json", revision=revision)
+        return get_hf_file_metadata(url, timeout=_TIMEOUT_S).commit_hash
+    except Exception:  # Whatever the cause, the caller says that the model is unpinned.
+        return None
+
+
 def cached_model(repo: str, revision: str | None, *, weights: bool = True) -> Path | None:
     """The model's folder in the cache, if a download of it has finished."""
     config = cached(repo, revision, "config.json")

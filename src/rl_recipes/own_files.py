@@ -9,7 +9,7 @@ from rl_recipes import frameworks
 from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
 from rl_recipes.job import Job
-from rl_recipes.problems import Problem, refusal
+from rl_recipes.problems import Problem, either, refusal
 from rl_recipes.settings import COMMAND_LINE
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -27,9 +27,9 @@ def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
     for key, named in paths.items():
         is_there = Path.is_dir if key == framework.MODEL_KEY else Path.is_file
         if key and (missing := [short(path) for path in named if path and not is_there(path)]):
-            message = f"{', '.join(missing)} is not here."
+            message = f"There is no {either(missing)} here."
             if lenient and job.settings.origins[key] != COMMAND_LINE:
-                fix = "A run needs it. Once it is there, `recipe lock` checks the data and records its hash."
+                fix = "A run needs it. Once it is there, run `recipe lock` to record its hash."
                 yield job.settings.problem(key, message, fix, "warning")
             else:
                 yield job.settings.problem(key, message, "Put it there, or correct the path.")

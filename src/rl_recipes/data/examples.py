@@ -66,17 +66,20 @@ def _renamed(row: Row, prompt_column: str) -> Row:
     return replace(row, cells=cells)
 
 
-def write(examples: list[Example], path: Path) -> None:
+def as_rows(examples: list[Example]) -> Iterator[dict[str, Any]]:
     extras = _uniform([example.extra for example in examples])
+    for index, (example, extra) in enumerate(zip(examples, extras, strict=True)):
+        yield {
+            "data_source": example.data_source,
+            "prompt": example.prompt,
+            "reward_model": {"ground_truth": example.ground_truth},
+            "extra_info": {"index": index, **extra},
+        }
+
+
+def write(examples: list[Example], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
-        for index, (example, extra) in enumerate(zip(examples, extras, strict=True)):
-            row = {
-                "data_source": example.data_source,
-                "prompt": example.prompt,
-                "reward_model": {"ground_truth": example.ground_truth},
-                "extra_info": {"index": index, **extra},
-            }
-            file.write(json.dumps(row, default=str) + "\n")
+        file.writelines(json.dumps(row, default=str) + "\n" for row in as_rows(examples))
 
 
 def _uniform(extras: list[Mapping[str, Any]]) -> list[dict[str, Any]]:

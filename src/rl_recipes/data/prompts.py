@@ -15,7 +15,7 @@ def token_counts(examples: Sequence[Example], model_folder: Path) -> list[int] |
 
     try:
         tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
-        render = _template(model_folder)
+        render = template(model_folder)
         texts = [render(example.prompt) for example in examples]
     except Exception:  # Both tokenizers and templates raise plain exceptions; the caller warns.
         return None
@@ -29,7 +29,7 @@ def word_counts(examples: Sequence[Example]) -> list[int]:
     return [sum(len(str(turn["content"]).split()) for turn in example.prompt) for example in examples]
 
 
-def _template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
+def template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     config = json.loads((folder / "tokenizer_config.json").read_bytes())
@@ -48,8 +48,8 @@ def _template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    template = jinja.from_string(source)
-    return lambda messages: template.render(messages=messages, add_generation_prompt=True, **special)
+    compiled = jinja.from_string(source)
+    return lambda messages: compiled.render(messages=messages, add_generation_prompt=True, **special)
 
 
 def _raise(message: str) -> NoReturn:

@@ -3,13 +3,12 @@
 import base64
 import hashlib
 import html
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
-
-from jinja2 import Environment, StrictUndefined
 
 from rl_recipes.problems import refusal, show
 from rl_recipes.runs import buckets, health, history
@@ -37,6 +36,7 @@ _CHARTS = {
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _DASHES = ["solid", "dash", "dot", "dashdot"]
 _MAX_MARKERS = 40
+_ROOM_BYTES = 32 * 2**20
 
 
 def write(runs: Sequence[History], output: Path | None = None) -> Path:
@@ -52,13 +52,15 @@ def write(runs: Sequence[History], output: Path | None = None) -> Path:
     return page
 
 
-def write_for(finished: Record) -> None:
-    """A finished run's own page. A full disk is already in the record, and must not hide it."""
+def write_for(run: Record) -> None:
+    """A run's own page, once it has ended. The last room on a disk is left for its record."""
     with suppress(OSError):
-        write([history.of_run(finished)], finished.folder)
+        if run.state != "running" and shutil.disk_usage(run.folder).free > _ROOM_BYTES:
+            write([history.of_run(run)], run.folder)
 
 
 def render(runs: Sequence[History]) -> str:
+    from jinja2 import Environment, StrictUndefined
     from plotly.offline import get_plotlyjs
 
     files = resources.files(__name__)

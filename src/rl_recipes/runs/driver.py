@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from rl_recipes import console, frameworks, launchers
+from rl_recipes import console, frameworks, launchers, report
 from rl_recipes.problems import Refused
 from rl_recipes.runs import buckets, causes, progress, record
 from rl_recipes.runs.causes import Cause
@@ -118,6 +118,7 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
 def _close(current: Record, state: State, uploader: Uploader | None) -> Record:
     """A run with a bucket has ended well only once its last checkpoint is there."""
     closed = replace(current, state=state, cause=current.attempts[-1].cause if state == "failed" else None)
+    report.write_for(closed)
     if uploader is None:
         return closed.save()
     try:

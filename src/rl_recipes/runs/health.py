@@ -12,6 +12,7 @@ from rl_recipes.runs import console_log, history, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.curves import Figures
 from rl_recipes.runs.history import History
+from rl_trainer.supervise import LOG
 
 Health = Literal["failed", "diverged", "stalled", "not-learning", "unknown", "healthy"]
 _WORST_FIRST: tuple[Health, ...] = ("failed", "diverged", "stalled", "not-learning", "unknown", "healthy")
@@ -46,11 +47,12 @@ class Verdict:
 def read(reference: str) -> History:
     """A run's id, folder or URI, or a console log."""
     path = Path(reference).expanduser()
-    if path.is_file() and path.name != record.NAME:
-        # The record beside one of our own logs knows more than the log does.
-        if path.name != "train.log" or not path.with_name(record.NAME).is_file():
-            return console_log.read(path.absolute())
-    return history.of_run(record.find(str(path.parent) if path.is_file() else reference))
+    if not path.is_file():
+        return history.of_run(record.find(reference))
+    # The record beside one of our own logs knows more than the log does.
+    if path.name in (record.NAME, LOG) and path.with_name(record.NAME).is_file():
+        return history.of_run(record.find(str(path.parent)))
+    return console_log.read(path.absolute())
 
 
 def judge(run: History, patience_s: float | None = None) -> Verdict:

@@ -76,7 +76,8 @@ SIGNS = [
     Sign(
         "checkpoint-write",
         MORE_DISK,
-        r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed|unexpected pos \d+ vs|ENOSPC",
+        r"No space left on device|Disk quota exceeded|ENOSPC"
+        r"|PytorchStreamWriter failed|unexpected pos \d+ vs",
     ),
     Sign(
         "checkpoint-write", "Check that the output can be written and has room, and resume.", frames=_SAVING

@@ -6,6 +6,7 @@ from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import TEACHERS, TRAIN_BATCH, Engine, Layout
 from rl_recipes.frameworks.verl.rules.wording import count, setting
 from rl_recipes.problems import Problem
+from rl_recipes.settings import COMMAND_LINE
 
 MODE = "trainer.v1.trainer_mode"
 
@@ -30,13 +31,16 @@ def hardware_holds_every_pool(layout: Layout) -> Iterator[Problem]:
     if layout.job.recipe is None:
         return  # a bare command line's hardware is the trainer's part of a larger cluster
     for switch, on, off, _ in POOLS:
-        if layout.config[switch] == on:
+        if layout.config[switch] != on:
+            continue
+        message = f"This asks for a separate pool of GPUs, but the trainer takes all of {layout.job.hardware}"
+        if layout.job.declared.origins.get(switch) == COMMAND_LINE:
             yield layout.config.problem(
-                switch,
-                f"This asks for a separate pool of GPUs, but the trainer takes all of {layout.job.hardware}, "
-                "so Ray would never find it.",
-                setting({switch: off}),
+                switch, f"{message}, so Ray would never find it.", setting({switch: off})
             )
+        else:  # A recipe that says so itself was written for a larger cluster.
+            fix = "Run it on a Ray cluster that has the pool's GPUs as well, or Ray waits for ever."
+            yield layout.config.problem(switch, f"{message}.", fix, "warning")
 
 
 def engine_is_named(layout: Layout, engine: Engine) -> Iterator[Problem]:

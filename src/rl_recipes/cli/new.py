@@ -1,0 +1,100 @@
+"""`recipe new` and `recipe try`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from textwrap import indent
+
+import click
+
+from rl_recipes import console, new, recipe, trial
+from rl_recipes.cli import options
+from rl_recipes.documents import short
+from rl_recipes.new import from_recipe, from_verl
+from rl_recipes.problems import has_errors, refusal
+from rl_recipes.selection import Selection
+
+_SHOWN_CHARACTERS = 1200
+
+
+@click.command("new")
+@options.selection_options
+@click.option("--from", "original", metavar="RECIPE", help="Copy this recipe, with its task.")
+@click.option("--framework", "of", metavar="verl", help="Take KEY=VALUE... as this framework's command line.")
+@click.option(
+    "--task",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="Your task.py, or any file with a compute_score function.",
+)
+@options.json_option
+def new_command(
+    wanted: Selection, original: str | None, of: str | None, task: Path | None, as_json: bool
+) -> None:
+    """Start a recipe of your own in ./recipes, from another recipe or from a verl command line."""
+    context = click.get_current_context().find_root()
+    assert isinstance(context.command, click.Group)
+    folder = new.folder_for(wanted.name or "", context.command.list_commands(context))
+    if original and not of:
+        draft = from_recipe.draft(folder, replace(wanted, name=original), task)
+    elif of == "verl" and not original:
+        draft = from_verl.draft(folder, replace(wanted, name=None, framework=of), task)
+    else:
+        fix = "Give --from RECIPE, or --framework verl and the overrides. For Tunix, copy one of its recipes."
+        raise refusal("new", "A recipe starts from another recipe, or from a verl command line.", fix)
+    warnings = new.create(draft)
+    console.report(warnings)
+    name = folder.parent.name
+    targets = list(recipe.load(name).targets)
+    if as_json:
+        options.emit(
+            {"name": name, "folder": str(folder), "targets": targets} | options.problems_json(warnings)
+        )
+        return
+    steps = [(f"recipe try {name}", "see the prompts and the reward")]
+    steps += [(f"recipe {name} --target {target}", "train") for target in targets]
+    click.echo(f"{short(folder)} is checked and locked.\n{console.table(steps, indent='  ')}")
+
+
+@click.command("try")
+@options.selection_options
+@click.option("--rows", type=click.IntRange(1, 1000), default=3, show_default=True, help="How many to show.")
+@click.option("--response", "responses", multiple=True, metavar="TEXT", help="Score this too. Repeatable.")
+@options.json_option
+def try_command(selection: Selection, rows: int, responses: tuple[str, ...], as_json: bool) -> int:
+    """Show prompts as the model sees them, their lengths, and the reward on sample rows. It needs no GPU."""
+    tried = trial.run(options.recipe_job(selection), rows, responses)
+    if as_json:
+        options.emit(asdict(tried) | options.problems_json(tried.problems))
+    else:
+        click.echo(_describe(tried))
+        console.report(tried.problems, err=False)
+    return 2 if has_errors(tried.problems) else 0
+
+
+def _describe(tried: trial.Trial) -> str:
+    lengths = ", ".join(f"{name} {count}" for name, count in tried.prompt_lengths.items())
+    facts = [
+        ("data", f"{tried.data}: {tried.train_rows} training and {tried.validation_rows} validation rows"),
+        ("prompts", f"in {tried.unit}: {lengths}"),
+        ("reward", tried.reward),
+    ]
+    parts = [console.table(facts)]
+    for sample in tried.samples:
+        extra = f", with {', '.join(sample.extra_info)}" if sample.extra_info else ""
+        parts += [
+            "\n" + click.style(f"{sample.origin}  ({sample.length} {tried.unit}{extra})", bold=True),
+            indent(_shortened(sample.prompt, _SHOWN_CHARACTERS), "  | ", lambda _: True),
+            f"  ground truth: {_shortened(repr(sample.ground_truth), 200)}",
+        ]
+        table = [
+            (
+                f"{each.reward:.3g}" if each.reward is not None else "error",
+                _shortened(repr(each.response), 60),
+            )
+            for each in sample.scores
+        ]
+        parts += [console.table([("reward", "for the response"), *table], indent="  ")] if table else []
+    return "\n".join(parts) + "\n"
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

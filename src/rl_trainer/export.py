@@ -1,0 +1,42 @@
+"""What `recipe export` asks of a framework's exporter, and the adapter format that both write."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."
+"""PEFT's, before the base model's own name for a layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    checkpoint: Path
+    base: Path
+    """The model that the run began with."""
+    output: Path
+    hparams: dict[str, Any]
+    merge: bool = False
+    dtype: str | None = None
+
+    @classmethod
+    def from_stdin(cls) -> "Request":
+        fields = json.load(sys.stdin)
+        return cls(**fields | {name: Path(fields[name]) for name in ("checkpoint", "base", "output")})
+
+
+def write_adapter_config(folder: Path, weights: Iterable[str], rank: int, alpha: float) -> None:
+    """Layers go by their whole names: by `q_proj` alone, PEFT would adapt untrained ones too."""
+    layers = {name.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for name in weights}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(layers),
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
