@@ -102,7 +102,7 @@ def _push(here: site.Site, names: tuple[str, ...], as_json: bool) -> None:
 def _images(names: tuple[str, ...]) -> list[Image]:
     if not names:
         local = [load(str(entry)) for entry in catalog.entries("image") if entry.is_local]
-        if buildable := [image for image in local if not image.prebuilt]:
+        if buildable := [image for image in local if image.container.base and not image.prebuilt]:
             return buildable
         shipped = ", ".join(dict.fromkeys(entry.name for entry in catalog.entries("image")))
         raise refusal("image", "./images holds none to build.", f"Name one: {shipped}.")
@@ -114,7 +114,7 @@ def _images(names: tuple[str, ...]) -> list[Image]:
 
 def _facts(api: APIClient, image: Image, here: site.Site, reference: str) -> dict[str, Any]:
     """The size is unknown if only the registry has the container."""
-    found = engine.inspect(api, build.local_name(image, here))
+    found = engine.inspect(api, reference)
     return {
         "image": str(image),
         "tag": build.tag(image, here),

@@ -4,7 +4,7 @@ Each node declares its files and the nodes that it needs. Its fingerprint covers
 so a comment, or a change to another target in the same file, leaves it as it was.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,13 +42,15 @@ def changed(nodes: Iterable[Node], before: Mapping[str, str]) -> Iterator[Node]:
     return (node for node in nodes if before.get(node.label) != node.fingerprint)
 
 
-def reading(nodes: Iterable[Node], paths: Iterable[Path]) -> Iterator[Node]:
+def reading(nodes: Sequence[Node], paths: Iterable[Path]) -> Iterator[Node]:
     """The nodes that some edit to these files or folders could change."""
-    places = [(path, path.exists()) for path in paths]
-
-    def matches(file: Path, path: Path, exists: bool) -> bool:
-        # A module that was deleted, or is yet to be written, counts as one of those beside it.
-        sibling = not exists and path.suffix == file.suffix == ".py" and path.parent == file.parent
-        return sibling or file.is_relative_to(path)
-
-    return (node for node in nodes if any(matches(file, *place) for file in node.inputs for place in places))
+    declared = frozenset[Path]().union(*(node.inputs for node in nodes))
+    touched: set[Path] = set()
+    for path in paths:
+        if path.is_file():
+            touched.add(path)
+        elif path.suffix == ".py":  # A module that is deleted or yet to be written counts as one beside it.
+            touched.update(file for file in declared if (file.parent, file.suffix) == (path.parent, ".py"))
+        else:
+            touched.update(file for file in declared if file.is_relative_to(path))
+    return (node for node in nodes if node.inputs & touched)

@@ -44,7 +44,8 @@ class Graph:
 
     def _image(self, locked: Image) -> Node:
         if str(locked) not in self._images:
-            self._images[str(locked)] = _prebuilt(locked) if locked.prebuilt else _container(locked)
+            is_built_here = locked.container.base and not locked.prebuilt
+            self._images[str(locked)] = _container(locked) if is_built_here else _no_container(locked)
         return self._images[str(locked)]
 
     def _target(self, job: Job, results: Node) -> Node:
@@ -54,9 +55,8 @@ class Graph:
         return Node(
             kind="target",
             name=results.name,
-            files=(job.image.schema_path, digests.path(), folder / "recipe.lock"),
+            files=(digests.path(), folder / "recipe.lock"),
             content={
-                "schema": _hash(job.image.schema_path),
                 "needs": asdict(job.image.needs),
                 "pushed": digests.of(job.image),
                 "secrets": [job.recipe.secrets, job.model.gated],
@@ -87,17 +87,18 @@ def own_entries() -> list[tuple[catalog.Kind, str]]:
 
 
 def _results(job: Job) -> Node:
-    """All that the target's own fingerprint covers, and the model's shape, which its checks go by."""
+    """All that the target's own fingerprint covers, and the shape and the schema that checks go by."""
     assert job.recipe
     folder = job.recipe.entry.folder
     files = [folder / "recipe.yaml", folder / "hparams.yaml", *job.recipe.task_files.values()]
-    files += [*_descriptions(job.image), job.image.requirements]
+    files += [*_descriptions(job.image), job.image.requirements, job.image.schema_path]
     if job.model.folder:
         files += job.model.folder.glob("[!.]*")
     if isinstance(job.data, Files):
         splits = job.data.splits()
         files += [*splits.train, *splits.validation]
-    content = [fingerprint.of(job), asdict(job.model.shape) if job.model.shape else None]
+    shape = asdict(job.model.shape) if job.model.shape else None
+    content = [fingerprint.of(job), shape, _hash(job.image.schema_path)]
     return Node(kind="part", name=f"{job.recipe}:{job.target}", files=tuple(files), content=content)
 
 
@@ -119,9 +120,11 @@ def _container(locked: Image) -> Node:
     return Node(kind="image", name=str(locked), files=tuple(files), content=content)
 
 
-def _prebuilt(locked: Image) -> Node:
-    """There is nothing to build, so it is no image to report."""
-    return Node(kind="part", name=str(locked), files=tuple(_descriptions(locked)), content=locked.prebuilt)
+def _no_container(locked: Image) -> Node:
+    """A prebuilt image, or one for local runs only. There is nothing to build, so none to report."""
+    files = (*_descriptions(locked), *(folder / requirements.WANTED for folder in locked.lineage))
+    content = [locked.prebuilt, requirements.wanted(locked.lineage)]
+    return Node(kind="part", name=str(locked), files=files, content=content)
 
 
 def _descriptions(locked: Image) -> Iterable[Path]:

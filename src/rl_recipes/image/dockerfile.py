@@ -1,5 +1,6 @@
 """An image's Dockerfile, its build context, and the fingerprint of both."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -26,16 +27,12 @@ def template_file(image: Image, name: str) -> Path:
 
 
 def render(image: Image) -> str:
-    if not image.container.base:
-        fix = "Name one by digest, or name an image to add to, as in `extends: verl-cuda@v1`."
-        raise refusal("base", "The image has no base.", fix, short(image.entry.folder / "image.yaml"))
-    locked = requirements.parse(image.lock, image.requirements)
-    from_source = [each.name for each in locked if each.url and not re.search(r"\.whl($|[#?])", each.url)]
-    jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    jinja.filters["quoted"] = _quoted
+    _require_base(image)
+    urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
+    from_source = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
     template = template_file(image, TEMPLATE)
     try:
-        return jinja.from_string(template.read_text(encoding="utf-8-sig")).render(
+        return _compiled(template.read_text(encoding="utf-8-sig")).render(
             image=image,
             container=image.container,
             hash_option=requirements.hash_option(image.lock),
@@ -63,11 +60,25 @@ def fingerprint(image: Image) -> str:
     """Of all that goes into the container. It is the same in a checkout and in an installed package."""
     if image.prebuilt:
         return image.lock_hash
+    _require_base(image)
     files = context(image)
     del files[requirements.LOCKED]
     if not path(image).exists():
         raise refusal("image", f"{short(path(image))} is missing.", "Run `recipe lock` to generate it.")
     return hashing.of_value([bundle.digest(files), image.lock_hash])
+
+
+def _require_base(image: Image) -> None:
+    if not image.container.base:
+        fix = "Name one by digest, or name an image to add to, as in `extends: verl-cuda@v1`."
+        raise refusal("base", "A container needs a base.", fix, short(image.entry.folder / "image.yaml"))
+
+
+@functools.cache
+def _compiled(template: str) -> jinja2.Template:
+    jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    jinja.filters["quoted"] = _quoted
+    return jinja.from_string(template)
 
 
 def _quoted(text: str) -> str:

@@ -42,7 +42,7 @@ def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
             frozen = released_in and path == image.requirements
             fix = f"{_MEND} If that would change a package: {_new_version(image)}" if frozen else _MEND
             yield _problem(image, path, f"{why if path.exists() else 'It is missing'}.", fix)
-    if image.requirements.exists() and _text(dockerfile.path(image)) != dockerfile.render(image):
+    if _has_dockerfile(image) and _text(dockerfile.path(image)) != dockerfile.render(image):
         yield _problem(image, dockerfile.path(image), "It is not what image.yaml and the template give.")
 
 
@@ -57,11 +57,13 @@ def write(image: Image, released_in: Sequence[str] = ()) -> Iterator[Path]:
             image = load(str(image))
             stamps = _stamps(image) | {path.name: _stamp(image, path)}
             write_atomically(image.entry.folder / STAMPS, formats.to_json({"files": stamps}))
+    refuse_errors(_unpinned(image))
     yield from render(image)
 
 
 def render(image: Image) -> Iterator[Path]:
-    return _replace(dockerfile.path(image), dockerfile.render(image))
+    if _has_dockerfile(image):
+        yield from _replace(dockerfile.path(image), dockerfile.render(image))
 
 
 def schema_sources(framework: str) -> dict[str, Path]:
@@ -87,7 +89,14 @@ def _imports(path: Path) -> Iterator[str]:
 
 
 def _stamped_files(image: Image) -> list[Path]:
-    return [path for path in (image.requirements, image.schema_path) if path.parent == image.entry.folder]
+    """A requirements.txt with no requirements.in beside it is its owner's to keep."""
+    resolved = [image.requirements] if image.requirements.with_name(requirements.WANTED).exists() else []
+    return [path for path in (*resolved, image.schema_path) if path.parent == image.entry.folder]
+
+
+def _has_dockerfile(image: Image) -> bool:
+    """An image with no base serves local runs only."""
+    return bool(image.container.base) or dockerfile.path(image).exists()
 
 
 def _stamps(image: Image) -> dict[str, Stamp]:
@@ -110,10 +119,16 @@ def _stamp(image: Image, path: Path) -> Stamp:
 
 
 def _unpinned(image: Image) -> Iterator[Problem]:
+    resolved = image.requirements.with_name(requirements.WANTED).exists()
+    fix = (
+        _MEND
+        if resolved
+        else f"List what you need in a {requirements.WANTED} beside it, and run `recipe lock`."
+    )
     for each in requirements.read(image.requirements):
         if not each.is_pinned:
             message = "It is not pinned to a commit." if each.is_git else "It needs a version and a hash."
-            yield Problem(key=each.name, message=message, fix=_MEND, origin=each.origin)
+            yield Problem(key=each.name, message=message, fix=fix, origin=each.origin)
 
 
 def _resolve(image: Image, released_in: Sequence[str]) -> str:

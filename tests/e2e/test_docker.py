@@ -1,0 +1,301 @@
+"""A real Docker engine and registry, with images built from the real template on the stand-in base."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+from statistics import mean
+
+import docker
+import pytest
+
+from rl_recipes import bundle, image, plan, selection
+from rl_recipes.launchers import docker as launcher
+from rl_recipes.selection import Selection
+from support import ROOT, images, real, tiny
+from support.stand_in import wait_for
+
+SITE = ["DOCKER_HOST", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE", "RECIPE_APT_MIRROR", "RECIPE_BUILD_NETWORK"]
+HPARAMS = {
+    "model_config": {"lora_config": {"rank": 8, "alpha": 16, "module_path": ".*(_proj|lm_head)"}},
+    "batch_size": 8,
+    "grpo_config": {"num_generations": 4, "beta": 0.001, "kl_loss_mode": "low_var_kl"},
+    "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 16, "temperature": 1.0},
+    "rl_training_config": {"max_steps": 30, "actor_optimizer_config": {"learning_rate": 0.003}},
+}
+SMALL = {
+    "system": {"snapshot": "20261201T000000Z", "packages": ["make"]},
+    "source_packages": ["promise"],
+    "imports": ["promise"],
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def engine(tmp_path_factory):
+    """Starts ci/with-docker, unless the tests are already running under it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RECIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RECIPE_DOCKER_NETWORK", "none")
+        if "/stand-in@" in os.environ.get("RECIPE_BASE_IMAGE", ""):
+            yield docker.from_env(timeout=None)
+            return
+        command = [ROOT / "ci/with-docker", "sh", "-c", 'printenv "$@" && cat', "-", *SITE]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as servers:
+            for name in SITE:
+                patch.setenv(name, servers.stdout.readline().strip())
+                assert os.environ[name], "ci/with-docker did not start"
+            yield docker.from_env(timeout=None)
+
+
+def recipe_image(*arguments, cwd, **options):
+    done = real.recipe("image", *arguments, "--json", cwd=cwd, network=True, timeout=3600, **options)
+    answer = json.loads(done.stdout)
+    return answer[0] if isinstance(answer, list) else answer, done.stderr
+
+
+def inside(engine, reference, script, **options):
+    return engine.containers.run(
+        reference, ["sh", "-c", script], network_mode="none", remove=True, **options
+    ).decode()
+
+
+def contents(engine, reference):
+    """Each path's type, owner, mode and link, and each file's hash. The engine makes /etc/hostname afresh."""
+    find = "find / -xdev ! -path /etc/hostname"
+    script = f"{find} -printf '%p %y %U:%G %m %l\\n' && {find} -type f -exec sha256sum {{}} +"
+    return set(inside(engine, reference, script, user=0).splitlines())
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A repository whose image has a system package, a wheel and a source package, and how its build went."""
+    repository = tmp_path_factory.mktemp("small")
+    images.write(repository, "small", "psutil==7.2.2\npromise==2.3\n", **SMALL)
+    tiny.write_recipe(repository, "tunix", HPARAMS, image="small@v1")
+    real.recipe("lock", cwd=repository, network=True)
+    return repository, *recipe_image("build", cwd=repository, env={"HF_TOKEN": "canary-of-the-build"})
+
+
+def test_a_build_shows_its_steps_and_size_and_happens_once(small):
+    repository, built, progress = small
+    assert "Step 1/" in progress
+    assert built["size_gib"] > 0.1
+    again, progress = recipe_image("build", cwd=repository)
+    assert again == built
+    assert "Step 1/" not in progress
+
+
+def test_a_container_has_a_user_labels_and_bytecode_and_no_tools_or_secrets(small, engine):
+    _, built, _ = small
+    found = engine.images.get(built["reference"])
+    assert found.labels["org.opencontainers.image.title"] == "small"
+    assert found.labels["org.opencontainers.image.base.name"] == os.environ["RECIPE_BASE_IMAGE"]
+    assert "canary" not in json.dumps([found.attrs, found.history()])
+    script = "id -un; which make cc gcc uv; ls -A /tmp; find /opt/venv -name 'six.*pyc'"
+    assert inside(engine, found.id, script).split() == [
+        "recipe",
+        "/usr/bin/make",
+        "/opt/venv/lib/python3.12/site-packages/__pycache__/six.cpython-312.pyc",
+    ]
+
+
+def test_two_builds_have_the_same_files(small, engine):
+    repository, first, _ = small
+    second, progress = recipe_image("build", "--again", cwd=repository)
+    assert "Using cache" not in progress
+    assert second["reference"] != first["reference"]
+    files = contents(engine, first["reference"])
+    assert any("promise/promise.py" in line for line in files)
+    assert files ^ contents(engine, second["reference"]) == set()
+
+
+def test_an_image_whose_imports_fail_gets_no_tag(small, engine):
+    repository = small[0]
+    images.write(repository, "broken", extends="small@v1", imports=["a_missing_module"])
+    assert (
+        recipe_image("build", "broken", cwd=repository, status=2)[0]["problems"][0]["fix"]
+        == "Run `recipe lock`."
+    )
+    real.recipe("lock", "broken", cwd=repository)
+    answer, _ = recipe_image("build", "broken", cwd=repository, status=1)
+    assert "No module named 'a_missing_module'" in answer["problems"][0]["message"]
+    assert engine.images.list("rl-recipes/broken") == []
+
+
+def test_a_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
+    folder = images.write(tmp_path, "swapped")
+    (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")
+    real.recipe("lock", cwd=tmp_path)
+    assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
+
+
+def test_the_pinned_base_comes_from_a_mirror(small, engine):
+    mirror, _, base = os.environ["RECIPE_BASE_IMAGE"].partition("/")
+    images.write(small[0], "mirrored", extends="small@v1", base=f"origin.invalid/{base}")
+    real.recipe("lock", "mirrored", cwd=small[0])
+    built, _ = recipe_image(
+        "build", "mirrored", "--base-mirror", mirror, cwd=small[0], env={"RECIPE_BASE_IMAGE": ""}
+    )
+    assert (
+        engine.images.get(built["reference"]).labels["org.opencontainers.image.base.name"]
+        == f"{mirror}/{base}"
+    )
+
+
+def test_a_pushed_image_is_pulled_and_not_built_again(small, engine):
+    repository = small[0]
+    images.write(repository, "shared", extends="small@v1")
+    tiny.write_recipe(repository, "tunix", HPARAMS, name="shared", image="shared@v1")
+    real.recipe("lock", "shared", cwd=repository)
+    pushed, _ = recipe_image("push", "shared", cwd=repository)
+    records = repository / "images/digests.json"
+    assert json.loads(records.read_text())["images"]["shared@v1"]["reference"] == pushed["reference"]
+
+    def forget():
+        engine.images.remove(engine.images.get(pushed["reference"]).id, force=True, noprune=True)
+
+    forget()
+    again, progress = recipe_image("push", "shared", cwd=repository)
+    assert (again["reference"], "Building" in progress) == (pushed["reference"], False)
+    # By the recorded digest alone, and then by the registry alone.
+    for variables in [{"RECIPE_REGISTRY": ""}, {}]:
+        progress = real.recipe("prepare", "shared", "--on", "docker", cwd=repository, env=variables).stderr
+        assert f"Pulling {pushed['reference']}" in progress
+        assert "Building" not in progress
+        forget()
+        records.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def submit(small, engine, tmp_path, monkeypatch):
+    """Starts a Python program as a run's trainer, for a caller who is not root."""
+    monkeypatch.chdir(small[0])
+    job = selection.resolve(Selection("tiny"))
+    planned = launcher.prepare(job, plan.make(job, "docker", tmp_path / "run"))
+    bundle.write(bundle.files(job), planned.folder / plan.CODE)
+    # As in a hub cache, the model's files are links that lead out of its folder.
+    for folder in ["blobs", "snapshot"]:
+        (tmp_path / folder).mkdir()
+    (tmp_path / "blobs/1").write_text("weights")
+    (tmp_path / "snapshot/model.safetensors").symlink_to("../blobs/1")
+    (planned.folder / plan.MODEL).symlink_to(tmp_path / "snapshot")
+    for path in [planned.folder, tmp_path / "blobs/1"]:
+        os.chown(path, 4321, 4321)
+    monkeypatch.setattr(os, "getuid", lambda: 4321)
+    monkeypatch.setattr(os, "getgid", lambda: 4321)
+    handles = []
+
+    def start(program, **changes):
+        handles.append(launcher.submit(replace(planned, command=["python", "-c", program], **changes)))
+        return handles[-1], planned.folder
+
+    yield start
+    for handle in handles:
+        launcher.cancel(handle)
+    assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={planned.id}"}) == []
+
+
+LOOK_AROUND = """
+import getpass, json, os, shutil
+print(os.environ["NAMED"])
+json.dump({
+    "weights": open("inputs/model/model.safetensors").read(),
+    "model is writable": os.access("inputs/model/model.safetensors", os.W_OK),
+    "shm is large": shutil.disk_usage("/dev/shm").total > 2**30,
+    "variables": sorted({"NAMED", "UNNAMED"} & os.environ.keys()),
+    "user": getpass.getuser(),
+}, open("seen.json", "w"))
+"""
+
+
+def test_a_trainer_sees_its_model_and_named_secrets_and_writes_as_the_caller(submit, engine, monkeypatch):
+    monkeypatch.setenv("NAMED", "canary-of-the-run")
+    monkeypatch.setenv("UNNAMED", "1")
+    handle, run = submit(LOOK_AROUND, secrets=["NAMED"])
+    assert wait_for(lambda: launcher.status(handle)).code == 0
+    assert json.loads((run / "seen.json").read_text()) == {
+        "weights": "weights",
+        "model is writable": False,
+        "shm is large": True,
+        "variables": ["NAMED"],
+        "user": "recipe",
+    }
+    assert (run / "seen.json").stat().st_uid == 4321
+    assert (run / "train.log").read_text() == "<NAMED>\n"
+    assert "canary" not in str(engine.containers.get(handle["container"]).attrs["Args"])
+
+
+def test_a_cancelled_trainer_is_asked_to_stop(submit):
+    program = (
+        "import signal; signal.signal(15, lambda *_: open('asked', 'w')); open('ready', 'w'); signal.pause()"
+    )
+    handle, run = submit(program)
+    wait_for((run / "ready").exists)
+    assert launcher.status(handle) is None
+    launcher.cancel(handle)
+    assert (run / "asked").exists()
+    assert launcher.status(handle).code == -15
+
+
+def test_a_killed_container_is_not_taken_for_an_oom(submit, engine):
+    handle, _ = submit("import signal; signal.pause()")
+    engine.containers.get(handle["container"]).kill()
+    assert wait_for(lambda: launcher.status(handle)) == launcher.Exit(-9, oom_killed=False)
+
+
+def test_a_supervisor_that_cannot_start_leaves_its_reason_in_the_log(submit, tmp_path):
+    (tmp_path / "run" / plan.CODE / "rl_trainer/supervise.py").write_text("import a_missing_module")
+    handle, run = submit("")
+    assert wait_for(lambda: launcher.status(handle)).code == 1
+    launcher.cancel(handle)
+    assert "a_missing_module" in (run / "train.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def tunix(tmp_path_factory):
+    """A repository with a tiny recipe, and the digest of the shipped Tunix image, which it has pushed."""
+    repository = tmp_path_factory.mktemp("tunix")
+    tiny.write_recipe(repository, "tunix", HPARAMS)
+    return repository, recipe_image("push", "tunix-cpu@v1", cwd=repository)[0]["reference"]
+
+
+def test_a_tiny_recipe_learns_in_the_pushed_image(tunix, engine):
+    repository, reference = tunix
+    record = json.loads(
+        real.recipe("tiny", "--on", "docker", "--output", "run", "--json", cwd=repository).stdout
+    )
+    assert record["plan"]["image"]["reference"] == reference
+    assert reference.startswith(f"{os.environ['RECIPE_REGISTRY']}/tunix-cpu@sha256:")
+    rewards = [line["reward"] for line in real.series(repository / "run")]
+    assert mean(rewards[:2]) < 0.3 < 0.8 < mean(rewards[-3:])
+    assert (repository / "run" / record["checkpoint"]).is_dir()
+    assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={record['id']}"}) == []
+
+
+def test_a_memory_limit_that_is_too_small_gives_host_oom(tunix):
+    variables = {"RECIPE_DOCKER_MEMORY": "150m"}
+    record = json.loads(
+        real.recipe("tiny", "--on", "docker", "--json", cwd=tunix[0], env=variables, status=1).stdout
+    )
+    assert record["cause"]["kind"] == "host-oom"
+    assert len(record["attempts"]) == 1
+
+
+@pytest.mark.full
+def test_two_builds_of_a_shipped_image_have_the_same_files(tunix, engine):
+    repository, first = tunix
+    second, _ = recipe_image("build", "tunix-cpu@v1", "--again", cwd=repository)
+    assert contents(engine, first) ^ contents(engine, second["reference"]) == set()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "package"), [("tunix-tpu", "libtpu"), ("verl-cpu", "verl"), ("verl-cuda", "vllm")]
+)
+def test_a_shipped_image_builds_and_imports(name, package, engine, tmp_path):
+    built, _ = recipe_image("build", name, cwd=tmp_path)
+    try:
+        script = f"python -c \"from importlib.metadata import version; print(version('{package}'))\""
+        assert inside(engine, built["reference"], script).strip() == image.load(name).packages[package]
+    finally:
+        engine.images.remove(built["reference"], force=True)
