@@ -52,10 +52,13 @@ def _architecture(folder: Path, hparams: Hparams) -> Architecture:
 
 
 def build_actor(reference: Any, hparams: Hparams, mesh: Mesh) -> Any:
-    """The model to train. It starts on the reference's arrays, and with LoRA it keeps sharing them."""
+    """The model to train: a copy of the reference, or adapters on the reference's own variables.
+
+    The train step consumes the actor's arrays and returns new ones, so sharing arrays alone would not do.
+    """
     settings = hparams["model_config"]
     if settings["lora_config"] is None:
-        return nnx.clone(reference)
+        return jax.tree.map(jnp.copy, reference)
 
     graph, adapters, _ = nnx.split(_trace_lora(reference, settings["lora_config"]), nnx.LoRAParam, ...)
     if not adapters:  # Tunix would go on to train every weight instead.
@@ -79,7 +82,7 @@ def build_actor(reference: Any, hparams: Hparams, mesh: Mesh) -> Any:
             value = jnp.zeros(adapter.shape, jnp.float32)
         adapter.set_value(value)
     adapters = jax.device_put(adapters, nnx.get_named_sharding(adapters, mesh))
-    return nnx.merge(graph, adapters, nnx.state(reference), copy=True)
+    return nnx.merge(graph, adapters, nnx.state(reference))
 
 
 def _trace_lora(model: Any, lora_config: Hparams) -> Any:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import qwix
+from flax import nnx
 from tunix.generate import utils as generate_utils
 from tunix.models.llama3 import model as llama
 from tunix.rl import rl_cluster
@@ -102,9 +103,24 @@ class Engine(rl_cluster.RLEngine):
             super().__init__(**kwargs)
         self._rollout = rollout
         self._inference_worker = inference_worker
+        _update_in_place(self.actor_trainer)
 
     def _load_model(self, model_or_path: Any, mesh: Any, data_type: Any = None) -> Any:
         return model_or_path  # Already on the mesh.
+
+
+def _update_in_place(trainer: Any) -> None:
+    """The train step donates the optimizer but not the model, so it returns a copy of every weight.
+
+    With LoRA that makes three backbones: the reference's, the actor's and the new one. Donated, there is one.
+    """
+    jit = nnx.jit
+
+    def donating_jit(step: Callable[..., Any], donate_argnames: tuple[str, ...] = ()) -> Any:
+        return jit(step, donate_argnames=("model", *donate_argnames) if donate_argnames else ())
+
+    with_donation = mock.patch.object(nnx, "jit", donating_jit)
+    trainer.jit_train_and_eval_step = with_donation(trainer.jit_train_and_eval_step)
 
 
 def flush_update_metrics(trainer: Any) -> None:

@@ -86,6 +86,7 @@ def test_the_reference_worker_never_chunks():
         (rl_cluster.RLEngine.inference_worker.fget, "return self._inference_worker"),
         (rl_cluster.RLEngine.__init__, "self._load_model(actor"),
         (rl_cluster.RLEngine._init_engine, "self._anchor_policy_state = rl_utils.put_params_on_memory_kind("),
+        (PeftTrainer.jit_train_and_eval_step, 'donate_argnames=("optimizer", "grad_accumulator")'),
         (PeftTrainer.train_steps.fget, "return self._train_steps"),
         (PeftTrainer._write_train_metrics, "self._write_metrics(self._prev_buffered_train_metrics)"),
     ],

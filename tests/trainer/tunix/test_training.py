@@ -62,6 +62,24 @@ def test_samples_differ_between_steps_and_end_tokens_are_in_the_loss(run_folder,
     assert all(batch.prompt_mask.sum(axis=1).tolist() == [2] * 8 for batch in updates)  # "a" and its </s>.
 
 
+def test_actor_sampler_and_reference_keep_one_backbone(run_folder, configure, monkeypatch):
+    update, buffers = rl_cluster.RLEngine.update_actor, []
+
+    def spy(engine, *args):
+        update(engine, *args)
+        users = [
+            engine.actor_trainer.model,
+            engine.rollout.model(),
+            engine.inference_worker.get_model("reference"),
+        ]
+        shards = [model.embedder.input_embedding.get_value().addressable_data(0) for model in users]
+        buffers.extend(shard.unsafe_buffer_pointer() for shard in shards)
+
+    monkeypatch.setattr(rl_cluster.RLEngine, "update_actor", spy)
+    train(configure(LORA | {"mesh.fsdp": 4, "mesh.tp": 1}), digits, run_folder())
+    assert buffers == buffers[:1] * 6
+
+
 def test_memory_settings_leave_the_update_as_it_is(run_folder, configure):
     folder = run_folder()
     frugal = {
@@ -143,7 +161,9 @@ def test_gemma_trains_in_bfloat16_and_logs_to_tensorboard(run_folder, configure)
     first, second = series(folder)
     assert first["grad_norm"] > 0
     assert second["kl"] > first["kl"]
-    assert b"rewards/train/mean" in next((folder / "tensorboard").glob("events.*")).read_bytes()
+    assert any(
+        b"rewards/train/mean" in file.read_bytes() for file in (folder / "tensorboard").glob("events.*")
+    )
 
 
 def test_the_train_step_lowers_without_weights(oracle, configure, mesh):
