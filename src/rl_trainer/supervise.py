@@ -31,6 +31,8 @@ GRACE_S = 10
 _PR_SET_CHILD_SUBREAPER = 36
 _LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
 _MAX_LINE_BYTES = 2**20
+# Given back when the trainer ends, so that a full disk still takes its last words and the record.
+_RESERVE, _RESERVE_BYTES = Path(".reserve"), 2**19
 
 
 @dataclass
@@ -65,9 +67,12 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
 
     report, oom_kills, next_sample = Report(), _oom_kills(), 0.0
     argv = [sys.executable, *command[1:]] if command[0] == "python" else command
+    with suppress(OSError):
+        _RESERVE.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a compressing disk.
+    unwritten = bytearray()
     trainer = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     copier = threading.Thread(
-        target=_copy_log, args=(trainer.stdout, _masks(secrets, os.environ)), daemon=True
+        target=_copy_log, args=(trainer.stdout, _masks(secrets, os.environ), unwritten), daemon=True
     )
     copier.start()
     while trainer.poll() is None and not stop.is_set() and parent in (None, os.getppid()):
@@ -83,6 +88,10 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
     code = trainer.poll()
     _stop_descendants()
     copier.join(GRACE_S)
+    with suppress(OSError):
+        _RESERVE.unlink()
+        with Path(LOG).open("ab") as log:
+            log.write(bytes(unwritten))
     report.exit_code = -signal.SIGTERM if code is None else code
     report.oom_killed = code not in (None, 0) and _oom_kills() > oom_kills
     _save(report)
@@ -106,13 +115,15 @@ def _masks(names: Iterable[str], environment: Mapping[str, str]) -> list[tuple[b
     return sorted(masks, key=lambda mask: -len(mask[0]))
 
 
-def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]]) -> None:
+def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]], unwritten: bytearray) -> None:
     with Path(LOG).open("ab", buffering=0) as log:
         while line := output.readline(_MAX_LINE_BYTES):
             for value, stand_in in masks:
                 line = line.replace(value, stand_in)
+            unwritten += line
             with suppress(OSError):  # Keep draining the pipe, or the trainer would block on it.
-                log.write(line)
+                del unwritten[: log.write(unwritten)]
+            del unwritten[_RESERVE_BYTES // 2 :]
 
 
 def _memory_gib() -> float:

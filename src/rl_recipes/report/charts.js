@@ -12,7 +12,7 @@ for (const element of document.querySelectorAll(".chart")) {
     hovermode: "x",
     hoverlabel: { namelength: -1 },
     xaxis: { ...axis, title: { text: "step", standoff: 4 } },
-    yaxis: { ...axis, exponentformat: "e", hoverformat: ".4~g" },
+    yaxis: { ...axis, exponentformat: "SI", ticklabelstandoff: 4, hoverformat: ".4~g" },
   };
   Plotly.newPlot(element, JSON.parse(element.dataset.traces), layout, {
     displayModeBar: false,

@@ -11,7 +11,7 @@ from rl_recipes.launchers import Exit
 from rl_recipes.runs import scan, signs
 from rl_recipes.runs.scan import Line
 
-STEP = re.compile(r"(?<![\w/])step:(\d{1,8}) - |^Step \d+: reward ")
+STEP = re.compile(r"step:(?<![\w/]step:)(\d{1,8}) - |Step \d+: reward ")
 """How verl, and our Tunix trainer, print a step."""
 STEP_MARKS = (b"step:", b"Step ")
 
@@ -34,16 +34,18 @@ class Cause:
 
 def explain(log: Path, offset: int, exit: Exit) -> Cause:
     """Why the attempt whose log begins at byte `offset` ended with `exit`."""
-    logged = first_error(log, offset, failed=True) if log.exists() else None
     if exit.oom_killed:
         message = "The kernel killed it for lack of memory."
         return Cause(kind="host-oom", message=message, fix=signs.MORE_HOST_MEMORY)
-    # A full disk takes the log down with it, and the exit status too.
-    is_decided = logged and logged.kind in signs.DECISIVE
-    if not is_decided and shutil.disk_usage(log.parent).free < _FULL_DISK_BYTES:
-        return Cause(kind="checkpoint-write", message="The run's disk is full.", fix=signs.MORE_DISK)
     name = {-number: number.name for number in signal.Signals}.get(exit.code)
-    if name in ("SIGKILL", "SIGTERM", "SIGHUP"):
+    was_stopped = name in ("SIGKILL", "SIGTERM", "SIGHUP")
+    logged = first_error(log, offset, failed=not was_stopped) if log.exists() else None
+    if logged and logged.kind in signs.DECISIVE:
+        return logged
+    # A full disk can take the log down with it, and the exit status too.
+    if shutil.disk_usage(log.parent).free < _FULL_DISK_BYTES:
+        return Cause(kind="checkpoint-write", message="The run's disk is full.", fix=signs.MORE_DISK)
+    if was_stopped:
         return Cause(kind="preempted", message=f"The trainer was ended by {name}.", fix=signs.RESUME)
     message = f"The trainer died of {name}." if name else f"The trainer exited with {exit.code}."
     return logged or Cause(kind="other", message=message, fix="Read the end of the log.")

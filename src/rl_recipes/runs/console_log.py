@@ -122,7 +122,7 @@ class _Reader:
         }
         if pairs.get("actor/grad_norm") == "0.000":  # Old releases round, so this need not be zero.
             del figures["grad_norm"]
-        if "val" in text:
+        if any(prefix in text for prefix in _VALIDATION):
             keys = [key for key in pairs if key.startswith(_VALIDATION)][:_MAX_VALIDATION_FIGURES]
             scores = {key[:200]: value for key in keys if (value := _number(pairs[key])) is not None}
             if scores:

@@ -47,7 +47,7 @@ class Verdict:
 def read(reference: str) -> History:
     """A run's id, folder or URI, or a console log."""
     path = Path(reference).expanduser()
-    if not path.is_file():
+    if path.is_dir() or not path.exists():
         return history.of_run(record.find(reference))
     # The record beside one of our own logs knows more than the log does.
     if path.name in (record.NAME, LOG) and path.with_name(record.NAME).is_file():
@@ -163,7 +163,9 @@ def _checkpoint(run: History) -> Iterator[Finding]:
     due = step // run.save_every * run.save_every if run.save_every else 0
     if saved >= due:
         if saved or run.save_every:
-            yield Finding("checkpoint", "healthy", f"Saved at step {saved}." if saved else "None is due yet.")
+            yield Finding(
+                "checkpoint", "healthy", f"The newest is of step {saved}." if saved else "None is due yet."
+            )
         return
     evidence = f"One was due at step {due}, and " + (
         f"the newest is of step {saved}." if saved else "none is there."

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BLOCK_BYTES = 64 * 1024
+_NEAR_BYTES = 2048
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 # What stands before a process's own text. `who` tells processes apart, and is empty for the driver.
@@ -39,15 +40,15 @@ def lines(
     log: Path, offset: int = 0, *, marked: Sequence[bytes] = (), around: Sequence[bytes] = ()
 ) -> Iterator[Line]:
     """From byte `offset` on: lines that hold one of `marked`, and every line near one of `around`."""
-    was_near = False
+    carried = -1
     for number, block in _blocks(log, offset):
-        is_near = any(mark in block for mark in around)
-        spans = _every_line(block) if is_near or was_near else _marked_lines(block, marked)
-        counted = 0
-        for start, end in spans:
+        # Progress bars end their lines with a carriage return, which an editor does not count as a line.
+        text, counted = block.replace(b"\r", b"\n") + b"\n", 0
+        windows = [(0, carried), *_windows(text, marked, 0), *_windows(text, around, _NEAR_BYTES)]
+        for start, end in _lines_in(text, windows):
             number, counted = number + block.count(b"\n", counted, start), start
             yield _line(number, block[start:end], complete=end < len(block))
-        was_near = is_near
+        carried = max(end for _, end in windows) - len(block)
 
 
 def _blocks(log: Path, offset: int) -> Iterator[tuple[int, bytes]]:
@@ -68,20 +69,25 @@ def _blocks(log: Path, offset: int) -> Iterator[tuple[int, bytes]]:
     yield number, rest
 
 
-def _every_line(block: bytes) -> Iterator[tuple[int, int]]:
-    """Progress bars end their lines with a carriage return, which an editor does not count as a line."""
-    return (found.span() for found in re.finditer(rb"[^\r\n]+", block))
-
-
-def _marked_lines(block: bytes, marks: Sequence[bytes]) -> list[tuple[int, int]]:
-    text = block.replace(b"\r", b"\n") + b"\n"
-    spans = set()
+def _windows(text: bytes, marks: Sequence[bytes], reach: int) -> Iterator[tuple[int, int]]:
+    """The first and last byte of a stretch around each mark."""
     for mark in marks:
         end = 0
         while (at := text.find(mark, end)) >= 0:
-            end = text.index(b"\n", at)
-            spans.add((text.rfind(b"\n", 0, at) + 1, end))
-    return sorted(spans)
+            end = max(at + reach // 2, text.index(b"\n", at))
+            yield max(0, at - reach // 4), end + reach // 2
+
+
+def _lines_in(text: bytes, windows: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Where each line that touches a window starts and ends. Blank lines are left out."""
+    start = 0
+    for first, last in sorted(windows):
+        start = max(start, text.rfind(b"\n", start, first) + 1)
+        while start <= min(last, len(text) - 1):
+            end = text.index(b"\n", start)
+            if end > start:
+                yield start, end
+            start = end + 1
 
 
 def _line(number: int, raw: bytes, complete: bool) -> Line:

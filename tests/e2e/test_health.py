@@ -1,0 +1,120 @@
+"""Real runs with a fault put in, and what `recipe status` makes of each."""
+
+import json
+import subprocess
+
+import pytest
+
+from support import disks, real, stand_in, tiny
+
+HPARAMS = {
+    "tunix": {
+        "batch_size": 4,
+        "grpo_config": {"num_generations": 4, "beta": 0},
+        "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 8},
+        "rl_training_config": {"max_steps": 8, "checkpointing_options": {"save_interval_steps": 2}},
+    },
+    "verl": {
+        "data": {"train_batch_size": 8, "max_prompt_length": 16, "max_response_length": 8},
+        "actor_rollout_ref.actor": {"ppo_mini_batch_size": 8, "use_dynamic_bsz": True},
+        "trainer": {"total_training_steps": 5, "val_before_train": False},
+    },
+}
+# The fault runs in the reward function, once `steps` steps are on record.
+TASK = """{task}
+import pathlib, time
+
+share_of_digits = compute_score
+
+
+def compute_score(**row):
+    series = pathlib.Path("metrics.jsonl")
+    steps = len(series.read_text().splitlines()) if series.exists() else 0
+    {fault}
+    return share_of_digits(**row)
+"""
+ONLY_IN_FULL = pytest.param("verl", marks=pytest.mark.full)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def recipe_with(framework, fault="pass"):
+        real.python_of(f"{framework}-cpu@v1")
+        tiny.write_recipe(
+            tmp_path, framework, HPARAMS[framework], task=TASK.format(task=tiny.TASK, fault=fault)
+        )
+        return tmp_path
+
+    return recipe_with
+
+
+def status(run, *options):
+    return json.loads(real.recipe("status", run, "--json", *options).stdout)
+
+
+@pytest.mark.parametrize("framework", ["tunix", ONLY_IN_FULL])
+def test_a_reward_that_throws(write, framework):
+    repository = write(framework, "if steps == 2: raise LookupError('no rubric')")
+    real.recipe("tiny", "--output", "run", cwd=repository, status=1)
+    found = status(repository / "run")
+    assert (found["health"], found["steps"], found["cause"]["kind"]) == ("failed", 2, "reward-function")
+    log = (repository / "run/train.log").read_bytes()
+    lines = log.decode().split("\n")
+    assert found["cause"]["message"] == "LookupError: no rubric"
+    assert lines[found["cause"]["line"] - 1].endswith("LookupError: no rubric")
+
+    (repository / "bare.log").write_bytes(log)
+    assert status(repository / "bare.log")["cause"] == found["cause"]
+
+
+@pytest.mark.parametrize(
+    ("framework", "fault", "overrides"),
+    [
+        ("tunix", "pass", ["rl_training_config.actor_optimizer_config.learning_rate=1e38"]),
+        pytest.param("verl", "if steps >= 2: return float('nan')", [], marks=pytest.mark.full),
+    ],
+)
+def test_a_nan(write, framework, fault, overrides):
+    repository = write(framework, fault)
+    subprocess.run(real.offline(real.RECIPE, "tiny", "--output", "run", *overrides), cwd=repository)
+    found = status(repository / "run")
+    (numbers,) = [each for each in found["findings"] if each["subject"] == "numbers"]
+    assert found["health"] == numbers["health"] == "diverged"
+    assert ("reward function" if framework == "verl" else "learning rate") in numbers["fix"]
+
+
+@pytest.mark.parametrize("patience", [["--stalled-after", "3"], pytest.param([], marks=pytest.mark.full)])
+def test_a_constant_reward_and_then_a_hang(write, patience):
+    repository = write("tunix", "time.sleep(3600 * (steps == 6)); return 0.5")
+    run = repository / "run"
+    with subprocess.Popen(real.offline(real.RECIPE, "tiny", "--output", run), cwd=repository) as runner:
+        try:
+            stand_in.wait_for(lambda: runner.poll() is not None or len(stand_in.steps(run)) == 6, 600)
+            found = status(run, "--stalled-after", "3600")
+            assert (found["state"], found["health"], found["last_reward"]) == ("running", "not-learning", 0.5)
+            stand_in.wait_for(lambda: status(run, *patience)["health"] == "stalled", 900)
+        finally:
+            runner.terminate()
+    found = status(run)
+    assert (found["state"], found["health"], found["cause"]) == ("cancelled", "not-learning", None)
+
+
+def test_a_full_disk(write):
+    commands = ["recipe tiny --output disk/run --force", "recipe status disk/run --json"]
+    found = json.loads(disks.on_small_disk(write("tunix"), 2500, *commands))
+    assert (found["state"], found["health"], found["cause"]["kind"]) == (
+        "failed",
+        "failed",
+        "checkpoint-write",
+    )
+    assert found["steps"] >= 2 and found["cause"]["line"]
+
+
+def test_a_disk_so_full_that_it_takes_no_more_of_the_log(tmp_path, monkeypatch):
+    stand_in.install(tmp_path, monkeypatch)
+    fill = "subprocess.run('cat /dev/zero > big; seq 9000', shell=True)"
+    monkeypatch.setenv("STAND_IN", f"if step == 3: {fill}; Path('more').write_text('x')")
+    commands = ["recipe tiny --output disk/run --force", "recipe status disk/run --json"]
+    found = json.loads(disks.on_small_disk(tmp_path, 4000, *commands))
+    assert (found["state"], found["cause"]["kind"]) == ("failed", "checkpoint-write")
+    assert found["cause"]["line"] > 9000
