@@ -185,3 +185,22 @@ def test_a_users_repository_has_a_graph_of_its_own(repository, cli):
     answer = affected(cli)
     assert (answer["images"], answer["recipes"]) == (["mine@v1"], ["new@v1", "tiny@v1"])
     assert git.run(repository, "diff", "--cached") == ""
+
+
+def test_every_file_that_checking_and_planning_a_target_opens_is_declared(cli, monkeypatch):
+    """For all hardware. tests/e2e/test_declared_inputs.py follows whole runs, which need a CPU target."""
+    monkeypatch.chdir(ROOT)
+    recording = []
+    sys.addaudithook(
+        lambda event, arguments: event == "open" and recording and recording[0].add(arguments[0])
+    )
+    files = {str(ROOT / name) for name in git.run(ROOT, "ls-files").splitlines()}
+    for node in declare.Graph().nodes():
+        if node.kind == "target":
+            name, _, target = node.name.partition(":")
+            recording.append(set())
+            done = cli(name, "--target", target, "--dry-run")
+            opened = files & {str(ROOT / str(each)) for each in recording.pop()}
+            assert done.status == 0, done.text
+            assert any(each.endswith("hparams.yaml") for each in opened)
+            assert opened - set(map(str, node.inputs)) == set(), node.name

@@ -18,7 +18,11 @@ class Graph:
 
     def __init__(self) -> None:
         self._images: dict[str, Node] = {}
-        self._runner = _code("runner", _runner_files(None))
+        runner = _runner_files(None)
+        self._runner = _code("runner", runner)
+        self._gate = _code(
+            "gate", {name: path for name, path in runner.items() if name.startswith("memory/")}
+        )
         self._hosts = {name: _code(f"{name} host side", _runner_files(name)) for name in frameworks.names()}
         self._trainers = {
             name: _code(f"{name} trainer side", bundle.trainer_files(name)) for name in frameworks.names()
@@ -74,7 +78,7 @@ class Graph:
             name=f"memory:{results.name}",
             files=(baseline,),
             content=_hash(baseline),
-            needs=(results, *self._framework(job)),
+            needs=(results, self._gate, *self._framework(job)),
         )
 
     def _framework(self, job: Job) -> tuple[Node, Node]:
