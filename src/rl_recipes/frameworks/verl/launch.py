@@ -57,10 +57,15 @@ ONE_NODE_VARIABLES = {
 }
 CPU_VARIABLES = {
     "VERL_PLATFORM": "cpu",
+    "CUDA_VISIBLE_DEVICES": "-1",  # CUDA finds no GPU, and Ray finds a name for its logical one.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_enable_metrics_collection": "0",
     # OpenMP's threads spin for milliseconds after each kernel, which starves them once a core is shared.
     "GOMP_SPINCOUNT": "10000",
+    # Large tensors would fragment glibc's heap by a gigabyte. Map each on its own, in huge pages for speed.
+    "MALLOC_MMAP_THRESHOLD_": str(2 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    "THP_MEM_ALLOC_ENABLE": "1",
     "TQ_NUM_THREADS": "1",  # verl's queue would take 8 from the trainer, or warn at every copy.
 }
 
