@@ -16,28 +16,26 @@ from rl_recipes.runs import buckets
 from support import real, s3, stand_in, tiny
 from support.stand_in import processes_in, wait_for
 
-STEPS = {"verl": 45, "tunix": 200}
-HPARAMS = {
-    "verl": stand_in.HPARAMS
-    | {
-        "trainer": {
-            "total_training_steps": STEPS["verl"],
-            "save_freq": 1,
-            "max_actor_ckpt_to_keep": 2,
-            "max_critic_ckpt_to_keep": 2,
-            "val_before_train": False,
-        }
-    },
-    "tunix": {
-        "batch_size": 4,
-        "grpo_config": {"num_generations": 2},
-        "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 8},
-        "rl_training_config": {
-            "max_steps": STEPS["tunix"],
-            "checkpointing_options": {"save_interval_steps": 1},
+# Until the last attempt, scoring dawdles, so that a kill comes within a few steps on a machine of any speed.
+TASK = tiny.TASK.replace("import itertools", "import itertools, os, time").replace(
+    "    return sum(", "    time.sleep(float(os.environ.get('DAWDLE', 0)))\n    return sum("
+)
+
+
+def write_recipe(repository, framework, steps):
+    real.python_of(f"{framework}-cpu@v1")
+    keep = {"max_actor_ckpt_to_keep": 2, "max_critic_ckpt_to_keep": 2}
+    hparams = {
+        "verl": stand_in.HPARAMS
+        | {"trainer": {"total_training_steps": steps, "save_freq": 1, "val_before_train": False, **keep}},
+        "tunix": {
+            "batch_size": 2,
+            "grpo_config": {"num_generations": 2},
+            "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 8},
+            "rl_training_config": {"max_steps": steps, "checkpointing_options": {"save_interval_steps": 1}},
         },
-    },
-}
+    }
+    tiny.write_recipe(repository, framework, hparams[framework], task=TASK)
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +77,8 @@ def saving(folder):
     ],
 )
 def test_a_run_survives_being_killed_at_random_moments(server, repository, framework, kills):
-    real.python_of(f"{framework}-cpu@v1")
-    tiny.write_recipe(repository, framework, HPARAMS[framework])
+    steps = 4 * kills + 4
+    write_recipe(repository, framework, steps)
     name = f"{framework}-{kills}-{repository.parent.name}-{os.getpid()}"
     uri, draw = f"s3://runs/{name}", random.Random(kills)
     folder = buckets.local_folder(uri)
@@ -102,7 +100,8 @@ def test_a_run_survives_being_killed_at_random_moments(server, repository, frame
                 [each["id"] for each in attempts()],
             )
             command = ["resume", uri] if kill else ["tiny", "--output", uri]
-            runner = subprocess.Popen(server.beside(real.RECIPE, *command), env=os.environ | server.variables)
+            variables = os.environ | server.variables | {"DAWDLE": "0.25"}
+            runner = subprocess.Popen(server.beside(real.RECIPE, *command), env=variables)
             last = wait_for(lambda: [each for each in attempts()[-1:] if each["id"] not in before])[0]  # noqa: B023
             resumed = int((last["resumed_from"] or "0").replace("_", "/").rpartition("/")[2])
             assert resumed >= durable
@@ -119,8 +118,8 @@ def test_a_run_survives_being_killed_at_random_moments(server, repository, frame
         done = server.run(real.RECIPE, "resume", uri)
         assert done.returncode == 0, done.stderr
         stored = server.evaluate(f"fs.read_text('runs/{name}/metrics.jsonl')").strip().splitlines()
-        assert [json.loads(line)["step"] for line in stored] == list(range(1, STEPS[framework] + 1))
-        assert max(complete_steps(server, name)) == STEPS[framework]
+        assert [json.loads(line)["step"] for line in stored] == list(range(1, steps + 1))
+        assert max(complete_steps(server, name)) == steps
         assert len(server.evaluate(f"*fs.ls('runs/{name}/uploads')").split()) == 2
         assert f"{uri}/checkpoints/" in done.stdout
     finally:
@@ -167,10 +166,9 @@ def test_a_runner_gives_way_when_another_machine_takes_its_run_over(server, repo
 
 
 def test_ctrl_c_stops_all_of_ray_and_nothing_else(repository):
-    real.python_of("verl-cpu@v1")
-    tiny.write_recipe(repository, "verl", HPARAMS["verl"])
+    write_recipe(repository, "verl", 1000)
     run = repository / "run"
-    command = real.offline(real.RECIPE, "tiny", "--output", run, "trainer.total_training_steps=1000")
+    command = real.offline(real.RECIPE, "tiny", "--output", run)
     with (
         subprocess.Popen(["sleep", "900"]) as bystander,
         subprocess.Popen(command, process_group=0) as runner,

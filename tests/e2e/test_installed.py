@@ -1,0 +1,75 @@
+"""The package as a user installs it, run in an empty folder far from the checkout."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from rl_recipes import environments
+from support import ROOT, real
+
+REWARD = """\
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    short = 1 / (1 + len(solution_str) / int(extra_info["budget"]))
+    return {"score": (ground_truth in solution_str) / 2 + short / 2, "short": short}
+"""
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, tmp_path_factory):
+    """Calls `recipe` from a new virtual environment, offline, and returns the JSON that it prints."""
+    folder = tmp_path_factory.mktemp(request.param)
+
+    def uv(*arguments):
+        subprocess.run([*environments.uv(), "--quiet", *map(str, arguments)], check=True)
+
+    if request.param == "wheel":
+        uv("build", "--out-dir", folder, ROOT)  # By way of the source distribution.
+    source = next(folder.glob("*.whl"), f"rl-recipes @ git+{ROOT.as_uri()}")
+    uv("venv", "--python", sys.executable, folder / "venv")
+    uv("pip", "install", "--python", folder / "venv/bin/python", source)
+
+    def recipe(*arguments):
+        command = real.offline(folder / "venv/bin/recipe", *arguments, "--json")
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+        return json.loads(done.stdout)
+
+    real.recipe("prepare", "verl-gsm8k-ppo", "--target", "cpu", network=True)
+    return recipe
+
+
+def own_recipe(recipe, repository, *options):
+    rows = "".join(f"What is {n} + {n}?;{2 * n};{20 + n}\n" for n in range(300))
+    (repository / "sums.csv").write_text(f"Question;Answer;budget\n{rows}")
+    (repository / "reward.py").write_text(REWARD)
+    recipe("new", "mine", "--from", "verl-gsm8k-ppo", "--data", "sums.csv", "--task", "reward.py", *options)
+
+
+def test_the_commands_work_in_a_users_own_repository(installed, repository):
+    shipped = installed("verl-gsm8k-ppo", "--target", "h100x1", "--dry-run")
+    here = json.loads(real.recipe("verl-gsm8k-ppo", "--target", "h100x1", "--dry-run", "--json").stdout)
+    assert (shipped["fingerprint"], shipped["commit"]) == (here["fingerprint"], None)
+
+    own_recipe(installed, repository)
+    assert installed("check", "mine")["ok"]
+    assert installed("lock", "--check")["ok"]
+    assert installed("affected", "sums.csv")["recipes"] == ["mine@v1"]
+    assert installed("try", "mine")["ok"]
+
+
+@pytest.mark.full
+def test_the_shipped_recipe_trains(installed, repository):
+    record = installed("verl-gsm8k-ppo", "--output", "run")
+    assert (record["state"], record["checkpoint"]) == ("succeeded", "checkpoints/global_step_3")
+
+
+@pytest.mark.full
+def test_a_users_own_csv_and_reward_train(installed, repository):
+    own_recipe(installed, repository)
+    record = installed("mine", "--target", "cpu", "--output", "run", "trainer.total_training_steps=1")
+    assert record["inputs"]["train"]["rows"] == 270
+    (step,) = real.series(repository / "run")
+    assert step["reward_min"] < step["reward_max"]
+    assert 0 < real.series(repository / "run", "validation")[-1]["short"] < 1
