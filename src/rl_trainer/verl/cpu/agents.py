@@ -98,7 +98,7 @@ class Manager:
 
     def generate_sequences(self, prompts: Any) -> None:
         """Start the rollouts and return. Each puts its result in verl's queue."""
-        group = self.rollout.val_kwargs.n if prompts.get("validate") else self.rollout.n
+        group = self.rollout.val_kwargs.n if "validate" in prompts else self.rollout.n
         sessions = int(sum(prompts["__rollout_n__"])) if "__rollout_n__" in prompts else group * len(prompts)
         self.loop.call_soon_threadsafe(self.client.expect, sessions)
         self.run(self.worker.generate_sequences(prompts.clone(recurse=False)))
