@@ -85,6 +85,7 @@ def test_a_reward_that_is_not_a_number_fails_the_run_with_its_cause(tiny_reposit
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.full
 def test_the_shipped_cpu_target_trains(tmp_path):
     real.recipe("prepare", NAME, "--target", "cpu", network=True)
     record = json.loads(real.recipe(NAME, "--target", "cpu", "--output", tmp_path / "run", "--json").stdout)

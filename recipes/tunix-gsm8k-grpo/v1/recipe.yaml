@@ -42,7 +42,7 @@ targets:
       batch_size: 2
       model_config:
         remat_config: NONE
-        lora_config: {rank: 8, alpha: 8}
+        lora_config: {rank: 8, alpha: 8, module_path: ".*(q_proj|v_proj)"}  # Less to compile.
       reward_kwargs.near_credit: 0.2  # So that a model that is rarely right still gets rewards that differ.
       rollout_config: {max_prompt_length: 96, max_tokens_to_generate: 48}
       rl_training_config:
