@@ -68,6 +68,17 @@ def find(tmp_path):
             "preempted",
             "again",
         ),
+        (traceback("omegaconf.errors.ConfigAttributeError: Missing key")[1:], "config", "setting"),
+        (
+            ["Cannot find primary config 'x'.", "", "Set the environment variable HYDRA_FULL_ERROR=1"],
+            "config",
+            "setting",
+        ),
+        (
+            traceback("NotImplementedError: sequence_length=900 is larger than max_length=512"),
+            "config",
+            "Raise",
+        ),
         (traceback("StopIteration"), "other", "Read"),
         (traceback("ZeroDivisionError: x", speaker="2026-01-01T10:00:00.123456789Z "), "other", "Read"),
         (traceback("ZeroDivisionError: x", speaker=" 3: [rank3]: "), "other", "Read"),

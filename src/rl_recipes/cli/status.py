@@ -23,7 +23,7 @@ _COLOURS = {"healthy": "green", "unknown": "yellow"}
     "--stalled-after",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="How long a live run may go without progress. Default: as long as ten steps, and at least a minute.",
+    help="How long a live run may go without progress. Default: five steps' time, and at least a minute.",
 )
 @options.json_option
 def status(run: str, stalled_after: float | None, as_json: bool) -> None:

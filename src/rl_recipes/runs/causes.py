@@ -86,6 +86,7 @@ class _Error:
 class _Traceback:
     passed_on: bool = False
     harmless: bool = False
+    has_heading: bool = False
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_KEPT))
 
 
@@ -107,21 +108,22 @@ class Errors:
 
     def read(self, line: Line) -> None:
         text = line.text[:_MESSAGE_CHARACTERS]
+        if len(self._open) >= _MAX_KEPT:
+            self._open.clear()
         bare, traceback = text.lstrip(" |+"), self._open.get(line.speaker)  # Exception groups are indented.
         if text.endswith("Traceback (most recent call last):"):
-            if len(self._open) >= _MAX_KEPT:
-                self._open.clear()
             self._open[line.speaker] = _Traceback(
                 passed_on=self._previous.startswith("The above exception was the direct cause"),
                 harmless=bool(signs.HARMLESS.search(self._previous) or signs.HARMLESS.search(text)),
+                has_heading=True,
             )
         elif bare.startswith('File "'):
-            if traceback:
-                traceback.frames.append(bare)
+            # Ray's errors bring frames with no heading.
+            self._open.setdefault(line.speaker, _Traceback()).frames.append(bare)
         elif "RayTaskError" in text and traceback:  # Ray goes on with the frames of the remote process.
             self._note(line, text, traceback)
         elif (name := _EXCEPTION.match(bare if "| " in text[:12] else text)) and traceback:
-            if _SOUNDS_LIKE_ONE.search(name[0]) or (traceback.frames and not name[0].isupper()):
+            if _SOUNDS_LIKE_ONE.search(name[0]) or (traceback.has_heading and not name[0].isupper()):
                 self._note(line, bare, self._open.pop(line.speaker))
         elif signs.BARE.search(text):
             self._note(line, text, _Traceback())

@@ -21,7 +21,7 @@ FINITE_STEPS = 10
 """verl skips an update whose gradient is not finite, so a run can get over one. This many steps show it."""
 FLAT_STEPS = 5
 MIN_FLAT_STEPS = 3
-PATIENCE_STEPS = 10
+PATIENCE_STEPS = 5
 MIN_PATIENCE_S = 60
 START_UP_PATIENCE_S = 30 * 60
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 class Sign:
     kind: str
     fix: str
-    message: str = "(?!)"
+    message: str = ""
     """A pattern for the error's own line."""
-    frames: str = "(?!)"
-    """A pattern for the `File "…", in …` lines of its traceback. Each pattern that is given must match."""
+    frames: str = ""
+    """A pattern for the `File "…", in …` lines of its traceback. Both must match."""
 
     def matches(self, message: str, frames: str) -> bool:
-        given = [(self.message, message), (self.frames, frames)]
-        return all(re.search(pattern, text) for pattern, text in given if pattern != "(?!)")
+        return bool(re.search(self.message, message) and re.search(self.frames, frames))
 
 
 RESUME = "Start the run again on the same output, and it goes on from its last checkpoint."
@@ -55,7 +54,7 @@ SIGNS = [
     Sign("gpu-oom", _smaller(_ACTOR, *_UPDATE), _GPU_FULL, r"update_actor|update_policy"),
     Sign("gpu-oom", _smaller("actor_rollout_ref.ref", *_LOG_PROB), _GPU_FULL, r"ref_log_prob"),
     Sign("gpu-oom", _smaller(_ROLLOUT, *_LOG_PROB), _GPU_FULL, r"compute_(?:old_)?log_prob"),
-    Sign("gpu-oom", f"Lower {_ROLLOUT}.gpu_memory_utilization.", _GPU_FULL, r"/vllm/|/sglang/"),
+    Sign("gpu-oom", f"Lower {_ROLLOUT}.gpu_memory_utilization.", _GPU_FULL, r"/vllm/|/sglang/|wake_up"),
     Sign("gpu-oom", "Halve the micro-batch or token budget; `recipe fit` finds sizes that fit.", _GPU_FULL),
     Sign(
         "tpu-oom",
@@ -107,6 +106,7 @@ SIGNS = [
         "Correct the setting that the error names; `recipe check` finds most of these before a run.",
         r"hydra\.errors|omegaconf\.errors|Config\w*Error|Could not (?:override|append)|is not in struct"
         r"|Error parsing override|LexerNoViableAlt|^mismatched input|Missing mandatory value"
+        r"|Cannot find primary config|Could not find '"
         r"|Error in call to target|Total available GPUs|must be divisible|should be divisible",
     ),
     Sign(
@@ -119,6 +119,11 @@ SIGNS = [
         "Correct the path of the data or the model.",
         r"FileNotFoundError|HFValidationError|RepositoryNotFoundError|GatedRepoError|Repo id must",
         r"rl_dataset|from_pretrained",
+    ),
+    Sign(
+        "config",
+        "Raise data.max_prompt_length, or set data.filter_overlong_prompts=true.",
+        r"sequence_length=\d+ is larger than|Prompt length \d+ is longer than",
     ),
     Sign(
         "other",
@@ -135,13 +140,14 @@ ECHO = re.compile(
     r"RayTaskError|Ray\w*ActorError|Actor(?:Died|Unavailable)Error|WorkerCrashedError|worker died|SystemExit"
     r"|RolloutError|EngineDeadError|EngineGenerateError|Engine core initialization failed|ChildFailedError"
     r"|CancelledError|ExceptionGroup|Connection (?:closed|reset) by peer|BrokenPipeError|collective operation"
-    r"|SIGTERM received|\d Killed\b"
+    r"|SIGTERM received|\d Killed\b|Caught \w+ in DataLoader|HYDRA_FULL_ERROR"
 )
 
 # Errors that come with no traceback.
 BARE = re.compile(
     r"^(?:Could not (?:override|append to) |Error parsing override|LexerNoViableAlt|mismatched input "
     r"|Missing mandatory value|Error in call to target|Key '[^']*' is not in struct|Fatal Python error"
+    r"|Cannot find primary config|In '[^']*': Could not find |Set the environment variable HYDRA_FULL_ERROR"
     r"|A worker died|OOMKilled|terminate called .*bad_alloc|CUDA Error: out of memory)"
     r"|running low on memory|oom[-_]kill event|CANCELLED AT|\*\*\* SIGTERM received|: line \d+: +\d+ Killed\b"
 )
@@ -152,6 +158,6 @@ HARMLESS = re.compile(r"^Exception ignored|^--- Logging error|^\W{0,3}(?:WARNING
 MARKS = [
     *(b"Traceback", b"Error", b"Exception", b'  File "', b"Fatal Python", b"worker died", b"low on memory"),
     *(b"Could not ", b"mismatched input", b"Missing mandatory", b"not in struct", b"bad_alloc"),
-    *(b"kill event", b"Killed", b"CANCELLED AT", b"SIGTERM"),
+    *(b"kill event", b"Killed", b"CANCELLED AT", b"SIGTERM", b"HYDRA_FULL"),
 ]
 """Every error that these tables know has one of these in or near it."""
