@@ -18,9 +18,6 @@ DATA_KEYS = ()
 REWARD_KEY = None
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 
-# How the chips of one host are wired, by their number.
-_CHIP_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
-
 
 def named(job: Job) -> Named:
     kwargs = job.declared.nested().get("reward_kwargs")
@@ -87,7 +84,7 @@ def _slice(hardware: Hardware) -> dict[str, str]:
     """What libtpu would otherwise ask the cloud's metadata server."""
     return {
         "TPU_ACCELERATOR_TYPE": hardware.name.replace("v5e", "v5litepod"),
-        "TPU_CHIPS_PER_HOST_BOUNDS": _CHIP_GRIDS[hardware.per_node],
+        "TPU_CHIPS_PER_HOST_BOUNDS": ",".join(map(str, mesh.CHIP_GRIDS[hardware.per_node])),
         "TPU_HOST_BOUNDS": "1,1,1",
         "TPU_WORKER_ID": "0",
         "TPU_WORKER_HOSTNAMES": "localhost",

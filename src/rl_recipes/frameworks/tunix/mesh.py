@@ -9,6 +9,9 @@ from rl_recipes.models import Shape
 FSDP = "mesh.fsdp"
 TP = "mesh.tp"
 
+# How the chips of one host are wired, by their number.
+CHIP_GRIDS = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
+
 
 def sharded_sizes(shape: Shape | None) -> dict[str, dict[str, int]]:
     """For each axis, the dimensions of the weights that Tunix splits over it. JAX splits only evenly."""
