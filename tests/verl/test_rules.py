@@ -114,6 +114,7 @@ MISTAKES = [
     ("h100x1", "", "actor.policy_loss.loss_mode=dro", "dro_beta", "no default"),
     ("h100x1", "", "algorithm.filter_groups.enable=true", "rollout.n", "alike"),
     ("h100x1", DISTIL, "distillation.distillation_loss.loss_mode=k1", "use_policy_gradient", "teacher"),
+    ("h100x1", f"{QWEN_7B} actor.strategy=fsdp2", "model.use_fused_kernels=true", "use_fused_kernels", "untied"),
     ("h100x1", "", "model.lora_rank=1024", "lora_rank", "512"),
     ("h100x1", "", "model.lora.rank=8", "lora.rank", "Megatron"),
     ("h100x1", "", "trainer.resume_mode=resume_path", "resume_from_path", "global_step_N"),

@@ -58,6 +58,7 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (algorithm.critic_has_a_model, None),
     (algorithm.learning_rate_is_not_zero, Layout.updates),
     (algorithm.lora_rank_suits_engines, None),
+    (algorithm.fused_head_is_gathered, None),
     (algorithm.resume_path_names_a_step, None),
     (pools.engine_is_named, Layout.engines),
     (pools.pool_has_gpus, None),

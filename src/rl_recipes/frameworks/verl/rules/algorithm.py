@@ -197,6 +197,16 @@ def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
         yield config.problem(key, message, setting({key: VLLM_MAX_LORA_RANK}))
 
 
+def fused_head_is_gathered(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, f"{MODEL}.use_fused_kernels"
+    if config[key] and config[f"{ACTOR}.strategy"] == "fsdp2" and not layout.shape().tied_embeddings:
+        message = (
+            "The fused kernels read lm_head.weight directly, and fsdp2 leaves it sharded in a model "
+            "with untied embeddings, so the first log-probs fail."
+        )
+        yield config.problem(key, message, setting({f"{ACTOR}.strategy": "fsdp"}))
+
+
 def resume_path_names_a_step(layout: Layout) -> Iterator[Problem]:
     config, key = layout.config, "trainer.resume_from_path"
     if config["trainer.resume_mode"] == "resume_path" and "global_step_" not in (config[key] or ""):
