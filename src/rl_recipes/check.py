@@ -7,12 +7,14 @@ from rl_recipes import frameworks, hub, own_files, recipe, selection
 from rl_recipes.data import examples, rules, tasks
 from rl_recipes.data.sources import Hub
 from rl_recipes.job import Job
-from rl_recipes.problems import Problem, Refused, show
+from rl_recipes.memory import verdict
+from rl_recipes.problems import Problem, Refused, has_errors, show
 
 
 def check(job: Job) -> list[Problem]:
     """Needs no trainer environment and downloads nothing. Errors come first."""
-    problems = [*check_settings(job), *_data(job)]
+    settings = check_settings(job)
+    problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data(job)]
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
 
 

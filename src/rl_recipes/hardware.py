@@ -90,5 +90,13 @@ def parse(name: str, nodes: int | None = None, origin: str | None = None) -> Har
     )
 
 
+def every(kind: Kind) -> list[Hardware]:
+    """Each TPU slice, or each GPU in the counts that clouds rent it in, up to 32 nodes."""
+    if kind == "tpu":
+        return [parse(f"{tpu}-{size}") for tpu, sizes in _SLICES.items() for size in sizes]
+    counts = [*((count, 1) for count in (1, 2, 4)), *((8, nodes) for nodes in (1, 2, 4, 8, 16, 32))]
+    return [parse(f"{gpu}x{count}", nodes) for gpu in _names(kind) for count, nodes in counts]
+
+
 def _names(kind: Kind) -> list[str]:
     return [name for name, device in DEVICES.items() if device.kind == kind]

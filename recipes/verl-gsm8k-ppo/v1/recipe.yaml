@@ -56,22 +56,22 @@ targets:
       reward.custom_reward_function.reward_kwargs: {lenient_credit: 0.5, format_credit: 0.1, near_credit: 0.3}
       trainer: {total_training_steps: 3, val_before_train: false}
 
+  # Their memory settings are from `recipe fit`.
   l4x1:
     hardware: l4x1
     image: verl-cuda@v1
     overrides:
       # Actor and critic keep 11 GiB of weights and Adam state on the GPU while vLLM runs.
       actor_rollout_ref.rollout.gpu_memory_utilization: 0.25
-      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 8192
-      critic.ppo_max_token_len_per_gpu: 8192
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 16384
+      critic.ppo_max_token_len_per_gpu: 16384
 
   h100x1:
     hardware: h100x1
     image: verl-cuda@v1
     overrides:
-      actor_rollout_ref.rollout.gpu_memory_utilization: 0.4
-      actor_rollout_ref.rollout.max_num_seqs: 512
-      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 16384
+      actor_rollout_ref.rollout.gpu_memory_utilization: 0.15  # It holds the whole batch at its longest.
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
       actor_rollout_ref.model.enable_gradient_checkpointing: false
-      critic.ppo_max_token_len_per_gpu: 16384
+      critic.ppo_max_token_len_per_gpu: 32768
       critic.model.enable_gradient_checkpointing: false

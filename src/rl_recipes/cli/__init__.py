@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from rl_recipes import catalog, console
+from rl_recipes import console
+from rl_recipes.catalog import entries
 from rl_recipes.cli.options import emit, problems_json
 from rl_recipes.problems import Problem, Refused, choose_from, refusal
 
@@ -17,13 +18,23 @@ _COMMANDS = {
     "prepare": "run",
     "list": "catalog",
     "show": "catalog",
+    "new": "new",
+    "try": "new",
     "check": "check",
+    "memory": "memory",
+    "fit": "memory",
+    "bench": "bench",
     "lock": "lock",
+    "affected": "affected",
+    "image": "image",
     "runs": "runs",
     "logs": "runs",
     "cancel": "runs",
     "resume": "runs",
     "rerun": "runs",
+    "status": "status",
+    "report": "status",
+    "export": "export",
 }
 
 
@@ -40,7 +51,7 @@ class _Commands(click.Group):
         """`recipe NAME` is short for `recipe run NAME`."""
         if args[0] in _COMMANDS:
             return super().resolve_command(ctx, args)
-        recipes = dict.fromkeys(entry.name for entry in catalog.entries("recipe"))
+        recipes = dict.fromkeys(entry.name for entry in entries("recipe"))
         if args[0].partition("@")[0] not in recipes:
             message = f"There is no recipe or command called {args[0]}."
             raise refusal("recipe", message, choose_from(args[0], [*recipes, *_COMMANDS]))

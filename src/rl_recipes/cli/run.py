@@ -7,6 +7,7 @@ import click
 from rl_recipes import console, launchers, plan
 from rl_recipes.check import check
 from rl_recipes.cli import options
+from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
 from rl_recipes.problems import refuse_errors
 from rl_recipes.runs import launch, progress
@@ -17,7 +18,7 @@ output_option = click.option(
     "--output", metavar="DIR|URI", help="A folder, s3:// or gs://. Default: runs/<id>."
 )
 force_option = click.option(
-    "--force", is_flag=True, help="Go on even if this machine seems too small or busy."
+    "--force", is_flag=True, help="Go on despite a certain OOM, or a machine that seems too small or busy."
 )
 detach_option = click.option(
     "--detach", is_flag=True, help="Return once it has started, and leave it running."
@@ -52,7 +53,7 @@ def run(
     """Check a recipe, then train it. `recipe NAME` does the same."""
     launchers.load(launcher)
     job = options.recipe_job(selection)
-    warnings = refuse_errors(check(job))
+    warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
     planned = plan.make(job, launcher, output, retries)
     if dry_run:
         console.report(warnings)

@@ -20,6 +20,11 @@ from rl_recipes.memory.usage import Usage
 Overrides = Mapping[str, Any]
 """Dotted key -> value."""
 
+HEADROOM = 0.10
+"""The share of a device that a shipped target leaves free, by the exact method."""
+ESTIMATE_HEADROOM = {"gpu": 0.12, "tpu": 0.20}
+"""What `fit` leaves free by the estimate, which errs more on a TPU."""
+
 
 class Unmodelled(Exception):
     """The setting or architecture is outside a method's reach. The argument says which, in a sentence."""
@@ -63,9 +68,15 @@ class MemoryModel(Protocol):
     def candidates(self, job: Job) -> Iterable[Overrides]:
         """Memory settings that leave the optimisation as it is, fastest first.
 
-        `fit` takes the first that passes the checks and fits, so invalid ones do no harm.
+        `fit` takes the first that passes the checks and fits, so invalid ones do no harm. Unlike the other
+        functions, this one may get a job with errors, which a candidate may mend.
         """
 
 
 def load(framework: str) -> MemoryModel:
     return cast(MemoryModel, importlib.import_module(f"{frameworks.__name__}.{framework}.memory"))
+
+
+def require_accelerator(job: Job) -> None:
+    if job.hardware.kind == "cpu":
+        raise Unmodelled("Memory is modelled for GPUs and TPUs. Name one with --target or --hardware.")

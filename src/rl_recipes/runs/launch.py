@@ -8,6 +8,7 @@ from dataclasses import replace
 from rl_recipes import check, console, frameworks, launchers, plan, preflight, selection
 from rl_recipes.documents import short
 from rl_recipes.job import Job
+from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal, refuse_errors
 from rl_recipes.runs import buckets, driver, inputs, outputs, record
@@ -18,7 +19,7 @@ from rl_trainer.supervise import LOG
 def prepare(job: Job, launcher_name: str = "local") -> None:
     """Fetch and build all that a run needs. This may be a login node, so its hardware only draws warnings."""
     launcher = launchers.load(launcher_name)
-    warnings = refuse_errors(check.check(job))
+    warnings = refuse_errors(verdict.overruled(check.check(job)))
     hardware = [replace(problem, severity="warning") for problem in launcher.preflight(job)]
     room = preflight.disk(job, launcher.downloads(job), None)
     console.report(refuse_errors([*preflight.credentials(job), *room, *hardware]))

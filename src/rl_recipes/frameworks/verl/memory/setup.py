@@ -1,0 +1,191 @@
+"""The settings that bear on memory, as verl's engines read them. Sizes of numbers are in bytes."""
+
+from dataclasses import dataclass
+
+from rl_recipes.frameworks.verl import layout as verl
+from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
+from rl_recipes.frameworks.verl.layout import Layout, Pass, Role, UnknownShape
+from rl_recipes.frameworks.verl.memory import scope
+from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.hardware import Hardware
+from rl_recipes.job import Job
+from rl_recipes.memory import Unmodelled
+from rl_recipes.models import Shape
+
+SHORTEST_PROMPT = 16
+"""About what a chat template adds to an empty message."""
+
+# The critic's engine never sees `critic.ppo_micro_batch_size_per_gpu` and its like unless they are linked.
+_CRITIC_UPDATE = Pass(
+    name=verl.CRITIC_UPDATE.name,
+    role=verl.CRITIC_ROLE,
+    dynamic=verl.CRITIC_VALUES.dynamic,
+    micro_batch="critic.fsdp.micro_batch_size_per_gpu",
+    token_budget=verl.CRITIC_VALUES.token_budget,
+    mini_batch=verl.CRITIC_UPDATE.mini_batch,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """One pass over a batch."""
+
+    tokens: float
+    """On one GPU, in the fullest micro-batch."""
+    accumulates: bool
+    """Whether there is a second micro-batch, which meets the gradients of the first."""
+    entropy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """A model under FSDP: the actor, the critic, or the reference model, which has no `update`."""
+
+    is_critic: bool
+    fsdp2: bool
+    shards: int
+    reshards: bool
+    defers_sync: bool
+    master: int
+    compute: int
+    lora_rank: int
+    lora_targets: list[str] | str
+    offloads_weights: bool
+    offloads_optimizer: bool
+    streams: bool
+    """Its state lives on the host, and visits the GPU a layer at a time."""
+    fused_optimizer: bool
+    checkpoints: bool
+    offloads_activations: bool
+    packed: bool
+    chunked_head: bool
+    compiled_entropy: bool
+    entropy_chunk: int | None
+    inference: Work
+    update: Work | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    share: float
+    tensor_parallel: int
+    dtype: int
+    context: int
+    max_sequences: int
+    batched_tokens: int
+    cuda_graphs: bool
+    sleeps: bool
+    bucket: int
+    layered_summon: bool
+    scales_logits: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    hardware: Hardware
+    shape: Shape
+    actor: Trained
+    critic: Trained | None
+    reference: Trained | None
+    rollout: Rollout
+    shortest: bool
+
+
+def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
+    layout = Layout(job, Config(job.settings, job.image.schema))  # They have been validated already.
+    try:
+        scope.require(layout, covered)
+        if layout.has_critic:
+            layout.shape(verl.CRITIC_ROLE.model)
+        length = layout.sequence_tokens
+        if shortest:
+            response = layout.response_tokens if layout.config[f"{ROLLOUT}.ignore_eos"] else 1
+            length = min(length, SHORTEST_PROMPT + response)
+        roles = {role: _trained(layout, role, length) for role in layout.roles()}
+        return Setup(
+            hardware=job.hardware,
+            shape=layout.shape(),
+            actor=roles[verl.ACTOR_ROLE],
+            critic=roles.get(verl.CRITIC_ROLE),
+            reference=roles.get(verl.REF_ROLE),
+            rollout=_rollout(layout),
+            shortest=shortest,
+        )
+    except Unknown as unknown:
+        raise unreadable(unknown) from None
+
+
+def unreadable(unknown: Unknown) -> Unmodelled:
+    if isinstance(unknown, UnknownShape):
+        return Unmodelled(f"The shape of {unknown} is not known, as its config.json was not read.")
+    return Unmodelled(f"The value of {unknown} is known only on the machine that trains.")
+
+
+def passes(layout: Layout) -> list[Pass]:
+    return [_CRITIC_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
+
+
+def _trained(layout: Layout, role: Role, length: int) -> Trained:
+    config, engine, model = layout.config, role.engine, role.model
+    own = {bool(each.mini_batch): _work(layout, each, length) for each in passes(layout) if each.role is role}
+    fsdp2, group = config[f"{role.section}.strategy"] == "fsdp2", config[f"{engine}.fsdp_size"]
+    chunks_entropy = config[f"{engine}.entropy_from_logits_with_chunking"]
+    return Trained(
+        is_critic=role is verl.CRITIC_ROLE,
+        fsdp2=fsdp2,
+        shards=group if 0 < group < layout.gpus else layout.gpus,
+        reshards=config[f"{engine}.reshard_after_forward"],
+        defers_sync=config[f"{engine}.use_no_sync_for_gradient_accumulation"],
+        master=_size(config[f"{engine}.model_dtype"]),
+        compute=_size(config.get(f"{engine}.mixed_precision.param_dtype", "bf16")),
+        lora_rank=config[f"{model}.lora_rank"],
+        lora_targets=config[f"{model}.target_modules"] or ["q_proj", "v_proj"],
+        offloads_weights=config[f"{engine}.param_offload"],
+        offloads_optimizer=config[f"{engine}.optimizer_offload"],
+        streams=role is verl.REF_ROLE or (fsdp2 and config[f"{engine}.offload_policy"]),
+        fused_optimizer=bool(config.settings.get(f"{role.section}.optim.override_optimizer_config.fused")),
+        checkpoints=config[f"{model}.enable_gradient_checkpointing"],
+        offloads_activations=config[f"{model}.enable_activation_offload"],
+        packed=config[f"{model}.use_remove_padding"],
+        chunked_head=config[f"{model}.use_fused_kernels"],
+        compiled_entropy=config[f"{engine}.use_torch_compile"],
+        entropy_chunk=config[f"{engine}.entropy_from_logits_chunk_size"] if chunks_entropy else None,
+        inference=own[False],
+        update=own.get(True),
+    )
+
+
+def rows(layout: Layout, each: Pass) -> int:
+    """The sequences that one data-parallel rank takes in a step of this pass."""
+    prompts = layout.config[each.mini_batch or verl.TRAIN_BATCH]
+    return max(1, int(prompts * layout.config[verl.GROUP]) // layout.data_parallel(each.role))
+
+
+def _work(layout: Layout, each: Pass, length: int) -> Work:
+    config, split = layout.config, layout.sequence_parallel(each.role)
+    everything = rows(layout, each) * length / split
+    most = config[each.token_budget] if config[each.dynamic] else config[each.micro_batch] * length / split
+    bonus = config[f"{ACTOR}.calculate_entropy"] or config[f"{ACTOR}.entropy_coeff"] != 0
+    entropy = each is verl.OLD_LOG_PROBS or (each is verl.ACTOR_UPDATE and bonus)
+    return Work(tokens=min(most, everything), accumulates=everything > most, entropy=entropy)
+
+
+def _rollout(layout: Layout) -> Rollout:
+    config = layout.config
+    return Rollout(
+        share=config[f"{ROLLOUT}.gpu_memory_utilization"],
+        tensor_parallel=config[f"{ROLLOUT}.tensor_model_parallel_size"],
+        dtype=_size(config[f"{ROLLOUT}.dtype"]),
+        context=config[f"{ROLLOUT}.max_model_len"] or layout.shape().max_positions,
+        max_sequences=config[f"{ROLLOUT}.max_num_seqs"],
+        batched_tokens=config[f"{ROLLOUT}.max_num_batched_tokens"],
+        cuda_graphs=not config[f"{ROLLOUT}.enforce_eager"],
+        sleeps=config[f"{ROLLOUT}.free_cache_engine"] and config[f"{ROLLOUT}.enable_sleep_mode"],
+        bucket=config[f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"] * 2**20,
+        layered_summon=config[f"{ROLLOUT}.layered_summon"],
+        scales_logits=config[f"{ROLLOUT}.temperature"] != 1,
+    )
+
+
+def _size(dtype: object) -> int:
+    return 2 if "16" in str(dtype) else 4

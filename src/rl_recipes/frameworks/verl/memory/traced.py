@@ -1,0 +1,76 @@
+"""The exact method: the request for `rl_trainer.verl.memory`."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rl_recipes import bundle, catalog, image, schema
+from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl.config import MODEL
+from rl_recipes.frameworks.verl.memory.setup import Setup
+from rl_recipes.image import Image
+from rl_recipes.job import Job
+from rl_recipes.memory import Probe
+from rl_recipes.models import Shape
+from rl_recipes.overrides import Override
+from rl_recipes.settings import Settings
+
+# Settings that the traced workers read, less those that hold a path or only scale the update.
+_READ = ("actor_rollout_ref.*", "critic.*", "algorithm.*", "data.train_batch_size", "data.max_*_length")
+_UNREAD = ("*.path", "*_path", "*.optim.lr*", "*.optim.weight_decay", "*.optim.betas", "*.rollout.agent.*")
+_MODELS = (MODEL, "critic.model")
+_TRACED_PACKAGES = ("torch", "transformers", "verl", "peft", "tensordict")
+
+
+def probe(job: Job, setup: Setup) -> Probe:
+    # A bare command line has verl's default, flash-attn, which no image holds.
+    attention = {f"{model}.override_config.attn_implementation": "sdpa" for model in _MODELS}
+    settings = Settings.of(attention, "the trace") | job.settings
+    request: dict[str, Any] = {
+        "gpus": job.hardware.devices,
+        "capability": job.hardware.device.capability,
+        "model": _model_config(setup.shape),
+        "overrides": [
+            str(Override(key, value, "++" if schema.is_added(job.image.schema, key) else ""))
+            for key, value in sorted(settings.items())
+            if _matches(key, _READ) and not _matches(key, _UNREAD)
+        ],
+    }
+    if job.recipe and any(settings.get(f"{model}.external_lib") for model in _MODELS):
+        request["task"] = bundle.digest(job.recipe.task_files)  # The workers import it.
+    variables = {"VERL_PLATFORM": "nvidia", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return Probe(
+        image=_lightest(job.image),
+        module="rl_trainer.verl.memory",
+        request=request,
+        environment={"VERL_USE_EXTERNAL_MODULES": launch.VARIABLES["VERL_USE_EXTERNAL_MODULES"], **variables},
+    )
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _lightest(own: Image) -> Image:
+    """The shipped CUDA image's twin for the CPU has the same torch and verl, without vLLM's gigabytes."""
+    if own.entry.name == "verl-cuda" and own.entry.folder.is_relative_to(catalog.SHIPPED):
+        twin = image.load(f"verl-cpu@{own.entry.version}")
+        if all(twin.packages.get(name) == own.packages.get(name) for name in _TRACED_PACKAGES):
+            return twin
+    return own
+
+
+def _model_config(shape: Shape) -> dict[str, Any]:
+    window = {"sliding_window": shape.sliding_window} if shape.family.startswith(("gemma", "mistral")) else {}
+    return {
+        "model_type": shape.family,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.intermediate,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocab,
+        "tie_word_embeddings": shape.tied_embeddings,
+        "max_position_embeddings": shape.max_positions,
+        **window,
+    }

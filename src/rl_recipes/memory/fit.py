@@ -1,0 +1,100 @@
+"""The fastest memory settings that fit, or else the smallest hardware on which some do."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rl_recipes import check, hardware, memory, selection
+from rl_recipes.hardware import Hardware
+from rl_recipes.job import Job
+from rl_recipes.memory import HEADROOM, Unmodelled, exact, verdict
+from rl_recipes.memory.usage import Usage
+from rl_recipes.overrides import Override
+from rl_recipes.problems import Refused, has_errors, refusal, refuse_errors
+from rl_recipes.selection import Selection
+
+_PROBES = 4
+"""How many settings that fit by the estimate are put to the exact method before giving up."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    overrides: list[str]
+    job: Job
+    usage: Usage
+
+
+def fit(chosen: Selection, job: Job, *, confirm: bool = False) -> Fit:
+    """`job` is `chosen`, resolved. With `confirm`, the exact method must find `HEADROOM` free too."""
+    try:
+        memory.require_accelerator(job)
+        found = next((_confirmed if confirm else _estimated)(chosen, job), None)
+    except Unmodelled as reason:
+        refuse_errors(check.check_settings(job))
+        raise refusal("memory", f"No settings can be chosen. {reason}", "Choose them by trial.") from None
+    if found:
+        return found
+    if any(True for _ in memory.load(job.framework).candidates(job)):
+        refuse_errors(check.check_settings(job))  # Some would fit, and none of them mends these.
+    raise _too_large(chosen, job)
+
+
+def _estimated(chosen: Selection, job: Job) -> Iterator[Fit]:
+    for candidate in memory.load(job.framework).candidates(job):
+        changes = {key: value for key, value in candidate.items() if job.settings.get(key, ...) != value}
+        overrides = [str(Override(key, value)) for key, value in changes.items()]
+        changed = _resolve(replace(chosen, overrides=[*chosen.overrides, *overrides]), job)
+        if not has_errors(check.check_settings(changed)):
+            usage = verdict.estimate(changed)
+            if not usage.failing(memory.ESTIMATE_HEADROOM[job.hardware.kind]):
+                yield Fit(overrides, changed, usage)
+
+
+def _confirmed(chosen: Selection, job: Job) -> Iterator[Fit]:
+    for found in itertools.islice(_estimated(chosen, job), _PROBES):
+        usage = exact.usage(found.job, exact.take(found.job))
+        if not usage.failing(HEADROOM):
+            yield replace(found, usage=usage)
+
+
+def _resolve(chosen: Selection, like: Job) -> Job:
+    """On the same target, which other hardware would not always pick."""
+    if like.recipe and like.target:
+        return selection.of_target(like.recipe, like.recipe.targets[like.target], chosen)
+    return selection.resolve(chosen)
+
+
+def _too_large(chosen: Selection, job: Job) -> Refused:
+    message = (
+        f"No memory settings make {job.model.name} fit on {job.hardware} at this batch and these lengths."
+    )
+    for larger in _larger(job.hardware):
+        moved = replace(chosen, hardware=larger.name, nodes=larger.nodes)
+        if next(_estimated(moved, _resolve(moved, job)), None):
+            flags = {
+                "target": job.target,
+                "hardware": larger.name,
+                "nodes": larger.kind == "gpu" and larger.nodes,
+            }
+            spelt = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value)
+            return refusal(
+                "memory", message, f"The smallest hardware that fits is {larger}. Run this with {spelt}."
+            )
+    refuse_errors(check.check_settings(job))
+    return refusal("memory", message, "No hardware that the runner knows fits. Use LoRA, or a smaller model.")
+
+
+def _larger(than: Hardware) -> list[Hardware]:
+    """By total memory. Fewer but larger devices count too, as some tensors cannot be split."""
+
+    def total(each: Hardware) -> float:
+        return each.devices * (each.device.memory_gib or 0)
+
+    return sorted(
+        (
+            each
+            for each in hardware.every(than.kind)
+            if total(each) > total(than) or (each.device.memory_gib or 0) > (than.device.memory_gib or 0)
+        ),
+        key=lambda each: (total(each), each.devices),
+    )

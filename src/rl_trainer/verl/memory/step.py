@@ -1,0 +1,145 @@
+"""verl's own workers, taken through one training step in the trainer's order, without Ray."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from hydra import compose, initialize_config_module
+from tensordict import TensorDict
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker, TrainingWorkerConfig
+from verl.workers.utils.losses import value_loss
+
+
+def load_config(overrides: list[str], model_folder: str) -> Any:
+    models = ("actor_rollout_ref.model", "critic.model")
+    fixed = [
+        f"++{model}.{text}" for model in models for text in (f"path={model_folder}", "load_tokenizer=false")
+    ]
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        return compose("ppo_trainer", [*overrides, *fixed])
+
+
+@dataclass(frozen=True)
+class Workers:
+    """What shares one GPU's training process."""
+
+    config: Any
+    policy: Any
+    critic: Any
+
+    @classmethod
+    def start(cls, config: Any) -> "Workers":
+        ranks = str(torch.distributed.get_world_size())
+        os.environ.update(WORLD_SIZE=ranks, RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        critic = _critic(config) if need_critic(config) else None
+        has_reference = need_reference_policy(config) and not config.actor_rollout_ref.model.lora_rank
+        policy = ActorRolloutRefWorker(config.actor_rollout_ref, "actor")
+        policy.role = "actor_ref" if has_reference else "actor"  # verl's own name for it also starts vLLM.
+        policy.init_model()
+        return cls(config, policy, critic)
+
+    @property
+    def trained(self) -> list[Any]:
+        return [worker.engine for worker in (self.critic, self.policy.actor) if worker]
+
+    def warm_up_reference(self) -> None:
+        """FSDP1 leaves its embeddings on the GPU, where every later phase finds them."""
+        if self.policy.ref:
+            self._pass(self.policy.ref, self.policy.compute_ref_log_prob, None, compute_loss=False)()
+
+    def passes(self) -> Iterator[tuple[str, Callable[[], Any]]]:
+        """Each phase's name and its work, with the options that verl's trainer sends along."""
+        config, policy = self.config, self.policy
+        actor = config.actor_rollout_ref.actor
+        infer = partial(self._pass, mini_batch=None, compute_loss=False)
+        if not (config.algorithm.get("rollout_correction") or {}).get("bypass_mode"):
+            yield "log-probs", infer(policy.actor, policy.compute_log_prob, calculate_entropy=True)
+        if policy.ref:
+            yield "log-probs", infer(policy.ref, policy.compute_ref_log_prob)
+        elif need_reference_policy(config):
+            yield "log-probs", infer(policy.actor, policy.compute_log_prob, no_lora_adapter=True)
+        if self.critic:
+            yield "log-probs", infer(self.critic, self.critic.infer_batch)
+            mini_batch = config.critic.ppo_mini_batch_size
+            yield "critic update", self._pass(self.critic, self.critic.train_mini_batch, mini_batch)
+        entropy = actor.calculate_entropy or actor.entropy_coeff != 0
+        update = self._pass(
+            policy.actor, policy.update_actor, actor.ppo_mini_batch_size, calculate_entropy=entropy
+        )
+        yield "actor update", update
+
+    def _pass(self, worker: Any, method: Any, mini_batch: int | None, **options: Any) -> Callable[[], Any]:
+        rollout, settings = self.config.actor_rollout_ref.rollout, worker.engine_config
+        ranks = worker.engine.get_data_parallel_size()
+        rows = max(1, (mini_batch or self.config.data.train_batch_size) * rollout.n // ranks)
+        longest = rollout.prompt_length + rollout.response_length
+        prefix = "" if mini_batch else "infer_"
+        if settings.use_dynamic_bsz:
+            budget = settings[f"{prefix}max_token_len_per_gpu"] * settings.ulysses_sequence_parallel_size
+            lengths = _filling(min(budget, rows * longest), longest)
+            lengths *= 2 if rows * longest > budget else 1
+        else:
+            lengths = [longest] * min(rows, 2 * settings[f"{prefix}micro_batch_size_per_gpu"])
+        if mini_batch:
+            options |= dict.fromkeys(["global_batch_size", "mini_batch_size"], len(lengths) * ranks)
+        options["temperature"] = rollout.temperature
+        return lambda: method(_batch(lengths, rollout.response_length, options))
+
+
+def create_optimizer_state(engine: Any) -> None:
+    """An optimizer allocates its state in its first step, and every later step has to fit beside that."""
+    with engine.train_mode():
+        for parameter in engine.module.parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+        engine.optimizer.step()
+
+
+def _critic(config: Any) -> Any:
+    critic = omega_conf_to_dataclass(config.critic)
+    # verl's trainer takes both budgets from this one key.
+    critic.engine.max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
+    critic.engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
+    worker = TrainingWorker(
+        TrainingWorkerConfig(
+            model_type="value_model",
+            model_config=critic.model,
+            engine_config=critic.engine,
+            optimizer_config=critic.optim,
+            checkpoint_config=critic.checkpoint,
+        )
+    )
+    worker.reset()
+    worker.set_loss_fn(partial(value_loss, config=critic))
+    return worker
+
+
+def _filling(tokens: int, longest: int) -> list[int]:
+    """The fewest sequences of one length that come within a few tokens of `tokens`."""
+    count = -(-tokens // longest)
+    return [tokens // count] * count
+
+
+def _batch(lengths: list[int], longest_response: int, options: dict[str, Any]) -> TensorDict:
+    responses = [min(longest_response, length - 1) for length in lengths]
+    prompts = [length - response for length, response in zip(lengths, responses, strict=True)]
+
+    def rows(sizes: list[int], make: Callable[[int], torch.Tensor]) -> torch.Tensor:
+        return torch.nested.as_nested_tensor([make(size) for size in sizes], layout=torch.jagged)
+
+    tokens = partial(torch.ones, dtype=torch.int64)
+    scores = ("old_log_probs", "ref_log_prob", "advantages", "values", "returns")
+    columns = {
+        "input_ids": rows(lengths, tokens),
+        "position_ids": rows(lengths, torch.arange),
+        "prompts": rows(prompts, tokens),
+        **{name: rows(responses, tokens) for name in ("responses", "response_mask", "loss_mask")},
+        **{name: rows(responses, torch.ones) for name in scores},
+    }
+    return tensordict_utils.get_tensordict(columns, options)

@@ -1,0 +1,81 @@
+"""One job's trace, from the host's request to the peak of each phase."""
+
+import gc
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from rl_trainer.verl.memory import driver, engine, step, substitutes
+from rl_trainer.verl.memory.fake_cuda import FakeCuda, Layout, fake_of
+from rl_trainer.verl.memory.ledger import Ledger
+from rl_trainer.verl.patches import around
+
+
+def trace(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves torch and verl patched, so a process traces once."""
+    ledger = Ledger()
+    driver.install(tuple(request["capability"]), ledger.resize)
+    driver.join_group(request["gpus"])
+    with tempfile.TemporaryDirectory() as folder, substitutes.installed() as used:
+        model_config = write_model_config(request["model"], folder)
+        config = step.load_config(request["overrides"], folder)
+        rollout = engine.measure(model_config, config.actor_rollout_ref.rollout)
+        with FakeCuda(ledger, partial(_part_of, model_config.vocab_size)):
+            with ledger.counting_as("weights"):
+                workers = step.Workers.start(config)
+            for trained in workers.trained:
+                with ledger.counting_as("optimizer"):
+                    step.create_optimizer_state(trained)
+                _label_optimizer_steps(trained, ledger)
+            workers.warm_up_reference()
+            gc.collect()
+            gc.disable()  # What only a cycle keeps alive may stay for a whole phase in training too.
+            with ledger.counting_as("weights"):
+                engine.sync_weights(workers.policy)  # A step begins with what the last one's sync left.
+            for name, work in workers.passes():
+                with ledger.phase(name):
+                    work()
+            with ledger.phase("weight sync"), ledger.counting_as("weights"):
+                engine.sync_weights(workers.policy)
+            with ledger.phase("rollout"):
+                pass
+    return {"phases": ledger.phases, "vllm": rollout, "substitutes": [*substitutes.ALWAYS, *sorted(used)]}
+
+
+def write_model_config(fields: Mapping[str, Any], folder: str) -> Any:
+    config = AutoConfig.for_model(**fields)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(folder)
+    return config
+
+
+def _part_of(vocabulary: int, layout: Layout) -> str:
+    """A guess that only sorts the bytes into parts, and has no bearing on their sum."""
+    frame = sys._getframe(1)
+    while frame.f_back and ("memory/" in frame.f_code.co_filename or "tensor/" in frame.f_code.co_filename):
+        frame = frame.f_back
+    if "distributed/fsdp" in frame.f_code.co_filename:
+        return "gradients" if any(word in frame.f_code.co_name for word in ("grad", "reduce")) else "weights"
+    if layout.shape[-1:] == (vocabulary,):
+        return "logits"
+    return "gradients" if layout.shape[:1] == (vocabulary,) else "activations"
+
+
+def _label_optimizer_steps(trained: Any, ledger: Ledger) -> None:
+    @around(trained, "optimizer_step")
+    def labelled(original: Any) -> Any:
+        _label((each.grad for each in trained.module.parameters() if each.grad is not None), "gradients")
+        with ledger.counting_as("optimizer"):
+            return original()
+
+
+def _label(tensors: Iterable[Tensor], part: str) -> None:
+    for tensor in tensors:
+        if fake := fake_of(tensor.to_local() if isinstance(tensor, DTensor) else tensor):
+            fake.part = part
