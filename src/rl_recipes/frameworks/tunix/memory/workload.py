@@ -1,0 +1,139 @@
+"""The sizes in a job that decide its memory, and the bytes of what stays on a chip between programs."""
+
+import re
+from dataclasses import dataclass
+
+from rl_recipes.frameworks.tunix.config import BATCH, GROUP, LORA, MICRO_BATCHES, PROMPT, RESPONSE, Config
+from rl_recipes.frameworks.tunix.mesh import FSDP, TP
+from rl_recipes.job import Job
+from rl_recipes.memory import Unmodelled
+from rl_recipes.memory.usage import GIB, Part
+from rl_recipes.models import Shape
+
+CHUNK = "rl_training_config.compute_logps_chunk_size"
+REMAT = "model_config.remat_config"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    generation: str
+    limit_gib: float
+    shape: Shape
+    fsdp: int
+    tp: int
+    width: int
+    """Bytes in one weight or activation."""
+    lora: tuple[int, str] | None
+    """The rank, and the pattern of the layers that get adapters."""
+    remat: bool
+    chunk: int
+    prompt: int
+    response: int
+    cache_length: int
+    batch: int
+    """Sequences in a step. The next three are the sequences in one call of each program, over all chips."""
+    train: int
+    rollout: int
+    logps: int
+    has_reference_pass: bool
+
+    @property
+    def chips(self) -> int:
+        return self.fsdp * self.tp
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.shape.family.startswith("gemma")
+
+    @property
+    def backbone(self) -> float:
+        return self.shape.parameters * self.width / self.chips
+
+    @property
+    def trained(self) -> float:
+        """The actor's own weights: float32 adapters, or a second backbone."""
+        if self.lora is None:
+            return self.backbone
+        rank, pattern = self.lora
+        adapted = [size for path, size in self._adapter_widths().items() if re.fullmatch(pattern, path)]
+        return 4 * rank * self.shape.layers * sum(adapted)
+
+    @property
+    def rollout_weights(self) -> float:
+        return self.backbone + (self.trained if self.lora else 0)
+
+    @property
+    def whole_kv_bytes_per_token(self) -> float:
+        return 2 * self.shape.layers * self.shape.kv_heads * self.shape.head_dim * self.width
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        """On a chip that holds the token. The fsdp axis splits the sequences, and tp the heads."""
+        return self.whole_kv_bytes_per_token / (1 if self.shape.kv_heads % self.tp else self.tp)
+
+    @property
+    def resident(self) -> dict[Part, float]:
+        """AdamW's two moments take the weights' dtype. Gradients are kept only across micro-batches."""
+        as_float32 = self.trained * (1 if self.lora else 4 / self.width)
+        return {
+            "weights": self.backbone + self.trained,
+            "optimizer": 2 * self.trained,
+            "gradients": as_float32 if self.train < self.batch else 0,
+        }
+
+    @property
+    def overhead(self) -> float:
+        """The programs' machine code, which stays loaded. Two layers of Gemma 3 1B took 0.09 GiB."""
+        return 0.045 * GIB * self.shape.layers
+
+    @property
+    def host(self) -> float:
+        """The libraries and the compiler, plus the weights while they are read. A rough allowance."""
+        return 6 * GIB + self.backbone * self.chips
+
+    def _adapter_widths(self) -> dict[str, float]:
+        """Per unit of rank. Each of an adapter's two matrices is split like its side of the layer."""
+        shape = self.shape
+        hidden = shape.hidden / self.fsdp
+        query, key = (heads * shape.head_dim / self.tp for heads in (shape.heads, shape.kv_heads))
+        attention = (
+            {"q_einsum": query, "kv_einsum": 2 * key, "attn_vec_einsum": query}
+            if self.is_gemma
+            else {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": query}
+        )
+        mlp = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], shape.intermediate / self.tp)
+        return {
+            f"layers/0/{block}/{name}": hidden + other
+            for block, layers in (("attn", attention), ("mlp", mlp))
+            for name, other in layers.items()
+        }
+
+
+def of(job: Job) -> Workload:
+    if job.hardware.kind != "tpu":
+        raise Unmodelled("Tunix's memory is modelled for TPUs only.")
+    if job.model.shape is None:
+        raise Unmodelled(f"The architecture of {job.model.id} is unknown.")
+    config = Config(job.settings, job.image.schema)
+    train, rollout, logps = (
+        config[GROUP] * (config[key] or config[MICRO_BATCHES[0]] or config[BATCH]) for key in MICRO_BATCHES
+    )
+    return Workload(
+        generation=job.hardware.device.name,
+        limit_gib=job.hardware.device.memory_gib or 0,
+        shape=job.model.shape,
+        fsdp=config[FSDP],
+        tp=config[TP],
+        width=4 if config["model_config.dtype"] == "float32" else 2,
+        lora=(config[f"{LORA}.rank"], config[f"{LORA}.module_path"]) if config.uses_lora else None,
+        remat=config[REMAT] == "DECODER",
+        chunk=config[CHUNK],
+        prompt=config[PROMPT],
+        response=config[RESPONSE],
+        cache_length=config["rollout_config.kv_cache_size"] or config[PROMPT] + config[RESPONSE],
+        batch=config[GROUP] * config[BATCH],
+        train=train,
+        rollout=rollout,
+        logps=logps,
+        has_reference_pass=config["grpo_config.beta"] != 0,
+    )
