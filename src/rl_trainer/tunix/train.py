@@ -31,7 +31,9 @@ def train(hparams: Hparams, compute_score: Callable[..., Any], folder: Path) -> 
     score = functools.partial(data.score, compute_score, hparams["reward_kwargs"])
 
     def task(prompts: Sequence[str], completions: Sequence[str], example: Sequence[int]) -> list[float]:
-        return [score(examples[i], text)["score"] for i, text in zip(example, completions, strict=True)]
+        rewards = [score(examples[i], text)["score"] for i, text in zip(example, completions, strict=True)]
+        run.scored += zip(rewards, map(str, prompts), map(str, completions), strict=True)
+        return rewards
 
     mesh = models.build_mesh(hparams, jax.devices())
     print(f"Mesh {dict(mesh.shape)} on {mesh.size} x {mesh.devices.flat[0].device_kind}", flush=True)
@@ -62,6 +64,8 @@ class Run:
     score: Scorer
     scalars: dict[str, float] = field(default_factory=dict)
     """What Tunix has logged in this step."""
+    scored: list[tuple[float, str, str]] = field(default_factory=list)
+    """This step's rewards, each with its prompt and response."""
     step_started: float = 0.0
 
     @property
@@ -94,6 +98,7 @@ class Run:
     def begin(self, step: int) -> None:
         self.engine.rollout.begin(step)
         self.scalars.clear()
+        self.scored.clear()
         self.step_started = time.monotonic()
 
     def on_scalar(self, name: str, value: Any, **labels: Any) -> None:
@@ -140,6 +145,8 @@ class Run:
             peak_memory_gib=_peak_memory() / 2**30,
         )
         metrics.log_step(line, native, self.folder)
+        rewards = [reward for reward, *_ in self.scored]
+        metrics.log_samples(step, rewards, lambda index: self.scored[index][1:], self.folder)
         print(f"Step {step}: reward {line.reward:.4f}, loss {line.loss:.4g}", flush=True)
 
     def validate(self, step: int) -> None:

@@ -203,6 +203,23 @@ def record_metrics(tracking: Any) -> None:
             self.logger["rl_trainer"] = report.Logger(config)
 
 
+def record_samples(base: Any) -> None:
+    """verl can dump every response of every step, or none. The report wants a few."""
+
+    @around(base.PPOTrainer, "_compute_metrics")
+    def compute(original: Any, self: Any, batch: Any, *args: Any, **options: Any) -> None:
+        original(self, batch, *args, **options)
+        keys = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")]
+        fields = ["prompts", "responses", "rm_scores"]
+        data = base.tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=fields)
+        prompts, responses, scores = (data[field].unbind() for field in fields)
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True)
+        self.logger.logger["rl_trainer"].responses_of_step = (
+            [each.sum().item() for each in scores],
+            lambda index: (decode(prompts[index]), decode(responses[index])),
+        )
+
+
 def cpu_rollout(base: Any) -> None:
     """Replicas have a public registry, but the engines that receive the weights do not."""
     base._ROLLOUT_REGISTRY["cpu", "async"] = "rl_trainer.verl.cpu.rollout.Rollout"
@@ -283,6 +300,7 @@ EVERYWHERE: tuple[Patch, ...] = (
     (REPLAY, batches_in_prompt_order),
     (REPLAY, prompt_polling),
     ("verl.utils.tracking", record_metrics),
+    ("verl.trainer.ppo.v1.trainer_base", record_samples),
 )
 ON_CPU: tuple[Patch, ...] = (
     ("verl.workers.rollout.base", cpu_rollout),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,7 @@ class Logger:
     def __init__(self, config: Mapping[str, Any], folder: Path = Path()) -> None:
         self.folder = folder
         self.fresh = True
+        self.responses_of_step: tuple[list[float], Callable[[int], tuple[str, str]]] | None = None
         trainer = config["trainer"]["v1"]
         updates_per_step = trainer.get(trainer["trainer_mode"], {}).get("parameter_sync_step", 1)
         # The trainer works the length of the run out from the data, and leaves it only in the schedule.
@@ -29,6 +30,8 @@ class Logger:
             metrics.rewind(step - 1, self.folder)
         if trained:
             metrics.log_step(self.step(data, step), data, self.folder)
+        if trained and self.responses_of_step:
+            metrics.log_samples(step, *self.responses_of_step, self.folder)
         if means := validation_means(data):
             metrics.log_validation(step, means, self.folder)
         if self.fresh and not trained:  # A resumed run validates its checkpoint again.

@@ -57,6 +57,10 @@ PREMISES = {
         ("verl.utils.tracking:Tracking.__init__", "assert backend in self.supported_backend"),
         ("verl.utils.tracking:Tracking.log", "logger_instance.log(data=data, step=step)"),
     ],
+    "record_samples": [
+        ("verl.trainer.ppo.v1.trainer_base:PPOTrainer.fit", "self._compute_metrics(batch, "),
+        ("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_metrics", '"is_padding"'),
+    ],
     "cpu_rollout": [
         ("verl.workers.rollout.base:get_rollout_class", "_ROLLOUT_REGISTRY[(rollout_name, mode)]")
     ],
