@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support import disks, real, stand_in, tiny
 
@@ -33,7 +34,6 @@ def compute_score(**row):
     {fault}
     return share_of_digits(**row)
 """
-ONLY_IN_FULL = pytest.param("verl", marks=pytest.mark.full)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def status(run, *options):
     return json.loads(real.recipe("status", run, "--json", *options).stdout)
 
 
-@pytest.mark.parametrize("framework", ["tunix", ONLY_IN_FULL])
+@pytest.mark.parametrize("framework", ["tunix", pytest.param("verl", marks=pytest.mark.full)])
 def test_a_reward_that_throws(write, framework):
     repository = write(framework, "if steps == 2: raise LookupError('no rubric')")
     real.recipe("tiny", "--output", "run", cwd=repository, status=1)
@@ -67,20 +67,24 @@ def test_a_reward_that_throws(write, framework):
     assert status(repository / "bare.log")["cause"] == found["cause"]
 
 
-@pytest.mark.parametrize(
-    ("framework", "fault", "overrides"),
-    [
-        ("tunix", "pass", ["rl_training_config.actor_optimizer_config.learning_rate=1e38"]),
-        pytest.param("verl", "if steps >= 2: return float('nan')", [], marks=pytest.mark.full),
-    ],
-)
-def test_a_nan(write, framework, fault, overrides):
-    repository = write(framework, fault)
-    subprocess.run(real.offline(real.RECIPE, "tiny", "--output", "run", *overrides), cwd=repository)
+def assert_diverges(repository, advice):
+    real.recipe("tiny", "--output", "run", cwd=repository)
     found = status(repository / "run")
     (numbers,) = [each for each in found["findings"] if each["subject"] == "numbers"]
-    assert found["health"] == numbers["health"] == "diverged"
-    assert ("reward function" if framework == "verl" else "learning rate") in numbers["fix"]
+    assert (found["state"], found["health"], advice in numbers["fix"]) == ("succeeded", "diverged", True)
+
+
+def test_a_nan_in_the_weights(write):
+    repository = write("tunix")
+    weights = load_file(repository / "model/model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][0, 0] = float("nan")
+    save_file(weights, repository / "model/model.safetensors", {"format": "pt"})
+    assert_diverges(repository, "learning rate")
+
+
+@pytest.mark.full
+def test_a_nan_in_verls_rewards(write):
+    assert_diverges(write("verl", "if steps >= 2: return float('nan')"), "reward function")
 
 
 @pytest.mark.parametrize("patience", [["--stalled-after", "3"], pytest.param([], marks=pytest.mark.full)])
