@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import types
 from pathlib import Path
 from typing import Any
@@ -103,8 +102,7 @@ def efficient_attention(
     return kernel(query, key, value, attn_mask, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale)[0]
 
 
-@functools.cache  # C++ goes on using what this returns.
-def _claim_a_context() -> object:
+def _claim_a_context() -> None:
     """Before each backward pass, C++ asks the driver whether the device has a context, and Python cannot
     intercept that. So `at::detail::getCUDAHooks()` gets a copy of its table of virtual methods, in which
     `hasPrimaryContext` says yes.
@@ -118,7 +116,7 @@ def _claim_a_context() -> object:
     yes = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)(lambda _hooks, _device: True)
     table[_HEADER + _HAS_PRIMARY_CONTEXT] = ctypes.cast(yes, ctypes.c_void_p).value
     pointer.value = ctypes.addressof(table) + _HEADER * word
-    return table, yes
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((table, yes)))  # C++ reads them even after Python has ended.
 
 
 def _resizable_storages(resize: Any) -> None:

@@ -1,0 +1,131 @@
+"""The GPU estimate against the trace, on settings drawn at random.
+
+    python benchmarks/accuracy/gpu_grid.py --seed N [--count 40] [--record]
+
+Prints the table of docs/memory-accuracy.md. `--record` keeps the traces in gpu_grid.json, where a test holds
+the estimate to them. After a change to the estimate, record with a new seed, so that the grid stays held out.
+"""
+
+import argparse
+import random
+from pathlib import Path
+
+from rl_recipes import check, formats
+from rl_recipes.memory import exact, verdict
+from rl_recipes.memory.usage import GIB
+from rl_recipes.models import KNOWN_SHAPES
+from rl_recipes.problems import has_errors
+from rl_recipes.selection import Selection, resolve
+
+RECORD = Path(__file__).with_suffix(".json")
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("actor", "model", "rollout"))
+
+
+def draw(rng):
+    """A model, hardware, and features: each a label and its overrides."""
+    model, gpus = rng.choice(sorted(KNOWN_SHAPES)), rng.choice([1, 1, 2, 4, 8, 8, 16])
+    prompt, response = rng.choice([256, 512, 1024]), rng.choice([256, 512, 1024, 2048])
+    budget, rows = rng.choice([3072, 4096, 8192, 16384, 24576]), rng.choice([1, 2, 4, 8])
+    rank, fsdp2 = rng.choice([8, 32, 64]), rng.random() < 0.5
+    offload = rng.choice(
+        ["param_offload", "optimizer_offload", "offload_policy" if fsdp2 else "param_offload"]
+    )
+    dynamic = {
+        f"{ACTOR}.use_dynamic_bsz": True,
+        f"{ACTOR}.ppo_max_token_len_per_gpu": budget,
+        "critic.ppo_infer_max_token_len_per_gpu": budget,
+    }
+    static = {
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": rows,
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": rows,
+        "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": rows,
+        "critic.ppo_micro_batch_size_per_gpu": rows,
+        "critic.ppo_infer_max_token_len_per_gpu": budget,
+    }
+    features = dict(
+        [
+            (
+                f"{prompt}+{response}",
+                {"data.max_prompt_length": prompt, "data.max_response_length": response},
+            ),
+            (f"{budget} tokens", dynamic) if rng.random() < 0.6 else (f"{rows} rows", static),
+            ("PPO", {"critic.model.path": model})
+            if rng.random() < 0.35 and "gemma" not in model
+            else ("GRPO", {"algorithm.adv_estimator": "grpo", f"{ROLLOUT}.n": 4}),
+            ("FSDP2", {f"{ACTOR}.strategy": "fsdp2", "critic.strategy": "fsdp2"}) if fsdp2 else ("FSDP1", {}),
+        ]
+    )
+    can_chunk = KNOWN_SHAPES[model].tied_embeddings or not fsdp2
+    optional = [
+        ("chunked", 0.6 * can_chunk, {f"{MODEL}.use_fused_kernels": True}),
+        (f"LoRA {rank}", 0.3, {f"{MODEL}.lora_rank": rank}),
+        ("KL", 0.5, {f"{ACTOR}.use_kl_loss": True}),
+        ("entropy", 0.3, {f"{ACTOR}.entropy_coeff": 0.001}),
+        ("T 0.7", 0.2, {f"{ROLLOUT}.temperature": 0.7}),
+        ("no checkpointing", 0.3, {f"{MODEL}.enable_gradient_checkpointing": False}),
+        (offload.replace("_", " "), 0.35, {f"{ACTOR}.fsdp_config.{offload}": True}),
+        ("SP 2", 0.2 * (gpus > 1), {f"{ACTOR}.ulysses_sequence_parallel_size": 2}),
+        ("TP 2", 0.3 * (gpus > 1), {f"{ROLLOUT}.tensor_model_parallel_size": 2}),
+        ("padded", 0.1, {f"{MODEL}.use_remove_padding": False}),
+        ("bf16 weights", 0.1, {f"{ACTOR}.fsdp_config.model_dtype": "bf16"}),
+    ]
+    features |= {label: settings for label, chance, settings in optional if rng.random() < chance}
+    settings = {
+        "data.train_batch_size": 256,
+        f"{ROLLOUT}.name": "vllm",
+        f"{ROLLOUT}.tensor_model_parallel_size": 1,
+    }
+    for each in features.values():
+        settings |= each
+    overrides = [f"{key}={value}" for key, value in settings.items()]
+    return {"model": model, "gpus": gpus, "features": list(features), "overrides": overrides}
+
+
+def job_of(case):
+    hardware, nodes = f"h100x{min(8, case['gpus'])}", -(-case["gpus"] // 8)
+    chosen = Selection(
+        framework="verl", hardware=hardware, nodes=nodes, model=case["model"], overrides=case["overrides"]
+    )
+    return resolve(chosen)
+
+
+def tensors(usage):
+    """Leaves out what the two methods have in common: the allowance for overhead, and the rollout's share."""
+    return {phase.name: round(phase.tensors) for phase in usage.phases if phase.name != "rollout"}
+
+
+def errors(case):
+    """The estimate's error in the peak, and in the phase where it is worst."""
+    traced, estimated = case["traced"], tensors(verdict.estimate(job_of(case)))
+    by_phase = {name: estimated[name] / size - 1 for name, size in traced.items()}
+    worst = max(by_phase, key=lambda name: abs(by_phase[name]))
+    return max(estimated.values()) / max(traced.values()) - 1, worst, by_phase[worst]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument("--count", type=int, default=40)
+    parser.add_argument("--record", action="store_true")
+    arguments = parser.parse_args()
+    rng, cases = random.Random(arguments.seed), []
+    print("| Model | GPUs | Settings | Traced, GiB | Error | Worst phase |\n|---|--:|---|--:|--:|---|")
+    while len(cases) < arguments.count:
+        case = draw(rng)
+        if has_errors(check.check_settings(job := job_of(case))):
+            continue
+        cases.append(case := case | {"traced": tensors(exact.usage(job, exact.take(job)))})
+        peak, phase, worst = errors(case)
+        cells = [
+            job.model.name,
+            case["gpus"],
+            ", ".join(case["features"]),
+            f"{max(case['traced'].values()) / GIB:.1f}",
+        ]
+        print("|", " | ".join(map(str, [*cells, f"{peak:+.1%}", f"{phase} {worst:+.1%}"])), "|", flush=True)
+    if arguments.record:
+        RECORD.write_text(formats.to_json({"seed": arguments.seed, "cases": cases}))
+
+
+if __name__ == "__main__":
+    main()
