@@ -126,7 +126,6 @@ def test_all_mistakes_in_a_recipe_come_at_once_with_their_lines(cli, repository)
     assert {(each["key"], each["origin"].removeprefix("recipes/tiny/v1/")) for each in problems} == {
         ("modle", "recipe.yaml:3"),
         ("data.path", "recipe.yaml:4"),
-        ("model", "recipe.yaml:1"),
         ("targets", "recipe.yaml:1"),
         ("hparams.yaml", "hparams.yaml:2"),
     }

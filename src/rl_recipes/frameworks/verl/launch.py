@@ -1,7 +1,6 @@
 """What a verl run needs besides its hyperparameters: variables, settings for the hardware, and paths."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from rl_recipes.job import Job
@@ -104,14 +103,3 @@ def wiring(job: Job) -> dict[str, Any]:
         "trainer.default_local_dir": "checkpoints",
         "hydra.run.dir": "hydra",
     }
-
-
-def latest_checkpoint(folder: Path) -> Path | None:
-    """verl writes the step into this file after every rank has saved."""
-    checkpoints = folder / "checkpoints"
-    try:
-        step = int((checkpoints / "latest_checkpointed_iteration.txt").read_text())
-    except (OSError, ValueError):
-        return None
-    checkpoint = checkpoints / f"global_step_{step}"
-    return checkpoint if checkpoint.is_dir() else None
