@@ -29,7 +29,7 @@ class Hub:
     id: str
     revision: str
     train: str
-    validation: str
+    validation: str | None = None
     rows: int | None = None
     longest_prompt_words: int | None = None
 
@@ -40,9 +40,10 @@ class Hub:
         return {"hub": self.id, "revision": self.revision, "files": [self.train, self.validation]}
 
     def splits(self) -> Splits:
-        return Splits(
-            *([hub.fetch_data(self.id, self.revision, name)] for name in (self.train, self.validation))
-        )
+        def fetch(name: str | None) -> list[Path]:
+            return [hub.fetch_data(self.id, self.revision, name)] if name else []
+
+        return Splits(fetch(self.train), fetch(self.validation))
 
 
 @dataclass(frozen=True)
