@@ -24,7 +24,7 @@ GRPO = [
     "data.train_batch_size=8",
     "actor_rollout_ref.actor.ppo_mini_batch_size=4",
 ]
-LORA = ["actor_rollout_ref.model.lora_rank=8"]
+LORA = ["--model", "./for-lora", "actor_rollout_ref.model.lora_rank=8"]
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,7 @@ def train(tmp_path_factory):
     real.python_of("verl-cpu@v1")
     repository = tmp_path_factory.mktemp("repository")
     tiny.write_recipe(repository, "verl", PPO)
+    tiny.write_model(repository / "for-lora", gain=4)
 
     def run(*overrides):
         folder = tmp_path_factory.mktemp("runs") / "run"

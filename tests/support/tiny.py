@@ -29,7 +29,8 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, **cr
 """
 
 
-def write_model(folder, *, hidden=64, heads=4, kv_heads=4, layers=2, seed=0):
+def write_model(folder, *, hidden=64, heads=4, kv_heads=4, layers=2, seed=0, gain=1):
+    """`gain` scales the logits. At 1 they cannot differ much, so LoRA with a frozen head needs 4 to learn."""
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -51,7 +52,9 @@ def write_model(folder, *, hidden=64, heads=4, kv_heads=4, layers=2, seed=0):
         "eos_token_id": 2,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(_weights(config, np.random.default_rng(seed)), folder / "model.safetensors", {"format": "pt"})
+    weights = _weights(config, np.random.default_rng(seed))
+    weights["model.norm.weight"] *= gain
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     _write_tokenizer(folder)
     return folder
 
