@@ -69,7 +69,8 @@ def own_fingerprints():
     return found
 
 
-def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, monkeypatch):
+@pytest.mark.parametrize("quarter", range(4))  # So that several processes share the work.
+def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, monkeypatch, quarter):
     for module in (documents, formats):  # Parsing the same YAML hundreds of times would take minutes.
         monkeypatch.setattr(module, "load", by_content(module.load))
     nodes = declare.Graph().nodes()
@@ -85,7 +86,7 @@ def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, m
     assert reported(graph.changed(declare.Graph().nodes(), before)) == set()
     assert own_fingerprints() == own_before
 
-    for path in sorted(declared & set(tracked)):
+    for path in sorted(declared & set(tracked))[quarter::4]:
         path.write_text(edited(path), errors="surrogateescape")
         changed, named = (
             reported(graph.changed(declare.Graph().nodes(), before)),

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,7 @@ class Image:
         return path.read_text(encoding="utf-8-sig")
 
 
+@cache  # Many targets share a lock of some thousand lines.
 def lock_hash(requirements: str, python: str) -> str:
     """Covers what gets installed, and not the comments or the layout."""
     lines = (line for line in requirements.splitlines() if not line.lstrip().startswith("#"))
