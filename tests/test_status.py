@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_recipes.runs import console_log, curves, health, record, scan
+from rl_trainer import metrics
 from support import logs, stand_in
 from support.logs import ECHO, RUNNER, step, steps, traceback
 
@@ -31,6 +32,24 @@ def test_public_logs_read_as_their_index_says(shared, cli):
         found = cli("status", shared / "logs" / entry["file"], "--json").json
         found["cause"] = found["cause"] and found["cause"]["kind"]
         assert {key: found[key] for key in entry["expected"]} == entry["expected"], entry["file"]
+
+
+@pytest.mark.parametrize("prefix", ["trainer-1  | ", "[pod/head-x7/ray-head] 2026-01-02T03:04:05.678Z "])
+def test_a_containers_prefix_hides_no_error(status, prefix):
+    lines = [*steps(3), *traceback("torch.OutOfMemoryError: CUDA out of memory.", speaker=RUNNER), *ECHO]
+    found = status([prefix + line for line in lines])
+    assert (found["steps"], found["cause"]["kind"]) == (3, "gpu-oom")
+
+
+def test_a_save_that_fails_after_the_final_validation_fails_the_run(status):
+    full = traceback("OSError: [Errno 28] No space left on device", "fit", "_save_checkpoint")
+    found = status(steps(3), "Final validation metrics: {}", full)
+    assert (found["state"], found["cause"]["kind"]) == ("failed", "checkpoint-write")
+
+
+def test_a_series_with_a_damaged_line_is_read_around_it(tmp_path):
+    (tmp_path / "series").write_bytes(b'{"step": 1}\n\0\0\xff{"step": 2}\n')
+    assert list(metrics.read(tmp_path / "series")) == [metrics.last(tmp_path / "series")] == [{"step": 1}]
 
 
 FLAT = {"low": 0.0, "high": 0.0, "reward": 0.0}
@@ -68,6 +87,14 @@ SAVES = f"{RUNNER}  'save_freq': 4,"
         pytest.param([SAVES, steps(9)], "unknown", id="no checkpoint"),
         pytest.param([SAVES, step(8, timing_s__save_checkpoint=3), step(9)], "healthy", id="a checkpoint"),
         pytest.param([steps(9), ECHO], "failed", id="a dead worker"),
+        pytest.param([steps(9), "Killed"], "failed", id="killed in a terminal"),
+        pytest.param([steps(9), "run.sh: line 3: 12 Segmentation fault      (core dumped) python"], "failed"),
+        pytest.param(
+            [steps(9), "terminate called after throwing an instance of 'c10::DistBackendError'"], "failed"
+        ),
+        pytest.param(
+            [steps(9), "Aborted requests: 3", "Killed 2 idle workers"], "healthy", id="like a crash"
+        ),
         pytest.param(
             [steps(9), ECHO, "Final validation metrics: None", ECHO], "healthy", id="shutdown noise"
         ),

@@ -40,7 +40,8 @@ def check_recipe(reference: str) -> dict[str, list[Problem]]:
 
 def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
     limits = frameworks.load(job.framework).data_limits(job)
-    return list(rules.check_examples(loaded, tokenizer_folder, limits, job.settings)) if limits else []
+    broken = rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
+    return [*broken, *own_files.unscored(job, loaded)]
 
 
 def _conflicts(job: Job) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rl_recipes import catalog, check, fingerprint, formats, image, recipe, selection
 from rl_recipes.catalog import Entry
 from rl_recipes.documents import short
-from rl_recipes.problems import Problem, Refused, refuse_errors
+from rl_recipes.problems import Problem, Refused, refusal, refuse_errors
 from rl_trainer.metrics import write_atomically
 
 Fingerprints = dict[str, str]
@@ -25,11 +25,11 @@ def current(entry: Entry) -> Fingerprints:
 
 def locked(entry: Entry) -> Fingerprints:
     path = entry.folder / "recipe.lock"
-    return (
-        formats.read_json(path, "Delete it and run `recipe lock`.").get("targets", {})
-        if path.exists()
-        else {}
-    )
+    fix = "Delete it and run `recipe lock`."
+    targets = formats.read_json(path, fix).get("targets", {}) if path.exists() else {}
+    if not isinstance(targets, dict):
+        raise refusal(short(path), "Its `targets` is not a JSON object.", fix)
+    return targets
 
 
 def verify(entry: Entry) -> Iterator[Problem]:

@@ -1,6 +1,7 @@
 """Which model a run trains, and the facts about its architecture that checks need."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -104,7 +105,7 @@ class Model:
 
 def parse(reference: str, base: Path, origin: str | None = None) -> Model:
     """`ID[@REV]`, or a folder, which is relative to `base`."""
-    folder = base / Path(reference).expanduser()
+    folder = base / os.path.expanduser(reference)  # noqa: PTH111 (pathlib's raises for an unknown user)
     if reference and folder.is_dir():
         return Model(str(folder.resolve()))
     if not (found := re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?", reference)):
@@ -117,13 +118,30 @@ def parse(reference: str, base: Path, origin: str | None = None) -> Model:
 def with_shape(model: Model) -> Model:
     """Add the shape from the first source that has it. It stays None if the config is out of reach."""
     if model.shape:
+        require_shape(model, KNOWN_SHAPES.get(model.id))
         return model
     if model.folder:
-        return replace(model, shape=Shape.from_config(_read_config(model.folder)))
+        return replace(model, shape=shape_in(model.folder))
     if model.id in KNOWN_SHAPES:
         return replace(model, shape=KNOWN_SHAPES[model.id])
     config = hub.model_config(model.id, model.revision)
     return replace(model, shape=Shape.from_config(config) if config else None)
+
+
+def require_shape(model: Model, actual: Shape | None) -> None:
+    """A recipe's `shape` is easily left behind when its `id` is edited, and every check would trust it."""
+    for size in (
+        ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocab") if model.shape and actual else ()
+    ):
+        if (declared := getattr(model.shape, size)) != getattr(actual, size):
+            message = f"The recipe gives {size}: {declared}, and {model.id} has {getattr(actual, size)}."
+            raise refusal(
+                "model.shape", message, "Correct `shape` and `revision` in recipe.yaml, or remove them."
+            )
+
+
+def shape_in(folder: Path) -> Shape | None:
+    return Shape.from_config(_read_config(folder))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

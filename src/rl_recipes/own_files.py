@@ -6,6 +6,8 @@ from pathlib import Path
 from types import ModuleType
 
 from rl_recipes import frameworks
+from rl_recipes.data import modules
+from rl_recipes.data.examples import UNNAMED_SOURCE, Examples
 from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
 from rl_recipes.job import Job
@@ -38,15 +40,30 @@ def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
 def require_reward(job: Job, task: ModuleType) -> None:
     """Otherwise a wrong signature shows only after the trainer has started and sampled a batch."""
     reward = frameworks.load(job.framework).named(job).reward
-    if reward.module != "task" or not hasattr(task, "__file__"):
+    if not (file := job.recipe and job.recipe.task_files.get(f"{reward.module}.py")):
         return
-    function = getattr(task, reward.function, None)
-    if not callable(function):
-        raise refusal("task", f"It has no function {reward.function}.", "Correct the name.", "task.py")
+    if reward.module == "task":
+        function = getattr(task, reward.function, None)
+        signature = inspect.signature(function) if callable(function) else None
+    else:  # It may import the trainer's packages, so it is not run.
+        signature = modules.signature(file, reward.function)
+    if signature is None:
+        raise refusal("task", f"It has no function {reward.function}.", "Correct the name.", short(file))
     try:
-        inspect.signature(function).bind(**dict.fromkeys([*_ARGUMENTS, *reward.kwargs]))
+        signature.bind(**dict.fromkeys([*_ARGUMENTS, *reward.kwargs]))
     except TypeError as error:
         given = ", ".join([*_ARGUMENTS, *reward.kwargs])
         message = f"The trainer calls {reward.function} with {given}, all by name. That fails: {error}."
         fix = "Give it those parameters" + (", or remove reward_kwargs." if reward.kwargs else ".")
-        raise refusal("task", message, fix, short(Path(str(task.__file__)))) from None
+        raise refusal("task", message, fix, short(file)) from None
+
+
+def unscored(job: Job, loaded: Examples) -> Iterator[Problem]:
+    """The framework's own scorers go by a row's data_source, which plain rows do not have."""
+    framework = frameworks.load(job.framework)
+    key = framework.REWARD_KEY
+    if key and job.declared.get(key, "") is None and loaded.train[0].data_source == UNNAMED_SOURCE:
+        message = (
+            f"No reward is named, and the rows have no data_source by which {job.framework} could pick one."
+        )
+        yield job.declared.problem(key, message, "Name a file with a compute_score function.")

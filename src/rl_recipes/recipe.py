@@ -14,6 +14,10 @@ from rl_recipes.models import Model, Shape
 from rl_recipes.problems import Problem, Refused, refusal
 from rl_recipes.settings import Settings
 
+# A task's code, and the text files that it may read from beside itself.
+_CARRIED = (".py", ".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".toml", ".j2", ".jinja")
+_THE_RUNNERS = ("recipe.yaml", "hparams.yaml", "evidence.json")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Expectation:
@@ -42,7 +46,7 @@ class Recipe:
     description: str
     framework: str
     task_files: Mapping[str, Path]
-    """File name -> path: the shared task's Python files, and over them the recipe's own."""
+    """File name -> path: the shared task's files, and over them the recipe's own."""
     secrets: tuple[str, ...]
     hparams: Settings
     targets: Mapping[str, Target]
@@ -88,7 +92,8 @@ def _task_files(document: Document, *, required: bool) -> dict[str, Path]:
     folders = [document.path.parent]
     if shared := document.tree.get("task"):
         folders.insert(0, catalog.find("task", shared, document.origin("task")).folder)
-    files = {path.name: path for folder in folders for path in sorted(folder.glob("*.py"))}
+    found = (path for folder in folders for path in sorted(folder.glob("[!.]*")))
+    files = {path.name: path for path in found if path.suffix in _CARRIED and path.name not in _THE_RUNNERS}
     if required and "task.py" not in files:
         fix = "Name a shared one, as in `task: gsm8k@v1`, or put a task.py beside recipe.yaml."
         raise refusal("task", "The recipe has no task.", fix, document.origin("task"))

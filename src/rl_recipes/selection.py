@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import catalog, frameworks, hardware, image, machine, models, overrides, recipe
+from rl_recipes.data import modules
 from rl_recipes.data.sources import Files
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
@@ -111,6 +112,7 @@ def _bare(selection: Selection) -> Job:
         model=Model("unnamed"),
         declared=Settings(),
         settings=Settings(),
+        typed=_typed(selection),
     )
     return _settle(job, selection)
 
@@ -149,10 +151,13 @@ def _with_own_files(job: Job, selection: Selection) -> Job:
         if typed := [key for key in framework.DATA_KEYS if declared.origins.get(key) == COMMAND_LINE]:
             raise Refused(declared.problem(typed[0], "--data names the data too.", "Keep one of the two."))
         job = replace(job, declared=declared.without(*framework.DATA_KEYS))
+    if declared.origins.get(str(framework.REWARD_KEY)) == COMMAND_LINE:  # These were for the recipe's reward.
+        inherited = [key for key in declared if ".reward_kwargs" in key and _is_in_a_file(declared, key)]
+        job = replace(job, declared=job.declared.without(*inherited))
     named, loaded = framework.named(job), job.recipe
     assert loaded
     if named.reward.file and named.reward.file.is_file():
-        carried = {f"{named.reward.module}.py": named.reward.file}
+        carried = {**modules.carried(named.reward.file), f"{named.reward.module}.py": named.reward.file}
         loaded = replace(loaded, task_files={**loaded.task_files, **carried})
     return replace(job, recipe=loaded, data=named.data or job.data)
 

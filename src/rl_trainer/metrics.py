@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -79,8 +80,8 @@ def rewind(step: int, folder: Path = Path()) -> None:
 def read(path: Path) -> Iterator[dict[str, Any]]:
     """The complete lines of a series. The last one may still be in the writing."""
     if path.exists():
-        with path.open(encoding="utf-8") as file:
-            yield from (json.loads(line) for line in file if line.endswith("}\n"))
+        with path.open("rb") as file:
+            yield from _whole(file)
 
 
 def last(path: Path) -> dict[str, Any] | None:
@@ -89,8 +90,15 @@ def last(path: Path) -> dict[str, Any] | None:
         return None
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 2**20))
-        lines = [line for line in file if line.endswith(b"}\n")]
-    return json.loads(lines[-1]) if lines else None
+        return next(_whole(reversed(file.readlines())), None)
+
+
+def _whole(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """A power cut can leave zeros, or half a line, in front of a line that was written later."""
+    for line in lines:
+        with suppress(ValueError):
+            if line.endswith(b"}\n"):
+                yield json.loads(line)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -18,6 +18,7 @@ PPO = """
     data.train_batch_size=256 data.max_prompt_length=1024 data.max_response_length=512
     rollout.name=vllm rollout.tensor_model_parallel_size=1
     actor.ppo_mini_batch_size=64 actor.use_dynamic_bsz=true algorithm.use_kl_in_reward=true
+    trainer.save_freq=50
 """
 STATIC = """
     actor.use_dynamic_bsz=false actor.ppo_micro_batch_size_per_gpu=1 critic.ppo_micro_batch_size_per_gpu=1

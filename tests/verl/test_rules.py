@@ -138,6 +138,12 @@ WARNINGS = [
     ("critic.ppo_max_token_len_per_gpu=8192", "ppo_infer_max_token_len_per_gpu"),
     (STATIC, "32768 tokens"),
 ]
+LOSSES = [
+    ("trainer.save_freq=-1", "is lost"),
+    ("critic.checkpoint.save_contents=[hf_model,extra]", "lack model and optimizer"),
+    ("trainer.max_actor_ckpt_to_keep=1", "lose both"),
+    ("trainer.resume_mode=resume_path trainer.resume_from_path=/old/global_step_5", "Every retry"),
+]
 
 
 def problems(changes, hardware="h100x1", severity="error", **options):
@@ -166,7 +172,25 @@ def test_mistake_is_refused_once_and_its_fix_works(hardware, valid, mistake, key
 def test_warning_and_its_fix(change, words):
     (problem,) = problems(change, severity="warning")
     assert words in problem.message
-    assert verl.check(job(f"{change} {overrides_in(problem.fix)}")) == []
+    fix = " ".join(f"++{full(each)}" for each in overrides_in(problem.fix).split())
+    assert verl.check(job(f"{change} {fix}")) == []
+
+
+@pytest.mark.parametrize(("change", "words"), LOSSES)
+def test_a_recipe_that_could_lose_its_training_gets_a_warning(change, words):
+    (problem,) = problems(change, "h100x1!", "warning")
+    assert words in problem.message
+    assert verl.check(job(f"{change} {overrides_in(problem.fix)}", recipe=True)) == []
+    assert verl.check(job(change)) == []
+
+
+@pytest.mark.parametrize(
+    "text", ["critic.ppo_infer_max_token_len_per_gpu=32768", "+data.train_batch_size=256"]
+)
+def test_a_bare_command_line_needs_the_prefix_that_hydra_wants(text):
+    (problem,) = problems(text, severity="warning")
+    assert problem.fix == f"Write ++{text.lstrip('+')}."
+    assert verl.check(job(f"++{text.lstrip('+')}")) == verl.check(job(text, recipe=True)) == []
 
 
 @pytest.mark.parametrize(
@@ -233,6 +257,7 @@ def test_a_fix_does_not_depend_on_settings_that_are_invalid():
 def test_every_rule_is_shown_to_fire():
     cases = [(f"{valid} {mistake}", hardware) for hardware, valid, mistake, *_ in MISTAKES]
     cases += [(change, "h100x1") for change, _ in WARNINGS]
+    cases += [(change, "h100x1!") for change, _ in LOSSES]
     cases += [(FP16, "v100x1!"), ("rollout.expert_parallel_size=2", "h100x1")]
     jobs = [job(changes, where.rstrip("!"), recipe=where.endswith("!")) for changes, where in cases]
     jobs.append(replace(jobs[0], settings=jobs[0].settings.without("critic.model.path")))

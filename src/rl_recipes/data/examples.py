@@ -2,7 +2,9 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,6 +18,7 @@ from rl_recipes.problems import Problem, Refused, either, refusal
 
 HOLD_OUT_EVERY = 10
 MAX_HELD_OUT = 500
+UNNAMED_SOURCE = "task"
 _MAX_REPORTED = 10
 
 
@@ -37,7 +40,11 @@ class Examples:
 
 
 def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
-    task = tasks.load(task_files)
+    with redirect_stdout(sys.stderr):  # What a task prints must stay out of --json.
+        return _load(source, tasks.load(task_files))
+
+
+def _load(source: Source, task: ModuleType) -> Examples:
     if isinstance(source, Generated):
         examples = _convert(_generated(task, source.validation + source.train), task)
         return Examples(examples[source.validation :], examples[: source.validation])
@@ -113,6 +120,14 @@ def _generated(task: ModuleType, count: int) -> Iterator[Row]:
 def _columns(task: ModuleType) -> dict[str, list[str]]:
     """Each column that the task reads -> the names that it may have, best first."""
     columns = getattr(task, "COLUMNS", {"prompt": ["question"], "answer": ["ground_truth"]})
+    if not isinstance(columns, dict) or not all(
+        isinstance(names, list | tuple) for names in columns.values()
+    ):
+        fix = 'Give each column its other names, as in {"question": ["problem"], "answer": []}.'
+        raise refusal("task", "COLUMNS is not a dict of lists.", fix, "task.py")
+    if not hasattr(task, "example") and list(columns) not in (["prompt", "answer"], ["question", "answer"]):
+        fix = "Define example(row), which returns the prompt and the ground truth."
+        raise refusal("task", "Nothing says which of COLUMNS is the prompt.", fix, "task.py")
     return {name: [canonical(alias) for alias in (name, *aliases)] for name, aliases in columns.items()}
 
 
@@ -194,4 +209,4 @@ def _messages(prompt: Any, row: Row) -> list[dict[str, Any]]:
 
 
 def _data_source(task: ModuleType) -> str:
-    return str(getattr(task, "DATA_SOURCE", "task"))
+    return str(getattr(task, "DATA_SOURCE", UNNAMED_SOURCE))

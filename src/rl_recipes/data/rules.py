@@ -1,5 +1,6 @@
 """Rules that set a job's data against its settings: prompts that are too long, fewer rows than a batch."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -76,3 +77,12 @@ def _enough_rows(rows: int, note: str, limits: DataLimits, settings: Settings) -
         message = f"A batch takes {limits.batch_rows} rows, and there are {rows} usable training rows{note}."
         fix = f"Add rows, or lower it to {rows} or less." if rows else "Add rows that fit the prompt length."
         yield settings.problem(limits.batch_key, message, fix)
+    elif (
+        limits.steps and limits.epochs and limits.steps > limits.epochs * (each := rows // limits.batch_rows)
+    ):
+        message = (
+            f"The run would stop after {limits.epochs} epoch(s) of {rows} // {limits.batch_rows} = {each} "
+            f"steps, short of its {limits.steps}, and so without its last checkpoint and validation."
+        )
+        fix = f"Set {limits.epochs_key}={math.ceil(limits.steps / each)}, or ask for fewer steps."
+        yield settings.problem(limits.epochs_key, message, fix)

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
@@ -22,11 +23,12 @@ def load(files: Mapping[str, Path]) -> ModuleType:
     sys.dont_write_bytecode = True
     sys.modules["task"] = task
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(task))
+        with redirect_stdout(sys.stderr):  # What it prints must stay out of --json.
+            exec(compile(path.read_bytes(), path, "exec"), vars(task))
     except ModuleNotFoundError as error:
         fix = "The runner reads this file too: import the trainer's packages inside `compute_score`."
         raise failure(error, path, fix) from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise failure(error, path, "Mend the task's code.") from None
     finally:
         sys.path[:], sys.dont_write_bytecode = saved_path, saved_bytecode
@@ -39,7 +41,7 @@ def load(files: Mapping[str, Path]) -> ModuleType:
     return task
 
 
-def failure(error: Exception, path: Path, fix: str) -> Refused:
+def failure(error: BaseException, path: Path, fix: str) -> Refused:
     """An exception in the task's code, at its line."""
     lines = [
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)

@@ -28,6 +28,10 @@ class DataLimits:
     """The override that makes it so, if there is one."""
     max_rows: int | None = None
     """The trainer takes at most this many training rows."""
+    steps: int | None = None
+    epochs: int | None = None
+    epochs_key: str = ""
+    """The trainer stops after `epochs`, if it has such a limit, even when that is short of `steps`."""
 
 
 CARRIED_REWARD = "custom_reward"

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rl_recipes import bundle, catalog, fingerprint, frameworks, hashing, image, recipe, selection
-from rl_recipes.data.sources import Files
+from rl_recipes.data.sources import Files, Listed
 from rl_recipes.graph import Node
 from rl_recipes.image import Image, digests, dockerfile, generated, requirements
 from rl_recipes.job import Job
@@ -101,6 +101,8 @@ def _results(job: Job) -> Node:
     if isinstance(job.data, Files):
         splits = job.data.splits()
         files += [*splits.train, *splits.validation]
+    elif isinstance(job.data, Listed):
+        files += [*job.data.train, *job.data.validation]
     shape = asdict(job.model.shape) if job.model.shape else None
     content = [fingerprint.of(job), shape, _hash(job.image.schema_path)]
     return Node(kind="part", name=f"{job.recipe}:{job.target}", files=tuple(files), content=content)

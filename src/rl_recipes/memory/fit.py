@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rl_recipes import check, hardware, memory, selection
+from rl_recipes import check, hardware, memory, schema, selection
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.memory import HEADROOM, Unmodelled, exact, verdict
@@ -42,7 +42,11 @@ def fit(chosen: Selection, job: Job, *, confirm: bool = False) -> Fit:
 def _estimated(chosen: Selection, job: Job) -> Iterator[Fit]:
     for candidate in memory.load(job.framework).candidates(job):
         changes = {key: value for key, value in candidate.items() if job.settings.get(key, ...) != value}
-        overrides = [str(Override(key, value)) for key, value in changes.items()]
+        # A bare command line goes to Hydra as it stands.
+        added = [key for key in changes if job.recipe is None and schema.is_added(job.image.schema, key)]
+        overrides = [
+            str(Override(key, value, "++" if key in added else "")) for key, value in changes.items()
+        ]
         changed = _resolve(replace(chosen, overrides=[*chosen.overrides, *overrides]), job)
         if not has_errors(check.check_settings(changed)):
             usage = verdict.estimate(changed)

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
 from rl_recipes import catalog, console, documents, formats, hub, recipe
+from rl_recipes.data import modules
 from rl_recipes.models import Model
 from rl_recipes.problems import refusal
 from rl_recipes.settings import flatten
@@ -128,3 +129,10 @@ def _pinned(model: Model) -> Model:
                 return target.model
     console.say(f"{model.id} is unpinned, as the hub gave no commit for it. Add `revision` in recipe.yaml.")
     return model
+
+
+def reward_modules(file: Path) -> dict[str, Path]:
+    """The user's modules that go into the recipe with a reward file."""
+    for name in modules.imported(file).keys() - modules.carried(file).keys():
+        console.say(f"{file.name} imports the package {name}, and a run carries only modules.")
+    return modules.carried(file)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_recipes import console, frameworks, recipe, selection
 from rl_recipes.data.sources import Files
-from rl_recipes.new.draft import Draft, drop, is_small, model_tree, put, read, relative
+from rl_recipes.new.draft import Draft, drop, is_small, model_tree, put, read, relative, reward_modules
 from rl_recipes.recipe import Recipe
 from rl_recipes.selection import Selection
 from rl_recipes.settings import flatten
@@ -70,7 +70,7 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
         recipe=tree,
         hparams=hparams,
         schema=job.image.schema_path,
-        files=_files(original) | ({"task.py": task} if task else {}),
+        files=_files(original) | ({**reward_modules(task), "task.py": task} if task else {}),
         optional=frozenset(targets) - ({job.target} if is_narrowed else set()),
     )
 

@@ -1,6 +1,5 @@
 """A recipe from the overrides of a verl command line, with the same effective settings."""
 
-import ast
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +13,11 @@ from rl_recipes.frameworks import CARRIED_REWARD, verl
 from rl_recipes.frameworks.verl import launch
 from rl_recipes.frameworks.verl.config import Config
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY
+from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY, absolute
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
 from rl_recipes.new import verl_on_cpu
-from rl_recipes.new.draft import Draft, model_tree, relative
+from rl_recipes.new.draft import Draft, model_tree, relative, reward_modules
 from rl_recipes.problems import refusal, show
 from rl_recipes.selection import Selection
 from rl_recipes.settings import COMMAND_LINE, Settings
@@ -28,7 +27,6 @@ _USUAL_GPU = "h100"
 _MOVED = re.compile(r"^(\+{0,2})(?=(?:custom_reward_function|sandbox_fusion)\.)")
 # Where verl's default cannot stand: the images have no flash-attn, and W&B is contacted only if it is named.
 _RUNNER_DECIDES = re.compile(r"attn_implementation$|^trainer\.logger$|rollout\.name$")
-_NAMES_A_PATH = re.compile(r"(?:[._]path|_dir|_file)$")
 
 
 def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
@@ -43,7 +41,9 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     # A count that contradicts --hardware stays, for the check to refuse.
     counts = [key for key, value in verl.derived(bare).items() if typed.get(key) == value]
     settings = bare.declared.without(*counts)
-    settings |= _given(dict(_absolute_paths(settings)))
+    for key, path in absolute(settings).items():
+        console.say(f"Made {key} absolute. The fingerprint covers its path, not what it holds.")
+        settings |= _given({key: path})
     files, reward = _reward(bare, task)
     settings |= _given(reward)
 
@@ -120,19 +120,10 @@ def _gpu_here() -> str | None:
     return None
 
 
-def _absolute_paths(settings: Settings) -> Iterator[tuple[str, str]]:
-    """The trainer works in the run's folder, where a relative path that the runner does not know is lost."""
-    for key, value in settings.items():
-        is_path = _NAMES_A_PATH.search(key) and isinstance(value, str) and key not in (REWARD_KEY, OUTPUT)
-        if is_path and value and not value.startswith(("/", "~")) and Path(value).exists():
-            console.say(f"Made {key} absolute. The fingerprint covers its path, not what it holds.")
-            yield key, str(Path(value).resolve())
-
-
 def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, Any]]:
     """The files to copy into the recipe, and the setting that then names the reward."""
     if task:
-        return {**_imports(task), "task.py": task}, {}
+        return {**reward_modules(task), "task.py": task}, {}
     if REWARD_KEY not in bare.declared:
         console.say("No reward is named, so verl's own scorers judge each row by its data_source.")
         return {}, {REWARD_KEY: None}
@@ -140,28 +131,7 @@ def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, An
     if file is None or not file.is_file():
         return {}, {}
     console.say(f"Copied {file.name} into the recipe as {CARRIED_REWARD}.py.")
-    return {**_imports(file), f"{CARRIED_REWARD}.py": file}, {REWARD_KEY: f"pkg://{CARRIED_REWARD}"}
-
-
-def _imports(file: Path) -> dict[str, Path]:
-    """The user's own modules that a file imports, at any depth, from beside it or the working folder."""
-    found: dict[str, Path] = {}
-    waiting = [file]
-    for source in waiting:
-        try:
-            nodes = list(ast.walk(ast.parse(source.read_bytes(), source)))
-        except SyntaxError as error:
-            raise refusal("reward", f"{error.msg}.", "Mend the code.", f"{source}:{error.lineno}") from None
-        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-        for name in dict.fromkeys(name.partition(".")[0] for name in names):
-            for home in dict.fromkeys([source.parent, Path.cwd()]):
-                if (module := home / f"{name}.py").is_file() and module.name not in found:
-                    found[module.name] = module
-                    waiting.append(module)
-                elif (home / name).is_dir() and name != "verl" and any((home / name).glob("*.py")):
-                    console.say(f"{source.name} imports the package {name}, and a run carries only modules.")
-    return found
+    return {**reward_modules(file), f"{CARRIED_REWARD}.py": file}, {REWARD_KEY: f"pkg://{CARRIED_REWARD}"}
 
 
 def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:

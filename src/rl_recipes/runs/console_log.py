@@ -56,8 +56,10 @@ def read(log: Path) -> History:
             reader.read(line)
     except zlib.error as error:
         raise refusal(short(log), f"It cannot be unpacked: {error}.", "Copy the file again.") from None
-    cause = None if reader.finished else reader.errors.cause()
-    state = "succeeded" if reader.finished else "failed" if cause else "unknown"
+    cause = reader.errors.cause()
+    if reader.finished and cause and cause.kind != "checkpoint-write":  # Old releases save last of all.
+        cause = None
+    state = "failed" if cause else "succeeded" if reader.finished else "unknown"
     if cause and cause.message.startswith("KeyboardInterrupt"):
         state, cause = "cancelled", None
     if state == "unknown" and _has_writer(log):

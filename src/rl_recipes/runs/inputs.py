@@ -10,7 +10,7 @@ from rl_recipes.data import examples
 from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
 from rl_recipes.job import Job
-from rl_recipes.models import Model
+from rl_recipes.models import Model, require_shape, shape_in
 from rl_recipes.plan import CODE, MODEL, REQUIREMENTS
 from rl_recipes.problems import Problem, refusal, refuse_errors
 from rl_recipes.runs.record import Record
@@ -31,6 +31,7 @@ def fetch(job: Job) -> Inputs:
     if not model.folder and not hub.cached_model(model.id, model.revision):
         console.say(f"Downloading {model.id}.")
     tokenizer = model.folder or hub.fetch_model(model.id, model.revision, weights=False)
+    require_shape(model, shape_in(tokenizer))
     loaded = examples.load(job.data, job.recipe.task_files)
     warnings = refuse_errors(check.check_examples(job, loaded, tokenizer))
     folder = model.folder or hub.fetch_model(model.id, model.revision)

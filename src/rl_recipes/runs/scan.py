@@ -18,6 +18,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 # What stands before a process's own text. `who` tells processes apart, and is empty for the driver.
 _PREFIX = re.compile(
     r"""
+    (?: \[pod/[\w./-]{1,200}\]\ | [\w.-]{1,80}[-_]\d{1,3}\ {1,40}\|\ )?  # kubectl --prefix, docker compose
     (?: \[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}(?:Z|[+-][\d:]{4,5})?\]?\ )?  # kubectl, ts
     (?: \ {0,4}\d{1,5}:\ )?                                                     # srun --label
     (?P<who>(?: \([\w.:<> -]{0,100}(?:pid=\d+|raylet)[^()]{0,100}\)\ ?          # Ray, vLLM

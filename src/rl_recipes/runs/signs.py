@@ -128,7 +128,7 @@ SIGNS = [
     Sign(
         "other",
         "A process died and left no error. Look for the kernel's OOM killer in `dmesg`.",
-        r"worker died|ActorDiedError|WorkerCrashedError|\d Killed\b",
+        r"worker died|ActorDiedError|WorkerCrashedError|(?:^|\d )Killed\b",
     ),
 ]
 
@@ -150,6 +150,8 @@ BARE = re.compile(
     r"|Cannot find primary config|In '[^']*': Could not find |Set the environment variable HYDRA_FULL_ERROR"
     r"|A worker died|OOMKilled|terminate called .*bad_alloc|CUDA Error: out of memory)"
     r"|running low on memory|oom[-_]kill event|CANCELLED AT|\*\*\* SIGTERM received|: line \d+: +\d+ Killed\b"
+    r"|^Killed$|^(?:.*: line \d+: +\d+ )?(?:Segmentation fault|Bus error|Aborted)(?: +\(core dumped\)|$|  )"
+    r"|^terminate called |Watchdog caught collective operation timeout"
 )
 
 # The line before a traceback that was caught and only logged.
@@ -159,5 +161,6 @@ MARKS = [
     *(b"Traceback", b"Error", b"Exception", b'  File "', b"Fatal Python", b"worker died", b"low on memory"),
     *(b"Could not ", b"mismatched input", b"Missing mandatory", b"not in struct", b"bad_alloc"),
     *(b"kill event", b"Killed", b"CANCELLED AT", b"SIGTERM", b"HYDRA_FULL"),
+    *(b"Segmentation", b"Bus error", b"Aborted", b"terminate called", b"Watchdog"),
 ]
 """Every error that these tables know has one of these in or near it."""

@@ -81,6 +81,9 @@ def data_limits(job: Job) -> DataLimits | None:
             drops_long_prompts=values["data.filter_overlong_prompts"],
             drop_setting="data.filter_overlong_prompts=true",
             max_rows=most if most > 0 else None,
+            steps=values["trainer.total_training_steps"],
+            epochs=values["trainer.total_epochs"],
+            epochs_key="trainer.total_epochs",
         )
     except Unknown:
         return None

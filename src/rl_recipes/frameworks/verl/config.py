@@ -95,7 +95,7 @@ def load(
     problems = []
     for key, written in settings.items():
         try:
-            resolved[key] = written if written == {} else draft[key]
+            resolved[key] = written if written in ({}, None) else draft[key]
         except Unknown:
             continue
         except Broken as error:

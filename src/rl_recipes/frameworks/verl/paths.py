@@ -1,5 +1,7 @@
 """The user's own files, where verl's settings name them. As for verl, paths start at the working folder."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from rl_recipes.frameworks.verl.config import MODEL, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
 from rl_recipes.problems import Refused
+from rl_recipes.settings import COMMAND_LINE, Settings
 
 TRAIN, VALIDATION = DATA_KEYS = ("data.train_files", "data.val_files")
 REWARD = "reward.custom_reward_function"
@@ -16,6 +19,8 @@ REWARD_KEY = f"{REWARD}.path"
 OUTPUT = "trainer.default_local_dir"
 CRITIC_MODEL = "critic.model.path"
 PROMPT_COLUMN = "data.prompt_key"
+RESUME = "trainer.resume_mode"
+_NAMES_A_PATH = re.compile(r"(?:[._]path|_dir|_file)$")
 
 HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
 """Keys whose value the wiring replaces, but only after the runner has acted on it."""
@@ -30,7 +35,9 @@ def named(job: Job) -> Named:
 
 def wiring(job: Job) -> dict[str, Any]:
     """Points verl at the copies in the run's folder."""
-    wired: dict[str, Any] = {}
+    wired: dict[str, Any] = absolute(job.declared)
+    if job.declared.get(RESUME) == "disable":  # A run's folder starts empty, and a retry must keep its steps.
+        wired[RESUME] = "auto"
     if isinstance(job.data, Listed) and (copies := job.data.copies):
         wired |= {key: list(names) for key, names in zip(DATA_KEYS, copies.values(), strict=True)}
     elif PROMPT_COLUMN in job.declared:
@@ -41,6 +48,18 @@ def wiring(job: Job) -> dict[str, Any]:
     if isinstance(critic, str) and job.model.id in (critic, str(_path(critic))):
         wired[CRITIC_MODEL] = f"${{{MODEL}.path}}"  # The pinned copy; the trainer cannot reach the hub.
     return wired
+
+
+def absolute(settings: Settings) -> dict[str, str]:
+    """Relative paths on the command line that the runner does not carry, and the run's folder would hide."""
+    return {
+        key: str(_path(value))
+        for key, value in settings.items()
+        if _NAMES_A_PATH.search(key)
+        and key not in (REWARD_KEY, OUTPUT)
+        and settings.origins[key] == COMMAND_LINE
+        if isinstance(value, str) and value and not value.startswith(("/", "~")) and os.path.exists(value)  # noqa: PTH110
+    }
 
 
 def _data(job: Job) -> Listed | None:
@@ -85,4 +104,4 @@ def _value(job: Job, key: str) -> Any:
 
 
 def _path(name: str) -> Path:
-    return Path(name).expanduser().resolve()
+    return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (pathlib's raises for an unknown user)

@@ -11,7 +11,16 @@ from typing import Any
 
 from rl_recipes.frameworks.verl.layout import Layout, UnknownShape
 from rl_recipes.frameworks.verl.references import Unknown
-from rl_recipes.frameworks.verl.rules import algorithm, batches, devices, lengths, parallel, pools, unread
+from rl_recipes.frameworks.verl.rules import (
+    algorithm,
+    batches,
+    devices,
+    lengths,
+    parallel,
+    pools,
+    saving,
+    unread,
+)
 from rl_recipes.problems import Problem
 
 Rule = Callable[..., Iterator[Problem]]
@@ -66,8 +75,13 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (pools.teachers_fill_pool, None),
     (pools.separate_rollout_keeps_step, None),
     (pools.hardware_holds_every_pool, None),
+    (saving.checkpoint_is_saved, saving.roles),
+    (saving.checkpoint_can_be_resumed, saving.roles),
+    (saving.older_checkpoint_outlasts_a_save, saving.roles),
+    (saving.retry_keeps_progress, saving.roles),
     (unread.setting_takes_effect, lambda _: unread.SHADOWED),
     (unread.clip_ratio_takes_effect, None),
+    (unread.prefix_suits_hydra, None),
     (unread.critic_batches_as_asked, None),
 )
 

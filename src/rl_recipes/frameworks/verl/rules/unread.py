@@ -1,7 +1,9 @@
 """Keys that verl accepts and then does not act on, where the user would believe that it did."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from rl_recipes import overrides, schema
 from rl_recipes.frameworks.verl.config import ACTOR, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import CRITIC_UPDATE, CRITIC_VALUES, Layout
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
@@ -43,6 +45,23 @@ def clip_ratio_takes_effect(layout: Layout) -> Iterator[Problem]:
     if not any(side in config.settings for side in sides) and config[key] != config[sides[0]]:
         message = f"clip_ratio gives way to clip_ratio_low and clip_ratio_high, which are {config[sides[0]]}."
         yield config.problem(key, message, setting(dict.fromkeys(sides, config[key])), "warning")
+
+
+def prefix_suits_hydra(layout: Layout) -> Iterator[Problem]:
+    """In a recipe, the runner spells the command line itself."""
+    job = layout.job
+    keys, defaults = job.image.schema, schema.defaults(job.image.schema)
+    for override in map(overrides.parse, job.typed.get("overrides", ()) if job.recipe is None else ()):
+        key, is_scalar = override.key, not isinstance(override.value, dict | list)
+        if not schema.allows(keys, key) or job.settings.get("model_engine", "dp") != "dp":
+            continue
+        if schema.is_added(keys, key) and not override.prefix:
+            message = "verl's config file lacks this key, so Hydra refuses it without a +."
+        elif override.prefix == "+" and is_scalar and not schema.is_added(keys, key) and defaults.get(key):
+            message = "verl's config file has this key, so Hydra refuses it with a single +."
+        else:
+            continue
+        yield job.settings.problem(key, message, f"Write {replace(override, prefix='++')}.", "warning")
 
 
 def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:

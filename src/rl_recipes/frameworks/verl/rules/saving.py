@@ -1,0 +1,46 @@
+"""Settings under which a recipe's run leaves nothing to resume from. A bare command line may want that."""
+
+from collections.abc import Iterator
+
+from rl_recipes.frameworks.verl.config import ACTOR
+from rl_recipes.frameworks.verl.layout import Layout
+from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.problems import Problem
+
+_STATE = ["model", "optimizer", "extra"]
+
+
+def roles(layout: Layout) -> list[str]:
+    if layout.job.recipe is None or layout.config["trainer.val_only"]:
+        return []
+    return ["actor", "critic"] if layout.has_critic else ["actor"]
+
+
+def checkpoint_is_saved(layout: Layout, role: str) -> Iterator[Problem]:
+    if layout.config[key := "trainer.save_freq"] <= 0:
+        message = "The run saves no checkpoint, so the trained model is lost when it ends."
+        yield layout.config.problem(
+            key, message, f"{setting({key: 50})} The last step is saved too.", "warning"
+        )
+
+
+def checkpoint_can_be_resumed(layout: Layout, role: str) -> Iterator[Problem]:
+    key = f"{ACTOR if role == 'actor' else role}.checkpoint.save_contents"
+    if missing := [part for part in _STATE if part not in layout.config[key]]:
+        message = f"The {role}'s checkpoints lack {' and '.join(missing)}, which a resumed run needs."
+        yield layout.config.problem(key, message, setting({key: [*layout.config[key], *missing]}), "warning")
+
+
+def older_checkpoint_outlasts_a_save(layout: Layout, role: str) -> Iterator[Problem]:
+    if layout.config[key := f"trainer.max_{role}_ckpt_to_keep"] == 1:
+        message = "verl deletes the old checkpoint before the new one is complete, so a stop can lose both."
+        yield layout.config.problem(key, message, setting({key: 2}), "warning")
+
+
+def retry_keeps_progress(layout: Layout, role: str) -> Iterator[Problem]:
+    if layout.config[key := "trainer.resume_mode"] == "resume_path":
+        message = (
+            "Every retry and resume starts from resume_from_path again, and overwrites later checkpoints."
+        )
+        fix = f"{setting({key: 'auto'})} To build on another run, export it and pass that as --model."
+        yield layout.config.problem(key, message, fix, "warning")
