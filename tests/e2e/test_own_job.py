@@ -108,6 +108,7 @@ def tunix_job(tmp_path_factory):
     own = ["--data", "my.csv", "--task", "reward.py", "--model", "model", "--target", "cpu"]
     settings = [
         "rollout_config.max_tokens_to_generate=8",
+        "rollout_config.top_k=null",
         "model_config.lora_config={rank:4,alpha:8,module_path:'.*(_proj|lm_head)'}",
         "rl_training_config.compute_logps_chunk_size=0",
         "rl_training_config.actor_optimizer_config.learning_rate=0.01",
