@@ -3,7 +3,7 @@
     python benchmarks/tpu_memory/grid.py              prints the table from the figures in grid.json
     python benchmarks/tpu_memory/grid.py --compile    compiles every setting first, and rewrites that file
 
-The estimate's constants were chosen on the settings of FITTED_SEED. Those of HELD_OUT_SEED only judge it.
+The estimate's constants were chosen on the settings of FITTED_SEEDS. Those of HELD_OUT_SEED only judge it.
 """
 
 import json
@@ -18,7 +18,7 @@ from rl_recipes.memory import exact, verdict
 from rl_recipes.memory.usage import GIB
 from rl_recipes.problems import has_errors
 
-FITTED_SEED, HELD_OUT_SEED, COUNT = 1, 2, 30
+FITTED_SEEDS, HELD_OUT_SEED, COUNT = (1, 2), 3, 30
 RECORD = Path(__file__).with_suffix(".json")
 MODELS = [
     "google/gemma-3-270m-it",

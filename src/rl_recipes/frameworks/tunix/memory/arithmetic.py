@@ -92,6 +92,16 @@ def _logits(work: Workload, sequences: int) -> float:
     return sequences / work.fsdp * (work.chunk or work.response) * work.shape.vocab / work.tp
 
 
+def _scored_logits(work: Workload, sequences: int, length: int, copies: int) -> float:
+    """The bytes at the head's peak, where each logit takes `copies` bytes beside its float32 value."""
+    count = _logits(work, sequences)
+    if work.chunk:
+        is_fused = work.width == 2 and 4 * count < 160 * 2**20  # A small float32 copy never reaches HBM.
+        return (copies + (0 if is_fused else 4)) * count
+    whole = _whole_length_logits(work, sequences, length)
+    return max((copies + 4) * count, whole, whole / 2 + 4 * count)
+
+
 def _whole_length_logits(work: Workload, sequences: int, length: int) -> float:
     """Logits that the code computes and then slices off. The compiler usually never makes them.
 
@@ -99,13 +109,13 @@ def _whole_length_logits(work: Workload, sequences: int, length: int) -> float:
     loop needs the whole result twice.
     """
     tokens = sequences / work.fsdp * length
-    overlapped = work.fsdp > 2 and tokens > 4096
+    overlapped = work.fsdp > 2 and tokens >= 4096
     return 2 * work.width * tokens * work.shape.vocab / work.tp if overlapped else 0
 
 
-def _head(work: Workload) -> float:
-    """The output matrix as the product needs it: gathered over fsdp, and in bfloat16."""
-    is_copied = work.fsdp > 1 or work.width > 2
+def _head(work: Workload, *, transposed: bool = False) -> float:
+    """The output matrix as the product needs it: gathered over fsdp, in bfloat16, and perhaps transposed."""
+    is_copied = work.fsdp > 1 or work.width > 2 or transposed
     return 2 * work.shape.vocab * work.shape.hidden / work.tp if is_copied else 0
 
 
@@ -133,10 +143,7 @@ def _rollout(work: Workload) -> list[Parts]:
 
 def _log_probs(work: Workload) -> list[Parts]:
     length = work.prompt + work.response
-    # bfloat16 logits and their float32 copy, or float32 ones alone.
-    logits = (6 if work.width == 2 else 4) * _logits(work, work.logps)
-    if not work.chunk and (whole := _whole_length_logits(work, work.logps, length)):
-        logits = whole + 4 * _logits(work, work.logps)
+    logits = _scored_logits(work, work.logps, length, copies=2 if work.width == 2 else 0)
     return [
         {"weights": _head(work), "activations": _Layer.of(work, work.logps, length, length).forward},
         {"weights": _head(work), "logits": logits},
@@ -147,16 +154,14 @@ def _update(work: Workload) -> list[Parts]:
     shape, length = work.shape, work.prompt + work.response
     layer = _Layer.of(work, work.train, length, length)
     saved = 2 * layer.residual / work.tp if work.remat else layer.saved
-    logits = (4 + work.width) * _logits(work, work.train)
-    if not work.chunk:
-        logits = max(logits, _whole_length_logits(work, work.train, length) + 4 * _logits(work, work.train))
+    logits = _scored_logits(work, work.train, length, copies=work.width)
     # The head's gradient is whole along fsdp until it is scattered, and chunks add to it one by one.
     head_gradient = 0 if work.lora else work.width * shape.vocab * shape.hidden / work.tp
     moments: list[Parts] = [
         {
             "activations": shape.layers * saved,
             "logits": logits,
-            "weights": _head(work),
+            "weights": _head(work, transposed=bool(work.chunk)),
             "gradients": head_gradient if work.chunk else 0,
         },
         {"activations": (shape.layers - 1) * saved + layer.backward, "gradients": head_gradient},
@@ -168,7 +173,8 @@ def _update(work: Workload) -> list[Parts]:
 def _prefetched(work: Workload, moment: Parts) -> Parts:
     """For a v6e, the scheduler spends spare memory on gathering layers long before their use."""
     spare = 0.75 * work.limit_gib * GIB - work.overhead - sum(_add(work.resident, moment).values())
-    return {"weights": max(min(2.5 * _gathered_layers(work), spare), 0)} if work.generation == "v6e" else {}
+    early = 2.5 * _gathered_layers(work) * (1 - 2 / work.shape.layers)
+    return {"weights": max(min(early, spare), 0)} if work.generation == "v6e" else {}
 
 
 _MOMENTS = {"rollout": _rollout, "log-probs": _log_probs, "actor update": _update}
