@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, TypeVar
 
 KEEP = 2
@@ -23,6 +23,10 @@ TRIES = 5
 _COMPLETE = "complete"
 
 T = TypeVar("T")
+
+
+def step_of(checkpoint: PurePath) -> int:
+    return int(checkpoint.name.rpartition("_")[2])
 
 
 def retried(action: Callable[[], T], first_wait_s: float = 1.0) -> T:
@@ -44,22 +48,22 @@ class Store:
     root: str
 
     def upload(
-        self, folder: Path, checkpoint: str, step: int, *, attempt: int, node: int = 0, nodes: int = 1
+        self, folder: Path, checkpoint: str, step: int, *, attempt: int | str, node: int = 0, nodes: int = 1
     ) -> bool:
         """Upload this node's files of `folder / checkpoint`, and say if that completed the checkpoint."""
         paths = sorted(path for path in (folder / checkpoint).rglob("*") if path.is_file())
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         # Named before the first file, so that an upload which never finishes can be pruned.
-        self._write(f"uploads/{step}/folder", checkpoint)
+        self.write(f"uploads/{step}/folder", checkpoint)
         for name in sizes:
             retried(partial(self.fs.put_file, str(folder / name), f"{self.root}/{name}"))
-        self._write(f"uploads/{step}/{attempt}-{node}", sizes)
+        self.write(f"uploads/{step}/{attempt}-{node}", sizes)
         # Receipts of other attempts do not count: their shards come from another history of training.
-        receipts = [self._read(f"uploads/{step}/{attempt}-{each}") for each in range(nodes)]
+        receipts = [self.read(f"uploads/{step}/{attempt}-{each}") for each in range(nodes)]
         if None in receipts:
             return False
         files = {name: size for receipt in receipts for name, size in receipt.items()}
-        self._write(f"uploads/{step}/{_COMPLETE}", {"format_version": 1, "files": files})
+        self.write(f"uploads/{step}/{_COMPLETE}", {"format_version": 1, "files": files})
         self._prune()
         return True
 
@@ -67,10 +71,25 @@ class Store:
         markers = retried(partial(self.fs.glob, f"{self.root}/uploads/*/{_COMPLETE}"))
         return sorted(int(PurePosixPath(marker).parent.name) for marker in markers)
 
+    def newest(self) -> str | None:
+        """The newest complete checkpoint, relative to the root."""
+        steps = self.complete_steps()
+        return self.read(f"uploads/{steps[-1]}/folder") if steps else None
+
+    def is_complete(self, step: int) -> bool:
+        return self.read(f"uploads/{step}/{_COMPLETE}") is not None
+
+    def discard_unfinished(self) -> None:
+        """With no node at work: remove what was uploaded of checkpoints that never became complete."""
+        for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
+            if not self.is_complete(step := int(PurePosixPath(path).parent.name)):
+                self._remove(self.read(f"uploads/{step}/folder"))
+                self._remove(f"uploads/{step}")
+
     def download(self, folder: Path) -> int | None:
         """Fetch the newest complete checkpoint whose files are all still there, and return its step."""
         for step in reversed(self.complete_steps()):
-            files = self._read(f"uploads/{step}/{_COMPLETE}")["files"]
+            files = self.read(f"uploads/{step}/{_COMPLETE}")["files"]
             if not all(self._has(name, size) for name, size in files.items()):
                 self._forget(step)
                 continue
@@ -94,7 +113,7 @@ class Store:
         for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
             if (step := int(PurePosixPath(path).parent.name)) < oldest_kept:
                 self._forget(step)  # First, so that a half-removed checkpoint is not complete.
-                self._remove(self._read(f"uploads/{step}/folder"))
+                self._remove(self.read(f"uploads/{step}/folder"))
                 self._remove(f"uploads/{step}")
 
     def _forget(self, step: int) -> None:
@@ -105,10 +124,10 @@ class Store:
             with suppress(FileNotFoundError):
                 retried(partial(self.fs.rm, f"{self.root}/{name}", recursive=True))
 
-    def _write(self, name: str, value: Any) -> None:
+    def write(self, name: str, value: Any) -> None:
         retried(partial(self.fs.pipe_file, f"{self.root}/{name}", json.dumps(value).encode()))
 
-    def _read(self, name: str) -> Any:
+    def read(self, name: str) -> Any:
         with suppress(FileNotFoundError):
             return json.loads(retried(partial(self.fs.cat_file, f"{self.root}/{name}")))
         return None

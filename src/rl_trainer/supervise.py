@@ -29,7 +29,7 @@ GRACE_S = 10
 """Between SIGTERM and SIGKILL."""
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
+LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
 _MAX_LINE_BYTES = 2**20
 # Given back when the trainer ends, so that a full disk still takes its last words and the record.
 _RESERVE, _RESERVE_BYTES = Path(".reserve"), 2**19
@@ -105,7 +105,7 @@ def _save(report: Report) -> None:
 
 def _masks(names: Iterable[str], environment: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     """Each secret's value and its stand-in, longest first. The log is masked by line, so values are too."""
-    guessed = [name for name, value in environment.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
+    guessed = [name for name, value in environment.items() if LOOKS_SECRET.search(name) and len(value) >= 8]
     masks = [
         (os.fsencode(line), f"<{name}>".encode())
         for name in {*names, *guessed}
@@ -113,6 +113,13 @@ def _masks(names: Iterable[str], environment: Mapping[str, str]) -> list[tuple[b
         if len(line.strip()) >= 4
     ]
     return sorted(masks, key=lambda mask: -len(mask[0]))
+
+
+def masked(text: str, names: Iterable[str]) -> str:
+    """`text` without the values that this process has for those secrets, or for any that looks like one."""
+    for value, stand_in in _masks(names, os.environ):
+        text = text.replace(os.fsdecode(value), stand_in.decode())
+    return text
 
 
 def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]], unwritten: bytearray) -> None:

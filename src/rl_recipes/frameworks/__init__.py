@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from rl_recipes.problems import Problem, choose_from, refusal
+from rl_trainer.durable import step_of as step_of
 
 if TYPE_CHECKING:
     from rl_recipes.data.sources import Listed
@@ -98,10 +99,6 @@ class Framework(Protocol):
 
     def rewind(self, folder: Path) -> None:
         """Remove unfinished checkpoints, so that the trainer goes on from exactly `latest_checkpoint`."""
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.rpartition("_")[2])
 
 
 def names() -> list[str]:

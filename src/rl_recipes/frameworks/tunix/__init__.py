@@ -1,7 +1,6 @@
 """Tunix's GRPOLearner, started through `rl_trainer.tunix`."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config,
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem
+from rl_trainer.tunix.checkpoints import latest_checkpoint as latest_checkpoint
+from rl_trainer.tunix.checkpoints import rewind as rewind
 
 MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()
@@ -89,14 +90,3 @@ def _slice(hardware: Hardware) -> dict[str, str]:
         "TPU_WORKER_ID": "0",
         "TPU_WORKER_HOSTNAMES": "localhost",
     }
-
-
-def latest_checkpoint(folder: Path) -> Path | None:
-    """Orbax writes under a longer name, and renames the folder to the bare step once it is whole."""
-    complete = [path for path in (folder / "checkpoints" / "actor").glob("*") if path.name.isdecimal()]
-    return max(complete, key=lambda path: int(path.name), default=None)
-
-
-def rewind(folder: Path) -> None:
-    for path in (folder / "checkpoints" / "actor").glob("*.orbax-checkpoint-tmp*"):
-        shutil.rmtree(path)

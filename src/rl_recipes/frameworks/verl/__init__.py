@@ -6,7 +6,6 @@ from typing import Any
 from rl_recipes import schema
 from rl_recipes.frameworks import DataLimits
 from rl_recipes.frameworks.verl import config, launch, paths, rules
-from rl_recipes.frameworks.verl.checkpoints import latest_checkpoint, rewind
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
@@ -16,6 +15,7 @@ from rl_recipes.job import Job
 from rl_recipes.overrides import Override
 from rl_recipes.problems import Problem, Refused, show
 from rl_recipes.settings import Settings
+from rl_trainer.verl.checkpoints import latest_checkpoint, rewind
 
 __all__ = [
     "DATA_KEYS",

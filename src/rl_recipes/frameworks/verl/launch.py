@@ -78,8 +78,8 @@ def environment(job: Job) -> dict[str, str]:
     if job.hardware.kind == "cpu":
         variables |= CPU_VARIABLES
     if job.hardware.nodes == 1:
-        variables |= ONE_NODE_VARIABLES | {"RAY_OVERRIDE_RESOURCES": json.dumps(ray_resources(job))}
-    return variables
+        variables |= ONE_NODE_VARIABLES
+    return variables | {"RAY_OVERRIDE_RESOURCES": json.dumps(ray_resources(job))}
 
 
 def ray_resources(job: Job) -> dict[str, int]:

@@ -20,7 +20,8 @@ from rl_recipes.memory.usage import Usage
 __all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "read"]
 
 EXACT_METHOD: Final = "traced"
-INERT_CODE = ("verl/cpu/*", "verl/schema*", "verl/report.py", "verl/export*")
+INERT_CODE: tuple[str, ...] = ("verl/cpu/*", "verl/schema*", "verl/report.py", "verl/export*")
+INERT_CODE += ("verl/checkpoints.py", "verl/nodes.py")
 
 
 def estimate(job: Job, *, shortest: bool = False) -> Usage:

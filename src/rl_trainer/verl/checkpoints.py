@@ -7,8 +7,8 @@ vouches for its checkpoint, and a run that goes on from such a checkpoint has ev
 import shutil
 from pathlib import Path
 
-from rl_recipes.frameworks import step_of
 from rl_trainer import metrics
+from rl_trainer.durable import step_of
 
 _TRACKER = "checkpoints/latest_checkpointed_iteration.txt"
 

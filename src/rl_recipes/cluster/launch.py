@@ -1,0 +1,59 @@
+"""Starts a checked job on a cluster, once all that can be confirmed from here has been."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rl_recipes import cluster, console, machine, preflight
+from rl_recipes.cluster import planning, revision
+from rl_recipes.image import presence
+from rl_recipes.job import Job
+from rl_recipes.plan import Plan
+from rl_recipes.problems import Problem, refuse_errors
+from rl_recipes.runs import buckets, inputs, outputs, remote
+from rl_recipes.runs.record import Record
+from rl_trainer.durable import KEEP
+
+
+def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach: bool) -> Record:
+    assert job.recipe
+    earlier = outputs.earlier(planned)
+    if earlier and earlier.state == "succeeded":
+        return earlier
+    if earlier and remote.is_live(earlier):
+        return remote.attach(earlier, detach)
+    if earlier and not job.model.folder:
+        revision_then = earlier.inputs.get("model_revision") or job.model.revision
+        job = replace(job, model=replace(job.model, revision=revision_then))
+    refuse_errors(planning.unready(job, planned))
+    confirm(planned, force=force)
+    refuse_errors(problem for problem in preflight.credentials(job) if problem.key not in job.recipe.secrets)
+    fetched = inputs.fetch(job, weights=False)
+    inputs.report(job, warnings, fetched)
+
+    def stage(current: Record) -> Record:
+        revision.store_diff(job, planned)
+        return replace(current, inputs=inputs.stage(job, fetched, planned.folder))
+
+    return remote.start(planned, stage, detach)
+
+
+def confirm(planned: Plan, *, force: bool = False) -> None:
+    """Ask the cluster, the registry and the output's disk. `force` overrules all but a cluster out of reach."""
+    problems = [*cluster.load(planned.launcher).preflight(planned), *_room(planned)]
+    if "reference" in planned.image:
+        problems += presence.problems(planned.image["reference"])
+    console.report(refuse_errors(replace(each, severity="warning") if force else each for each in problems))
+
+
+def _room(planned: Plan) -> Iterator[Problem]:
+    """A bucket has no size to ask for. The size of a checkpoint is a guess, so only a clear lack refuses."""
+    if buckets.is_uri(planned.output):
+        return
+    free, each = machine.free_gib(planned.folder), planned.resources["checkpoint_gib"]
+    if free < (KEEP + 1) * each:
+        yield Problem(
+            key="disk",
+            message=f"{planned.output} has {free:.1f} GiB free, and holds up to {KEEP + 1} checkpoints of about {each:.1f} GiB.",
+            fix="Free some room, or name another --output.",
+            severity="error" if free < planned.resources["least_disk_gib"] * planned.nodes else "warning",
+        )

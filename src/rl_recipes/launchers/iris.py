@@ -1,0 +1,198 @@
+"""Trains on a Marin Iris cluster: a job with one task for each node."""
+
+import atexit
+import functools
+import logging
+import secrets as random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from rl_recipes import cluster, hardware
+from rl_recipes.cluster import Seen, secrets
+from rl_recipes.image import Image
+from rl_recipes.plan import Plan
+from rl_recipes.problems import Problem, Refused, refusal
+from rl_recipes.site import Site, missing
+from rl_trainer import remote, supervise
+
+T = TypeVar("T")
+
+_CODE = "code.zip"
+_WORKDIR = "/app"
+_STATES: dict[str, Any] = {
+    "running": "running",
+    "succeeded": "succeeded",
+    "killed": "stopped",
+    **dict.fromkeys(["failed", "worker_failed", "unschedulable"], "failed"),
+}
+
+
+def settle(site: Site) -> Site:
+    if not site.address and not site.cluster:
+        raise Refused(missing("address", "--on iris needs it, or a --cluster that `iris cluster list` shows"))
+    return site
+
+
+def container(site: Site, image: Image) -> str | None:
+    return None if site.environments else ""
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    site = cluster.site_of(plan)
+    url = urlsplit(site.address or "")
+    is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
+    if plan.secrets and is_open and not site.plain_secrets:
+        message = f"{', '.join(plan.secrets)} would travel to {site.address} unencrypted."
+        yield Problem(key="secrets", message=message, fix="Use https, a tunnel or --cluster, or pass --plain-secrets.")
+    yield from cluster.unused(plan, "tolerations", "node_selector", "service_account")
+
+
+def manifest(plan: Plan, job: str) -> dict[str, Any]:
+    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
+    device: dict[str, Any] = {}
+    if wanted.kind == "gpu":
+        device = {"kind": "gpu", "variant": wanted.device.name.partition("-")[0].upper(), "count": wanted.per_node}
+    elif wanted.kind == "tpu":
+        device = {"kind": "tpu", "variant": wanted.name.replace("v5e", "v5litepod"), "count": wanted.per_node}
+    own = {"PYTHONPATH": f"{_WORKDIR}/{_CODE}", remote.SCRATCH: site.scratch or f"{_WORKDIR}/scratch"}
+    return {
+        "name": job,
+        "command": [cluster.python(plan), "-m", "rl_trainer.remote.on_iris", plan.output, job],
+        "task_image": cluster.image(plan),
+        "replicas": plan.nodes,
+        "resources": {
+            "cpu": plan.resources["cpu"],
+            "memory": plan.resources["memory_gib"] * 2**30,  # Iris gives /dev/shm as much.
+            "disk": plan.resources["disk_gib"] * 2**30,
+        },
+        "device": device or None,
+        "env_vars": site.environment | own,
+        "secrets": [*plan.secrets, *([remote.TOKEN] if plan.nodes > 1 else [])],
+        # Iris restarts a preempted task even with no runner watching. It would retry an OOM too, if asked to.
+        "max_retries_preemption": plan.retries,
+        "max_retries_failure": 0,
+    }
+
+
+def preflight(plan: Plan) -> Iterator[Problem]:
+    workers = _ask(cluster.site_of(plan), lambda client: client.list_workers())
+    yield from secrets.absent(plan)
+    wanted = manifest(plan, "")
+
+    def fits(worker: Any) -> bool:
+        has = worker.metadata
+        if device := wanted["device"]:
+            own = getattr(has.device, device["kind"])
+            if device["variant"].lower() not in own.variant.lower() or own.count < device["count"]:
+                return False
+        return bool(worker.healthy and has.memory_bytes >= wanted["resources"]["memory"] and has.disk_bytes >= wanted["resources"]["disk"])
+
+    if (fitting := sum(map(fits, workers))) < plan.nodes:
+        yield cluster.short_of_nodes(plan, fitting)
+
+
+def submit(plan: Plan, job: str) -> None:
+    wanted, values = manifest(plan, job), secrets.values(plan)
+    if remote.TOKEN in wanted["secrets"]:
+        values[remote.TOKEN] = random.token_hex(32)
+
+    def send(client: Any) -> None:
+        from iris.cli.job import resolve_multinode_defaults
+        from iris.cluster import types
+        from iris.rpc import job_pb2
+        from rigging.secrets import SecretBehavior
+
+        device, gang = None, None
+        if asked := wanted["device"]:
+            device = getattr(types, f"{asked['kind']}_device")(asked["variant"], asked["count"])
+            if asked["kind"] == "gpu":
+                gang = resolve_multinode_defaults(None, f"{asked['variant']}x{asked['count']}", plan.nodes)[1]
+        client.submit(
+            types.Entrypoint(command=wanted["command"], workdir_files={_CODE: cluster.code_archive(plan)}),
+            job,
+            types.ResourceSpec(**wanted["resources"], device=device),
+            # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
+            types.EnvironmentSpec(
+                env_vars=wanted["env_vars"], secrets=values, secret_behavior=SecretBehavior.ISOLATE, setup_scripts=[]
+            ),
+            coscheduling=gang,
+            user=_user(cluster.site_of(plan)),
+            existing_job_policy=job_pb2.EXISTING_JOB_POLICY_ERROR,
+            **{key: wanted[key] for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")},
+        )
+
+    _ask(cluster.site_of(plan), send, plan.secrets)
+
+
+def status(site: Site, job: str) -> Seen:
+    def look(client: Any) -> Seen:
+        if (found := _find(client, site, job)) is None:
+            return Seen("absent")
+        state, message = _STATES.get(found.state, "waiting"), found.error_message or found.pending_reason
+        # The job's own exit code is 0 however it failed, and the kernel's verdict is only in a task's error.
+        errors = [task.error_message for task in client.list_tasks(found.job_id)] if state == "failed" else []
+        return Seen(state, message, oom_killed=any("OOM" in error for error in errors))
+
+    return _ask(site, look)
+
+
+def logs(site: Site, job: str) -> str:
+    entries = _ask(site, lambda client: client.job(_id(site, job)).logs(max_lines=50, tail=True))
+    return "\n".join(entry.data for entry in entries)
+
+
+def cancel(site: Site, job: str) -> None:
+    if status(site, job).is_live:
+        _ask(site, lambda client: client.cancel_job(_id(site, job)))
+
+
+def _find(client: Any, site: Site, job: str) -> Any:
+    from connectrpc.code import Code
+    from connectrpc.errors import ConnectError
+
+    try:
+        return client.job_status(_id(site, job))
+    except ConnectError as error:
+        if error.code == Code.NOT_FOUND:
+            return None
+        raise
+
+
+def _user(site: Site) -> str:
+    """Iris files jobs under a user's name. The record keeps it, so that a colleague finds the same job."""
+    return site.user or ""
+
+
+def _id(site: Site, job: str) -> Any:
+    from iris.cluster.types import JobName
+
+    return JobName.root(_user(site), job)
+
+
+def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = None) -> T:
+    try:
+        import iris.cli.connect  # noqa: F401  Here, so that a slow import does not count as a slow cluster.
+    except ImportError:
+        raise cluster.no_sdk("iris", ", on Python 3.12 or 3.13") from None
+    try:
+        return cluster.within(cluster.PATIENCE_S, lambda: question(_client(site.address, site.cluster)))
+    except TimeoutError:
+        reason = f"it gave no answer in {cluster.PATIENCE_S} s"
+    except Exception as error:  # The SDK raises those of Connect, Click and the cloud's clients.
+        reason = supervise.masked(str(error), hidden or ())
+    fix = "Check the address and `iris login`. A controller refuses a client over 14 days older than itself."
+    raise refusal("cluster", f"Iris at {site.address or site.cluster} cannot be used: {reason}.", fix)
+
+
+@functools.cache
+def _client(address: str | None, name: str | None) -> Any:
+    """Kept, since connecting by name may open a tunnel."""
+    from iris.cli.connect import open_iris_client
+
+    for package in ("iris", "rigging"):
+        logging.getLogger(package).setLevel(logging.ERROR)  # They log each retry with its traceback.
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(open_iris_client(controller_url=address, cluster_name=name, workspace=None))

@@ -1,0 +1,132 @@
+"""Trains on a running Ray cluster, through the REST interface of its Jobs API, which needs no Ray here."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from rl_recipes import cluster, hardware
+from rl_recipes.cluster import Seen, secrets
+from rl_recipes.image import Image
+from rl_recipes.plan import Plan
+from rl_recipes.problems import Problem, refusal
+from rl_recipes.site import Site
+from rl_trainer import remote, supervise
+
+_STATES: dict[str, Any] = {"PENDING": "waiting", "RUNNING": "running", "SUCCEEDED": "succeeded", "STOPPED": "stopped"}
+
+
+def settle(site: Site) -> Site:
+    site.require("ray", "address")
+    return site
+
+
+def container(site: Site, image: Image) -> None:
+    """The cluster is already running, in whatever it runs in."""
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    return cluster.unused(plan, "tolerations", "node_selector", "service_account")
+
+
+def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:
+    """`python` is the one that has the cluster's Ray."""
+    options = [f"--nodes={plan.nodes}", f"--bundle={json.dumps(_bundle(plan))}", f"--python={cluster.python(plan)}"]
+    return shlex.join([python, "-m", "rl_trainer.remote.on_ray", plan.output, job, *options])
+
+
+def _bundle(plan: Plan) -> dict[str, int]:
+    wanted = hardware.parse(plan.hardware, plan.nodes)
+    return {"CPU": plan.resources["cpu"]} | ({} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node})
+
+
+def manifest(plan: Plan, job: str) -> dict[str, Any]:
+    site = cluster.site_of(plan)
+    variables = site.environment | {"RAY_DEDUP_LOGS": "0"} | ({remote.SCRATCH: site.scratch} if site.scratch else {})
+    if site.plain_secrets:
+        variables |= {name: f"<{name}>" for name in plan.secrets}
+    return {
+        "submission_id": job,
+        "entrypoint": entrypoint(plan, job),
+        "runtime_env": {"working_dir": f"gcs://_ray_pkg_{plan.code_hash[:16]}.zip", "env_vars": variables},
+        "metadata": {"recipe": plan.recipe, "output": plan.output} | {f"tag:{k}": v for k, v in plan.tags.items()},
+    }
+
+
+def preflight(plan: Plan) -> Iterator[Problem]:
+    site = cluster.site_of(plan)
+    _call(site, "GET", "/api/version")
+    if site.plain_secrets:
+        yield from secrets.absent(plan)
+    # A cluster may serve the Jobs API alone.
+    if listing := _call(site, "GET", "/api/v0/nodes?limit=10000", optional=True):
+        nodes = [node["resources_total"] for node in listing["data"]["result"]["result"] if node["state"] == "ALIVE"]
+        fitting = sum(all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes)
+        if fitting < plan.nodes:
+            yield cluster.short_of_nodes(plan, fitting)
+
+
+def submit(plan: Plan, job: str) -> None:
+    site, request = cluster.site_of(plan), manifest(plan, job)
+    if site.plain_secrets:
+        request["runtime_env"]["env_vars"] |= secrets.values(plan)
+    package = request["runtime_env"]["working_dir"].replace("://", "/")
+    _call(site, "PUT", f"/api/packages/{package}", data=cluster.code_archive(plan))
+    _call(site, "POST", "/api/jobs/", hidden=plan.secrets, json=request)
+
+
+def status(site: Site, job: str) -> Seen:
+    if (found := _call(site, "GET", f"/api/jobs/{job}", optional=True)) is None:
+        return Seen("absent")
+    return Seen(_STATES.get(found["status"], "failed"), found.get("message") or "")
+
+
+def logs(site: Site, job: str) -> str:
+    return str(_call(site, "GET", f"/api/jobs/{job}/logs")["logs"])
+
+
+def cancel(site: Site, job: str) -> None:
+    _call(site, "POST", f"/api/jobs/{job}/stop", optional=True)
+
+
+def _call(site: Site, method: str, path: str, *, optional: bool = False, hidden: Sequence[str] = (), **body: Any) -> Any:
+    """The answer's JSON. With `optional`, None where there is no such thing."""
+    fix = "Name the dashboard's address, as for `ray job submit`, and check any tunnel to it."
+    try:
+        timeout = (5, cluster.PATIENCE_S)
+        answer = requests.request(method, f"{site.address}{path}", headers=_headers(), timeout=timeout, **body)
+        if answer.status_code == 404 and optional:
+            return None
+        if answer.ok:
+            return answer.json() if answer.content else {}
+        reason = f"it answers {answer.status_code}: {(answer.text.strip().splitlines() or [answer.reason])[-1][:300]}"
+        if answer.status_code in (401, 403):
+            fix = "Set RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy, as for `ray job submit`."
+    except requests.JSONDecodeError:
+        reason = "what answers there is not Ray's Jobs API"
+    except requests.Timeout:
+        reason = "it gave no answer in time"
+    except requests.exceptions.SSLError:
+        reason, fix = "its certificate is not trusted", "Set REQUESTS_CA_BUNDLE to its authority's certificate."
+    except requests.RequestException:
+        reason = "no connection can be made"
+    raise refusal("cluster", f"Ray at {site.address} cannot be used: {supervise.masked(reason, hidden)}.", fix)
+
+
+def _headers() -> dict[str, str]:
+    """The credentials that Ray's own client would send."""
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    default = "~/.ray/auth_token" if os.environ.get("RAY_AUTH_MODE") == "token" else None
+    if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH", default)):
+        with suppress(OSError):
+            token = Path(path).expanduser().read_text()
+    try:
+        extra = dict(json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}"))
+    except (ValueError, TypeError):
+        raise refusal("RAY_JOB_HEADERS", "It is not a JSON object.", 'Write it like {"Name": "value"}.') from None
+    return ({"Authorization": f"Bearer {token.strip()}"} if token else {}) | extra

@@ -1,0 +1,32 @@
+"""What a cluster runs. `node` is the program of every node, and each `on_*` module is one engine's way in.
+
+The run's output, a bucket or a shared folder, is all that the nodes and the runner have in common. The runner
+puts `run.json` and `inputs/` there; the nodes add the log, the series, the checkpoints, and under `jobs/<job>/`
+the notes that are named here. This module imports only the standard library, as any cluster's Python loads it.
+"""
+
+RECORD = "run.json"
+INPUTS = "inputs.json"
+"""Lists the files that each node fetches, and says where the model is."""
+
+REPORT = "report"
+"""Node 0's `supervise.Report`. It has an exit code once everything else is in the output."""
+FAILURE = "failure"
+"""Why a node gave up, where that was not the trainer's doing."""
+CANCELLED = "cancelled"
+"""From the runner that cancels a job, to any runner that would otherwise try it again."""
+HEAD = "head"
+"""Where the other nodes find node 0."""
+SAVED = "saved"
+"""The checkpoint whose shards every node is to upload."""
+ENDED = "ended"
+"""The trainer's exit code, for the other nodes."""
+
+SCRATCH = "RECIPE_SCRATCH"
+"""The variable that names a folder on each node's own disk."""
+TOKEN = "RECIPE_NODES_TOKEN"
+"""The variable that holds the secret by which the nodes of one job admit each other."""
+
+
+def note(job: str, name: str) -> str:
+    return f"jobs/{job}/{name}"

@@ -1,0 +1,70 @@
+"""The entry point of a Ray job: reserves the nodes, and runs the node program on each.
+
+This needs only Ray, in any recent version. The trainer has its own interpreter and, for verl, its own Ray cluster
+inside the reservation, so its lock holds whatever the cluster runs, and it can use no device but its own.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import ray
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rl_trainer import remote
+
+_WAIT_S = 30
+
+
+def run_node(python: str, arguments: list[str], token: str) -> int:
+    # This function travels by value, and the job's code is the worker's working folder.
+    variables = os.environ | {"PYTHONPATH": str(Path.cwd()), remote.TOKEN: token}
+    variables.pop("OMP_NUM_THREADS", None)  # Ray's, for a task that reserves one CPU.
+    own = [f"--address={ray.util.get_node_ip_address()}", f"--parent={os.getpid()}"]
+    try:
+        return subprocess.run([python, "-m", "rl_trainer.remote.node", *arguments, *own], env=variables).returncode
+    except OSError as error:
+        print(f"{python} cannot be started on {ray.util.get_node_ip_address()}: {error.strerror}.", flush=True)
+        return 1
+
+
+def main(output: str, job: str, nodes: int, bundle: dict[str, float], python: str) -> int:
+    ray.init()
+    group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
+    while not group.wait(_WAIT_S):
+        print(f"Waiting for {nodes} node(s) with {json.dumps(bundle)} free.", flush=True)
+    others = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")}
+    task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), resources=others, max_retries=0)
+    token = secrets.token_hex(32)
+    running = [
+        task(run_node)
+        .options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index))
+        .remote(python, [output, job, f"--index={index}"], token)
+        for index in range(nodes)
+    ]
+    # When this returns, Ray ends the tasks that are left, and each node program then stops its trainer.
+    while running:
+        (finished,), running = ray.wait(running)
+        try:
+            if code := ray.get(finished):
+                return int(code if code > 0 else 128 - code)
+        except ray.exceptions.RayError as error:
+            print(f"A node was lost: {error}", flush=True)
+            return 128 + signal.SIGTERM
+    return 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output")
+    parser.add_argument("job")
+    parser.add_argument("--nodes", type=int, required=True)
+    parser.add_argument("--bundle", type=json.loads, required=True, help="the resources of one node")
+    parser.add_argument("--python", required=True, help="the trainer's interpreter")
+    sys.exit(main(**vars(parser.parse_args())))

@@ -1,0 +1,98 @@
+"""Makes a node's own disk look like a run's folder: the inputs, the model, and the newest checkpoint."""
+
+import importlib
+import importlib.metadata
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rl_trainer import metrics, remote, supervise
+from rl_trainer.durable import Store, retried, step_of
+
+SERIES = (metrics.METRICS, metrics.VALIDATION, metrics.SAMPLES)
+MODEL = "inputs/model"
+
+
+class Unfit(Exception):
+    """This node cannot run the job."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
+def layout(plan: dict[str, Any]) -> Any:
+    """The framework's `latest_checkpoint` and `rewind`."""
+    return importlib.import_module(f"rl_trainer.{plan['framework']}.checkpoints")
+
+
+def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -> int:
+    """Returns the step that the trainer will go on from."""
+    inputs = store.read(remote.INPUTS)
+    for name in inputs["files"]:
+        _fetch(store, name, folder / name)
+    _require_fit(plan, folder)
+    _provide_model(store, inputs["model"], folder / MODEL)
+    for name in (*SERIES, supervise.LOG) if with_log else SERIES:
+        with suppress(FileNotFoundError):
+            _fetch(store, name, folder / name)
+    # All of it, since a rank need not land on the node that it had before.
+    store.download(folder)
+    layout(plan).rewind(folder)
+    latest = layout(plan).latest_checkpoint(folder)
+    metrics.rewind(step_of(latest) if latest else -1, folder)
+    return step_of(latest) if latest else 0
+
+
+def _require_fit(plan: dict[str, Any], folder: Path) -> None:
+    if missing := [name for name in plan["secrets"] if not os.environ.get(name)]:
+        fix = "Set it in the environment that the cluster's nodes start with, or pass --plain-secrets."
+        raise Unfit(f"The secret {missing[0]} is not set.", fix)
+    if "reference" not in plan["image"] and "environment" not in plan["image"]:
+        if differences := list(_differences((folder / "inputs/requirements.txt").read_text("utf-8-sig"))):
+            message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
+            raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
+    if (free := shutil.disk_usage(folder).free / 2**30) < (least := plan["resources"]["least_disk_gib"]):
+        message = f"{folder.parent} has {free:.1f} GiB free, and a checkpoint takes at least {least:.1f}."
+        raise Unfit(message, "Set `scratch` in the site file to a larger disk.")
+
+
+def _differences(lock: str) -> Iterator[str]:
+    for name, version in re.findall(r"^([\w.-]+)==(\S+)\s*\\?$", lock, re.MULTILINE):
+        try:
+            if (found := importlib.metadata.version(name)).partition("+")[0] != version.partition("+")[0]:
+                yield f"{name} is {found}, not {version}"
+        except importlib.metadata.PackageNotFoundError:
+            yield f"{name} is missing"
+
+
+def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
+    if "files" in model:
+        for name in model["files"]:
+            _fetch(store, f"{model['stored']}/{name}", target / name)
+    elif "path" in model:
+        if not Path(model["path"]).is_dir():
+            raise Unfit(f"There is no {model['path']}.", "Mount it, or correct `mounts` in the site file.")
+        target.symlink_to(model["path"])
+    else:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import snapshot_download
+
+        try:
+            found = snapshot_download(
+                model["id"], revision=model["revision"], allow_patterns=model["patterns"], ignore_patterns="*/*"
+            )
+        except Exception as error:
+            fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."
+            raise Unfit(f"{model['id']} could not be downloaded: {error}", fix) from None
+        target.symlink_to(found)
+
+
+def _fetch(store: Store, name: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    retried(partial(store.fs.get_file, f"{store.root}/{name}", str(target)))

@@ -1,0 +1,113 @@
+"""Sends what a node writes to the run's output.
+
+With several nodes, each holds its own ranks' shards, and only the one with the trainer's driver can tell that a
+checkpoint is whole. That node announces it, and all upload their part. The next is announced only once this one
+is complete, so that slow nodes never each chase a different step.
+"""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rl_trainer import remote
+from rl_trainer.durable import Store, retried, step_of
+
+_BYTES_PER_SECOND = 2**19
+"""A file is sent whole each time, so one that has grown large is sent less often."""
+
+
+@dataclass
+class Results:
+    """The log and the series. A node sends only those that it has changed."""
+
+    store: Store
+    folder: Path
+    _sent: dict[str, tuple[int, int]] = field(default_factory=dict)
+    _due: dict[str, float] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def take_as_sent(self, names: Iterable[str]) -> None:
+        self._sent |= {name: self._state(name) for name in names if (self.folder / name).exists()}
+
+    def send(self, name: str, stored_as: str | None = None, *, now: bool = False) -> None:
+        with self._lock, suppress(FileNotFoundError):
+            state = self._state(name)
+            if state != self._sent.get(name) and (now or time.monotonic() >= self._due.get(name, 0)):
+                path = f"{self.store.root}/{stored_as or name}"
+                retried(partial(self.store.fs.pipe_file, path, (self.folder / name).read_bytes()))
+                self._sent[name] = state
+                self._due[name] = time.monotonic() + 2 + state[1] / _BYTES_PER_SECOND
+
+    def _state(self, name: str) -> tuple[int, int]:
+        status = (self.folder / name).stat()
+        return status.st_mtime_ns, status.st_size
+
+
+@dataclass(kw_only=True)
+class Checkpoints:
+    store: Store
+    folder: Path
+    job: str
+    start: str
+    """Tells this start of the job from an earlier one that the engine restarted."""
+    node: int
+    nodes: int
+    latest: Callable[[Path], Path | None]
+    send_series: Callable[[], None]
+    uploaded: int
+    """The step of the last checkpoint that this node has done its part of."""
+
+    def advance(self) -> bool:
+        """Do what can be done now. True if this node knows of no checkpoint that the output lacks."""
+        if announced := self._announced():
+            self._upload(announced)
+            if not self.store.is_complete(step_of(announced)):
+                return False
+        if (latest := self.latest(self.folder)) is None or step_of(latest) <= self.uploaded:
+            return True
+        self.send_series()  # First: a complete checkpoint is never ahead of the output's metrics.
+        name = latest.relative_to(self.folder)
+        if self.nodes > 1:
+            self.store.write(remote.note(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()})
+        self._upload(name)
+        return False
+
+    def drain(self) -> bool:
+        """After the trainer's end: advance, and say whether every node has nothing left."""
+        if not self.advance():
+            return False
+        if self.nodes == 1:
+            return True
+        notes = [remote.note(self.job, f"drained-{node}") for node in range(self.nodes)]
+        if self.store.read(notes[self.node]) != self.start:
+            self.store.write(notes[self.node], self.start)
+        return all(self.store.read(note) == self.start for note in notes)
+
+    def _announced(self) -> Path | None:
+        note: Any = self.store.read(remote.note(self.job, remote.SAVED)) if self.nodes > 1 else None
+        return Path(note["name"]) if note and note["start"] == self.start else None
+
+    def _upload(self, name: Path) -> None:
+        if (step := step_of(name)) <= self.uploaded:
+            return
+        staging = self.folder / ".uploading"
+        shutil.rmtree(staging, ignore_errors=True)
+        if self.nodes > 1:
+            # The trainer would prune on one node only, so it has been told to leave that to the nodes.
+            for sibling in (self.folder / name).parent.glob("*_[0-9]*"):
+                if step_of(sibling) < step:
+                    shutil.rmtree(sibling)
+        # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
+        shutil.copytree(self.folder / name, staging / name, copy_function=os.link)
+        # If it has a successor by now, it may have been half pruned; the next round takes that one.
+        if self.nodes > 1 or self.latest(self.folder) == self.folder / name:
+            self.store.upload(staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes)
+            self.uploaded = step
+        shutil.rmtree(staging)

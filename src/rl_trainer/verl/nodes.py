@@ -1,0 +1,88 @@
+"""verl on several nodes: a Ray cluster of the run's own, which ends with it.
+
+Every node starts this in its copy of the run's folder, so Ray's workers inherit that folder and the plan's variables.
+"""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from rl_trainer import metrics, remote
+
+# Only rank 0 would prune, and only its own node's disk. `remote.uploads` prunes on every node.
+_KEEP_ALL = [f"trainer.max_{role}_ckpt_to_keep=null" for role in ("actor", "critic")]
+_PROBE_EVERY_S = 2
+_PROBES_TO_LOSE = 3
+
+
+def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
+    import ray
+
+    from rl_trainer.verl import patches
+
+    patches.install([("ray._private.node", patches.no_metadata_probe), ("ray._private.node", patches.no_autoscaler)])
+    context = ray.init(address="local", _node_ip_address=address, include_dashboard=False, log_to_driver=False)
+    head = context.address_info["gcs_address"]
+    metrics.write_atomically(Path(remote.HEAD), head)
+    deadline = time.monotonic() + wait
+    while len(members := [node for node in ray.nodes() if node["Alive"]]) < nodes:
+        if time.monotonic() > deadline:
+            sys.exit(f"TimeoutError: only {len(members)} of {nodes} nodes joined in {wait:.0f} s.")
+        time.sleep(0.2)
+    print(f"Training on {', '.join(node['NodeManagerAddress'] for node in members)}.", flush=True)
+    trainer = subprocess.Popen([sys.executable, *command[1:], *_KEEP_ALL], env=os.environ | {"RAY_ADDRESS": head})
+    return _watch(trainer, members)
+
+
+def _watch(trainer: "subprocess.Popen[bytes]", members: list[Any]) -> int:
+    """Without a node the trainer would hang in a collective, or fail with an error that hides the cause."""
+    misses = 0
+    while True:
+        try:
+            code = trainer.wait(_PROBE_EVERY_S)
+        except subprocess.TimeoutExpired:
+            code = None
+        lost = [node["NodeManagerAddress"] for node in members if code != 0 and not _answers(node)]
+        misses = misses + 1 if lost else 0
+        if lost and (code is not None or misses >= _PROBES_TO_LOSE):
+            print(f"The node {lost[0]} was lost.", flush=True)
+            return -signal.SIGKILL
+        if code is not None:
+            return code
+
+
+def _answers(node: Any) -> bool:
+    try:
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=10).close()
+    except OSError:
+        return False
+    return True
+
+
+def join(address: str, head: str) -> None:
+    # Port 0 lets the system choose, since the node may belong to another Ray cluster as well.
+    ports = ["min-worker-port", "max-worker-port", "dashboard-agent-listen-port"]
+    options = [f"--address={head}", f"--node-ip-address={address}", *(f"--{name}=0" for name in ports)]
+    os.execv(sys.executable, [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *options])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--address", required=True, help="where the other nodes reach this one")
+    parser.add_argument("--join", help="the head's address; without it, this node is the head")
+    parser.add_argument("--nodes", type=int)
+    parser.add_argument("--wait", type=float, help="seconds for the others to join")
+    parser.add_argument("command", nargs="*")
+    given = parser.parse_args()
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.environ[remote.TOKEN])
+    if given.join:
+        join(given.address, given.join)
+    if (status := lead(given.address, given.nodes, given.wait, given.command)) < 0:
+        os.kill(os.getpid(), signal.SIGKILL if status in (-signal.SIGTERM, -signal.SIGHUP) else -status)
+    sys.exit(status)
