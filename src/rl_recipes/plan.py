@@ -1,14 +1,17 @@
 """The plan: one frozen value that `--dry-run` prints, every launcher consumes and the run record stores."""
 
+import re
 import secrets
 import subprocess
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, fingerprint, frameworks, hashing
+from rl_recipes import bundle, fingerprint, frameworks, hashing, launchers
 from rl_recipes.job import Job
+from rl_recipes.problems import refusal, show
 from rl_recipes.runs import buckets
 
 RETRIES = 2
@@ -57,10 +60,17 @@ class Plan:
     """A folder, or a bucket's URI."""
     folder: Path
     """Where the trainer writes: the output, or a local folder that stands in for the bucket."""
+    tags: dict[str, str] = field(default_factory=dict)
+    site: dict[str, Any] = field(default_factory=dict)
+    """On a cluster: its `site.Site`."""
+    resources: dict[str, Any] = field(default_factory=dict)
+    """On a cluster: what each node asks for besides its accelerators."""
 
     def at(self, output: str | Path) -> "Plan":
         output = buckets.normal(output)
-        folder = buckets.local_folder(output) if buckets.is_uri(output) else Path(output)
+        # A cluster run's copy has no checkpoints, so a run on this machine must not take it for its own.
+        purpose = "cluster" if self.launcher in launchers.CLUSTERS else "work"
+        folder = buckets.local_folder(output, purpose) if buckets.is_uri(output) else Path(output)
         return replace(self, output=output, folder=folder.resolve())
 
     def to_json(self) -> dict[str, Any]:
@@ -68,13 +78,24 @@ class Plan:
 
     @classmethod
     def from_json(cls, tree: dict[str, Any]) -> "Plan":
-        known = {field.name: tree[field.name] for field in fields(cls) if field.name in tree}
+        known = {each.name: tree[each.name] for each in fields(cls) if each.name in tree}
         known["folder"] = Path(tree["folder"])
         return cls(**known)
 
 
 def new_id(recipe: str) -> str:
     return f"{recipe.partition('@')[0]}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def parse_tags(tags: Iterable[str]) -> dict[str, str]:
+    """Held to the rule of a Kubernetes label, so that they are valid on every launcher."""
+    word, parsed = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?", {}
+    for tag in tags:
+        if not (found := re.fullmatch(rf"({word})(?:=({word})?)?", tag)):
+            fix = "Write KEY or KEY=VALUE, each up to 63 letters and digits, with -, _ or . only inside."
+            raise refusal("--tag", f"{show(tag)} is not a tag.", fix)
+        parsed[found[1]] = found[2] or ""
+    return parsed
 
 
 def make(job: Job, launcher: str = "local", output: str | Path | None = None, retries: int = RETRIES) -> Plan:

@@ -1,4 +1,4 @@
-"""What differs between the places where recipes run. A flag outranks a RECIPE_* variable, and that the site file."""
+"""What differs between the places where recipes run: a flag, or else a variable, or else the site file."""
 
 import os
 import re
@@ -30,7 +30,9 @@ SETTINGS = {
     "namespace": Setting("The Kubernetes namespace.", _LABEL, "rl-team"),
     "queue": Setting("A Kueue LocalQueue.", _LABEL, "gpu-queue"),
     "registry": Setting(
-        "Where images are pushed and looked for.", r"[a-z0-9][a-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "ghcr.io/me"
+        "Where images are pushed and looked for.",
+        r"[a-z0-9][a-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*",
+        "ghcr.io/me",
     ),
     "address": Setting(
         "Ray's dashboard, or Iris's controller.",
@@ -38,7 +40,9 @@ SETTINGS = {
         "http://127.0.0.1:8265",
     ),
     "bucket": Setting(
-        "Holds the runs that have no --output.", r"((s3|gs)://[\w.-]+|/[^/*?\[\]]+)(/[^/*?\[\]]+)*", "s3://my-bucket/runs"
+        "Holds the runs that have no --output.",
+        r"((s3|gs)://[\w.-]+|/[^/*?\[\]]+)(/[^/*?\[\]]+)*",
+        "s3://my-bucket/runs",
     ),
 }
 
@@ -76,6 +80,10 @@ class Site:
     node_selector: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     tolerations: list[dict[str, Any]] = field(default_factory=list)
+
+    file: str | None = None
+    user: str | None = None
+    """Iris files jobs under a user's name. A run keeps it, so that a colleague finds the same job."""
 
     # From a flag alone, so that nobody's file can grant them.
     allow_dirty: bool = False
@@ -138,7 +146,11 @@ def _file_settings(file: Document) -> dict[str, Any]:
     for name, value in tree.get("environment", {}).items():
         names_a_file = name.endswith(("_FILE", "_PATH", "_DIR"))
         has_password = re.search(r"://[^/@]*:[^/@]*@", str(value))
-        if (LOOKS_SECRET.search(name) and not names_a_file) or has_password or name in tree.get("secrets", ()):
+        if (
+            (LOOKS_SECRET.search(name) and not names_a_file)
+            or has_password
+            or name in tree.get("secrets", ())
+        ):
             key = f"environment.{name}"
             message = "This looks like a secret, and these variables are stored and sent in plain text."
             raise refusal(key, message, "List its name under `secrets` instead.", file.origin(key))
@@ -148,4 +160,4 @@ def _file_settings(file: Document) -> dict[str, Any]:
         if len({"claim", "nfs", "host_path"} & set(mount)) > 1:
             message = f"{mount['path']} has more than one source."
             raise refusal("mounts", message, "Give one of claim, nfs and host_path.", file.origin("mounts"))
-    return tree
+    return tree | {"file": str(file.path)}

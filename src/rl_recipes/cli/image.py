@@ -12,10 +12,17 @@ from docker import APIClient
 from rl_recipes import bundle, catalog, console
 from rl_recipes.cli import options
 from rl_recipes.documents import short
-from rl_recipes.image import Image, build, dockerfile, engine, generated, load, registry, site
+from rl_recipes.image import Image, build, dockerfile, engine, generated, load, registry, site, variants
 from rl_recipes.problems import refusal
 
 _names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
+_variant = click.option(
+    "--for",
+    "variant",
+    type=click.Choice(variants.NAMES),
+    default=None,
+    help="Add the layer that this launcher needs.",
+)
 
 
 def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,28 +82,33 @@ def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 @group.command("build")
 @_names
 @click.option("--again", is_flag=True, help="Build even what exists, with no cached layer.")
+@_variant
 @_site_options
 @options.json_option
-def _build(here: site.Site, names: tuple[str, ...], again: bool, as_json: bool) -> None:
+def _build(here: site.Site, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool) -> None:
     """Build containers that the engine does not have, and test their imports."""
     images = _images(names)
     with engine.connect() as api:
+        make = functools.partial(variants.make, variant=variant) if variant else build.build
         _show(
-            [_facts(api, each, here, build.build(api, each, here, again=again)) for each in images], as_json
+            [_facts(api, each, variant, here, make(api, each, site=here, again=again)) for each in images],
+            as_json,
         )
 
 
 @group.command("push")
 @_names
+@_variant
 @_site_options
 @options.json_option
-def _push(here: site.Site, names: tuple[str, ...], as_json: bool) -> None:
+def _push(here: site.Site, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
     """Build and push containers that the registry does not have, and record their digests."""
     images = _images(names)
     if not here.registry:
         raise refusal("--registry", "No registry is named.", "Give --registry, or set RECIPE_REGISTRY.")
     with engine.connect() as api:
-        _show([_facts(api, each, here, registry.push(api, each, here)) for each in images], as_json)
+        push = functools.partial(variants.push, variant=variant) if variant else registry.push
+        _show([_facts(api, each, variant, here, push(api, each, site=here)) for each in images], as_json)
 
 
 def _images(names: tuple[str, ...]) -> list[Image]:
@@ -112,12 +124,14 @@ def _images(names: tuple[str, ...]) -> list[Image]:
     return images
 
 
-def _facts(api: APIClient, image: Image, here: site.Site, reference: str) -> dict[str, Any]:
+def _facts(
+    api: APIClient, image: Image, variant: str | None, here: site.Site, reference: str
+) -> dict[str, Any]:
     """The size is unknown if only the registry has the container."""
     found = engine.inspect(api, reference)
     return {
         "image": str(image),
-        "tag": build.tag(image, here),
+        "tag": variants.tag(image, variant or "", here),
         "reference": reference,
         "size_gib": round(found["Size"] / 2**30, 2) if found else None,
     }

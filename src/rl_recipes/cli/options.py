@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rl_recipes import console
+from rl_recipes import console, site
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem, has_errors, refusal
 from rl_recipes.selection import Selection, resolve
@@ -21,6 +21,23 @@ launcher_option = click.option(
 framework_option = click.option(
     "--framework", help="Take a bare command line of this framework, with no recipe."
 )
+
+tag_option = click.option(
+    "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="A label that groups runs."
+)
+
+_SITE: dict[str, dict[str, Any]] = {
+    **{name: {"help": f"{each.about} Or RECIPE_{name.upper()}."} for name, each in site.SETTINGS.items()},
+    "site": {"metavar": "FILE", "help": f"The site file. Or RECIPE_SITE; default: ./{site.FILE}."},
+    "allow_dirty": {
+        "is_flag": True,
+        "help": "Launch uncommitted changes on a cluster, and store their diff.",
+    },
+    "plain_secrets": {
+        "is_flag": True,
+        "help": "Let secrets travel in plain text where nothing else can carry them.",
+    },
+}
 
 _SELECTION = [
     click.argument("words", nargs=-1, metavar="NAME[@vN] [KEY=VALUE]..."),
@@ -52,6 +69,20 @@ def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(selection, **options)
 
     return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_SELECTION), with_selection)
+
+
+def site_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds a cluster's settings to a command, which gets them as `site_flags`."""
+
+    @functools.wraps(command)
+    def with_site(*arguments: Any, **options: Any) -> Any:
+        flags = {name: options.pop(name) for name in _SITE}
+        return command(*arguments, site_flags=flags, **options)
+
+    decorated: Callable[..., Any] = with_site
+    for name, settings in reversed(_SITE.items()):
+        decorated = click.option(f"--{name.replace('_', '-')}", **settings)(decorated)
+    return decorated
 
 
 def recipe_job(selection: Selection) -> Job:

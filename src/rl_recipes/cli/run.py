@@ -1,12 +1,14 @@
 """`recipe run` and `recipe prepare`."""
 
 import shlex
+from typing import Any
 
 import click
 
 from rl_recipes import console, launchers, plan
 from rl_recipes.check import check
 from rl_recipes.cli import options
+from rl_recipes.cluster import preview
 from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
 from rl_recipes.problems import refuse_errors
@@ -39,6 +41,8 @@ detach_option = click.option(
 @click.option("--dry-run", is_flag=True, help="Check, print the plan, and stop.")
 @force_option
 @detach_option
+@options.tag_option
+@options.site_options
 @options.json_option
 def run(
     selection: Selection,
@@ -48,16 +52,22 @@ def run(
     dry_run: bool,
     force: bool,
     detach: bool,
+    tags: tuple[str, ...],
+    site_flags: dict[str, Any],
     as_json: bool,
 ) -> int:
     """Check a recipe, then train it. `recipe NAME` does the same."""
     launchers.load(launcher)
     job = options.recipe_job(selection)
     warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
-    planned = plan.make(job, launcher, output, retries)
+    planned, of_site = launch.make_plan(job, launcher, output, retries, plan.parse_tags(tags), site_flags)
+    warnings += of_site
     if dry_run:
-        console.report(warnings)
-        options.emit(planned.to_json()) if as_json else click.echo(_describe(planned))
+        submission, unready = preview.of(job, planned)
+        console.report([*warnings, *unready])
+        options.emit(planned.to_json() | submission) if as_json else click.echo(
+            _describe(planned, submission)
+        )
         return 0
     return conclude(launch.run(job, planned, warnings, force=force, detach=detach), as_json)
 
@@ -82,7 +92,7 @@ def prepare(selection: Selection, launcher: str, as_json: bool) -> None:
     options.emit(options.problems_json([])) if as_json else click.echo(f"{job} is ready to run offline.")
 
 
-def _describe(planned: Plan) -> str:
+def _describe(planned: Plan, submission: dict[str, Any]) -> str:
     facts = {
         "recipe": f"{planned.recipe} --target {planned.target}",
         "fingerprint": planned.fingerprint,
@@ -95,10 +105,13 @@ def _describe(planned: Plan) -> str:
         "retries": planned.retries,
         "output": planned.output,
     }
+    if planned.tags:
+        facts["tags"] = " ".join(f"{key}={value}".rstrip("=") for key, value in planned.tags.items())
+    facts |= preview.facts(planned, submission)
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(planned.environment.items())]
     words = [
         *variables,
         shlex.join(planned.command[:3]),
         *(f"  {shlex.quote(word)}" for word in planned.command[3:]),
     ]
-    return console.table(facts.items()) + "\n\n" + " \\\n".join(words)
+    return console.table(facts.items()) + "\n\n" + " \\\n".join(words) + preview.manifest_text(submission)

@@ -10,25 +10,30 @@ from rl_recipes import console
 from rl_recipes.cli import options
 from rl_recipes.cli.run import conclude, detach_option, force_option, output_option
 from rl_recipes.documents import short
+from rl_recipes.launchers import CLUSTERS
+from rl_recipes.plan import parse_tags
 from rl_recipes.problems import Refused, refusal
-from rl_recipes.runs import buckets, driver, launch, record
+from rl_recipes.runs import buckets, launch, record
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics
 from rl_trainer.supervise import LOG
 
 _FOLLOW_S = 0.25
-_FOLLOW_BUCKET_S = 15
+_FOLLOW_BUCKET_S = 5
 
 
 @click.command()
+@options.tag_option
 @options.json_option
-def runs(as_json: bool) -> None:
-    """List the runs that were started from this folder, oldest first."""
-    found = {}
+def runs(tags: tuple[str, ...], as_json: bool) -> None:
+    """List the runs that were started from this folder, oldest first. With --tag, those that have it."""
+    found, wanted = {}, parse_tags(tags)
     for path in sorted(record.INDEX.glob(f"*/{record.NAME}")):
         try:
-            each = record.find(str(path.parent))
-            found[each.folder] = _overview(each)
+            has = record.load(path.parent).plan.tags
+            if all(key in has and value in ("", has[key]) for key, value in wanted.items()):
+                each = record.find(str(path.parent))
+                found[each.folder] = _overview(each)
         except Refused as refused:
             console.report(refused.problems)
     rows = sorted(found.values(), key=lambda row: row["created"])
@@ -48,6 +53,7 @@ def _overview(run: Record) -> dict[str, Any]:
         "id": plan.id,
         "recipe": plan.recipe,
         "target": plan.target,
+        "tags": plan.tags,
         "state": run.state,
         "created": run.created,
         "last_step": last.get("step"),
@@ -79,7 +85,8 @@ def logs(run: str, follow: bool) -> None:
                 offset = log.tell()
         if not follow or found.state != "running":
             return
-        time.sleep(_FOLLOW_BUCKET_S if buckets.is_uri(run) else _FOLLOW_S)
+        is_far = buckets.is_uri(run) or found.plan.launcher in CLUSTERS
+        time.sleep(_FOLLOW_BUCKET_S if is_far else _FOLLOW_S)
 
 
 @click.command()
@@ -90,11 +97,7 @@ def cancel(run: str, yes: bool, as_json: bool) -> None:
     """Stop a run. Its checkpoints stay, and `recipe resume` goes on from them."""
     found = record.find(run)
     if found.state in ("running", "interrupted"):
-        if found.state == "running" and not record.is_claimed(found.folder):
-            raise refusal("run", f"{found.plan.id} was started on another machine.", "Cancel it there.")
-        if not yes:
-            _confirm(found)
-        found = driver.cancel(found)
+        found = launch.cancel(found, (lambda _: None) if yes else _confirm)
     options.emit(found.to_json()) if as_json else click.echo(f"{found.plan.id}: {found.state}.")
 
 
@@ -110,10 +113,13 @@ def _confirm(found: Record) -> None:
 @click.argument("run")
 @force_option
 @detach_option
+@options.site_options
 @options.json_option
-def resume(run: str, force: bool, detach: bool, as_json: bool) -> int:
+def resume(run: str, force: bool, detach: bool, site_flags: dict[str, Any], as_json: bool) -> int:
     """Go on with a run from its newest complete checkpoint."""
-    return conclude(launch.resume(record.find(run), force=force, detach=detach), as_json)
+    return conclude(
+        launch.resume(record.find(run), force=force, detach=detach, site_flags=site_flags), as_json
+    )
 
 
 @click.command()

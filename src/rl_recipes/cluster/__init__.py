@@ -25,12 +25,15 @@ if TYPE_CHECKING:
 PATIENCE_S = 15
 """For one answer of a cluster."""
 
+UNPUSHED = "unpushed"
+"""The key of `plan.image` that stands in for `reference` in a dry run."""
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Seen:
-    """A job, as its engine sees it. `stopped` is somebody's decision, and `failed` is all else that ends it."""
+    """A job, as its engine sees it. `stopped` is somebody's decision, and `failed` any other bad end."""
 
     state: Literal["absent", "waiting", "running", "succeeded", "failed", "stopped"]
     message: str = ""
@@ -46,7 +49,7 @@ class Cluster(Protocol):
         """The site with what follows from it. It is refused if a setting is missing."""
 
     def container(self, site: Site, image: "Image") -> str | None:
-        """The variant of the image that the job runs in: "" for the image itself, None for no container of ours."""
+        """The image's variant that the job runs in: "" for the image itself, None for none of ours."""
 
     def check(self, plan: Plan) -> Iterable[Problem]:
         """Why this engine cannot run the plan, found with no network."""
@@ -78,7 +81,7 @@ def site_of(plan: Plan) -> Site:
 
 
 def job_name(plan: Plan, number: int) -> str:
-    """The same for everyone who submits this attempt, so that the engine takes it once. At most 40 characters."""
+    """The same for whoever submits this attempt, so that the engine takes it only once."""
     recipe = re.sub(r"[^a-z0-9]+", "-", plan.recipe.partition("@")[0].lower()).lstrip("0123456789-")
     return f"{recipe[:24].strip('-') or 'run'}-{hashing.of_value(plan.output)[:10]}-{number}"
 
@@ -86,6 +89,20 @@ def job_name(plan: Plan, number: int) -> str:
 def python(plan: Plan) -> str:
     """The trainer's interpreter on a node."""
     return f"{plan.image['environment']}/bin/python" if "environment" in plan.image else "python3"
+
+
+def image(plan: Plan) -> str | None:
+    """By digest. Only a dry run shows a tag, where the image has yet to be pushed."""
+    return plan.image.get("reference") or plan.image.get(UNPUSHED)
+
+
+def short_of_nodes(plan: Plan, fitting: int) -> Problem:
+    """A warning, since a cluster may grow to fit a waiting job."""
+    needs = "{cpu} CPUs, {memory_gib} GiB of memory and {disk_gib} GiB of disk".format(**plan.resources)
+    devices = "" if plan.hardware == "cpu" else f"{plan.hardware}, "
+    message = f"The job needs {plan.nodes} node(s) with {devices}{needs}, and the cluster now has {fitting}."
+    fix = "It waits unless the cluster adds some. `resources` in the site file sets what a node needs."
+    return Problem(key="capacity", message=message, fix=fix, severity="warning")
 
 
 def code_archive(plan: Plan) -> bytes:
@@ -102,7 +119,9 @@ def unused(plan: Plan, *names: str) -> Iterator[Problem]:
     """Warns of the site's settings that this engine has no place for."""
     if given := [name for name in names if plan.site.get(name)]:
         message = f"--on {plan.launcher} does not use {', '.join(given)}."
-        yield Problem(key="site", message=message, fix="The cluster's own setup decides that.", severity="warning")
+        yield Problem(
+            key="site", message=message, fix="The cluster's own setup decides that.", severity="warning"
+        )
 
 
 def within(seconds: float, action: Callable[[], T]) -> T:

@@ -38,7 +38,7 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
 
 
 def confirm(planned: Plan, *, force: bool = False) -> None:
-    """Ask the cluster, the registry and the output's disk. `force` overrules all but a cluster out of reach."""
+    """Ask the cluster, the registry and the disk. `force` overrules all but a cluster out of reach."""
     problems = [*cluster.load(planned.launcher).preflight(planned), *_room(planned)]
     if "reference" in planned.image:
         problems += presence.problems(planned.image["reference"])
@@ -53,7 +53,8 @@ def _room(planned: Plan) -> Iterator[Problem]:
     if free < (KEEP + 1) * each:
         yield Problem(
             key="disk",
-            message=f"{planned.output} has {free:.1f} GiB free, and holds up to {KEEP + 1} checkpoints of about {each:.1f} GiB.",
+            message=f"{planned.output} has {free:.1f} GiB free, and holds up to {KEEP + 1} checkpoints "
+            f"of about {each:.1f} GiB.",
             fix="Free some room, or name another --output.",
             severity="error" if free < planned.resources["least_disk_gib"] * planned.nodes else "warning",
         )

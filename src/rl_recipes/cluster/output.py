@@ -1,4 +1,4 @@
-"""The runner's side of a cluster run's output. It puts the inputs there, and reads back what the nodes write."""
+"""The runner's side of a cluster run's output: it puts the inputs there, and reads what the nodes write."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import Any
 
 from rl_recipes import cluster, console, formats, frameworks, hub
 from rl_recipes.cluster import revision
+from rl_recipes.launchers import CLUSTERS
 from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import refusal
 from rl_recipes.runs import buckets
@@ -35,24 +36,34 @@ def put_inputs(store: Store, run: Record) -> None:
     folder = run.folder
     paths = (path for path in sorted((folder / "inputs").rglob("*")) if path.is_file())
     names = [path.relative_to(folder).as_posix() for path in paths if "__pycache__" not in path.parts]
-    names = [name for name in names if not name.startswith((f"{MODEL}/", f"{_STORED_MODEL}/", "inputs/cache/"))]
+    names = [
+        name for name in names if not name.startswith((f"{MODEL}/", f"{_STORED_MODEL}/", "inputs/cache/"))
+    ]
     for name in [*names, *([revision.DIFF] if (folder / revision.DIFF).exists() else [])]:
         retried(partial(store.fs.put_file, str(folder / name), f"{store.root}/{name}"))
-    store.write(remote.INPUTS, {"format_version": formats.FORMAT_VERSION, "files": names, "model": _model(store, run)})
+    store.write(
+        remote.INPUTS, {"format_version": formats.FORMAT_VERSION, "files": names, "model": _model(store, run)}
+    )
 
 
 def _model(store: Store, run: Record) -> dict[str, Any]:
     """The nodes fetch a hub's model themselves, and read a folder in place if they have it."""
     name = run.plan.model
     if not name.startswith("/"):
-        return {"id": name.partition("@")[0], "revision": run.inputs["model_revision"], "patterns": hub.MODEL_FILES}
+        return {
+            "id": name.partition("@")[0],
+            "revision": run.inputs["model_revision"],
+            "patterns": hub.MODEL_FILES,
+        }
     if cluster.site_of(run.plan).mount_of(name):
         return {"path": name}
     if "files" in (stored := (store.read(remote.INPUTS) or {}).get("model", {})):
         return dict(stored)  # The fingerprint has shown that it is the same.
     if not (paths := sorted(path for path in Path(name).glob("[!.]*") if path.is_file())):
         raise refusal("model", f"{name} is gone.", "Restore that folder.")
-    console.say(f"Copying the model, {sum(path.stat().st_size for path in paths) / 2**30:.1f} GiB, to the output.")
+    console.say(
+        f"Copying the model, {sum(path.stat().st_size for path in paths) / 2**30:.1f} GiB, to the output."
+    )
     for path in paths:
         retried(partial(store.fs.put_file, str(path), f"{store.root}/{_STORED_MODEL}/{path.name}"))
     return {"stored": _STORED_MODEL, "files": [path.name for path in paths]}
@@ -60,9 +71,10 @@ def _model(store: Store, run: Record) -> dict[str, Any]:
 
 def adopt_local_checkpoint(store: Store, run: Record) -> None:
     """A run that began on this machine, in a shared folder, has a checkpoint but no receipt for it."""
-    if run.attempts and "job" not in run.attempts[-1].handle and not buckets.is_uri(run.plan.output):
-        if latest := frameworks.load(run.plan.framework).latest_checkpoint(run.folder):
-            store.upload(run.folder, latest.relative_to(run.folder).as_posix(), step_of(latest), attempt="local")
+    if not run.attempts or run.attempts[-1].launcher in CLUSTERS or buckets.is_uri(run.plan.output):
+        return
+    if latest := frameworks.load(run.plan.framework).latest_checkpoint(run.folder):
+        store.upload(run.folder, latest.relative_to(run.folder).as_posix(), step_of(latest), attempt="local")
 
 
 def save(store: Store, run: Record, *others: str) -> Record:

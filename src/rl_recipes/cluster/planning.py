@@ -1,4 +1,4 @@
-"""Completes a plan for a cluster, and refuses one whose results would be lost. Nothing here needs a network."""
+"""Completes a plan for a cluster, and refuses one whose results would be lost. It needs no network."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import cluster, environments, frameworks, hashing, site
-from rl_recipes.cluster import revision
+from rl_recipes import cluster, environments, frameworks, hashing, launchers, site
+from rl_recipes.cluster import UNPUSHED, revision
 from rl_recipes.image import site as build_site
 from rl_recipes.image import variants
 from rl_recipes.job import Job
@@ -16,9 +16,6 @@ from rl_recipes.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.runs import buckets
 from rl_recipes.settings import flatten
 from rl_recipes.site import Site
-
-UNPUSHED = "unpushed"
-"""The key of `plan.image` that stands in for `reference` in a dry run."""
 
 
 def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[Plan, list[Problem]]:
@@ -32,15 +29,19 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
         resources=_resources(job, here),
         image=plan.image | _image(job, here, plan.launcher),
     ).at(output or _default_output(plan, here))
-    return plan, refuse_errors([*_durability(plan, here), *_saving(plan), *launcher.check(plan)])
+    return plan, refuse_errors([*durability(plan), *_saving(plan), *launcher.check(plan)])
 
 
 def unready(job: Job, plan: Plan) -> Iterator[Problem]:
     """What stops a launch, but not a dry run."""
     if UNPUSHED in plan.image:
         variant = cluster.load(plan.launcher).container(cluster.site_of(plan), job.image)
-        command = f"recipe image push {job.image} --registry {plan.site['registry']}" + (f" --for {variant}" * bool(variant))
-        message = f"A job takes its image by digest, and images/digests.json has none for {plan.image[UNPUSHED]}."
+        command = f"recipe image push {job.image} --registry {plan.site['registry']}" + (
+            f" --for {variant}" * bool(variant)
+        )
+        message = (
+            f"A job takes its image by digest, and images/digests.json has none for {plan.image[UNPUSHED]}."
+        )
         yield Problem(key="image", message=message, fix=f"Run `{command}`.")
     if not plan.site["allow_dirty"]:
         yield from revision.problems(job, plan)
@@ -49,7 +50,9 @@ def unready(job: Job, plan: Plan) -> Iterator[Problem]:
 def _default_output(plan: Plan, here: Site) -> str:
     """Named after what is trained, so that the same command finds the same run."""
     if not here.bucket:
-        raise Refused(site.missing("bucket", "with no --output the checkpoints would be lost with the node's disk"))
+        raise Refused(
+            site.missing("bucket", "with no --output the checkpoints would be lost with the node's disk")
+        )
     digest = hashing.of_value([plan.fingerprint, sorted(plan.tags.items())])
     return f"{here.bucket}/{plan.recipe.partition('@')[0]}-{plan.target}-{digest[:8]}"
 
@@ -60,8 +63,11 @@ def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
             return {}
         if job.image.prebuilt:
             raise refusal("environments", f"{job.image} is a prebuilt container, with no lock.", "Unset it.")
-        return {"environment": f"{here.environments}/{environments.folder(job.image.requirements, job.image.python).name}"}
-    building = replace(build_site.load(site=here.file), registry=here.registry)
+        built = environments.folder(job.image.requirements, job.image.python)
+        return {"environment": f"{here.environments}/{built.name}"}
+    building = replace(
+        build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
+    )
     if reference := variants.pinned(job.image, variant, building):
         return {"reference": reference}
     here.require(launcher, "registry")
@@ -72,8 +78,10 @@ def _resources(job: Job, here: Site) -> dict[str, Any]:
     """Of one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
     hardware = job.hardware
     weights_gib = (job.model.shape.parameters if job.model.shape else 0) / 2**30
-    is_lora = any("lora" in key and key.endswith("rank") and value for key, value in flatten(job.settings.nested()))
-    # At most an fp32 weight and Adam's two moments. A node restores one whole, and holds its share of three more.
+    is_lora = any(
+        "lora" in key and key.endswith("rank") and value for key, value in flatten(job.settings.nested())
+    )
+    # An fp32 weight, and Adam's two moments. A node restores one whole, and holds its share of three more.
     checkpoint_gib = weights_gib * (4 if is_lora else 12)
     device_gib = (hardware.device.memory_gib or 0) * hardware.per_node
     return {
@@ -87,16 +95,20 @@ def _resources(job: Job, here: Site) -> dict[str, Any]:
     }
 
 
-def _durability(plan: Plan, here: Site) -> Iterator[Problem]:
-    if buckets.is_uri(plan.output):
+def durability(plan: Plan) -> Iterator[Problem]:
+    if buckets.is_uri(plan.output) or plan.launcher not in launchers.CLUSTERS:
         return
-    mount = here.mount_of(plan.output)
+    mount = cluster.site_of(plan).mount_of(plan.output)
     if mount is None:
-        reason = "is not under any of the site's `mounts`, so on the cluster it is a node's or a pod's own disk"
+        reason = (
+            "is not under any of the site's `mounts`, so on the cluster it is a node's or a pod's own disk"
+        )
     elif mount.read_only:
         reason = f"is on {mount.path}, which is mounted read-only"
     elif mount.host_path:
-        alone = "each node would hold only its own shards" if plan.nodes > 1 else "a retry may land on another"
+        alone = (
+            "each node would hold only its own shards" if plan.nodes > 1 else "a retry may land on another"
+        )
         reason = f"is on each machine's own disk, and {alone}"
     else:
         return
@@ -107,5 +119,7 @@ def _durability(plan: Plan, here: Site) -> Iterator[Problem]:
 def _saving(plan: Plan) -> Iterator[Problem]:
     key = frameworks.load(plan.framework).SAVE_KEY
     if isinstance(every := dict(flatten(plan.hparams)).get(key, 0), int) and every <= 0:
-        message = "No checkpoints are asked for along the way, so a preempted job starts again from the beginning."
+        message = (
+            "No checkpoints are asked for along the way, so a preempted job starts again from the beginning."
+        )
         yield Problem(key=key, message=message, fix="Set it to a number of steps.", severity="warning")

@@ -18,7 +18,9 @@ def problems(job: Job, plan: Plan) -> Iterator[Problem]:
     fix = "Commit it, or pass --allow-dirty, which stores the difference with the run."
     if plan.commit is None and not _is_installed(job):
         yield Problem(key="commit", message=f"{job.recipe} is not committed to a git repository.", fix=fix)
-    elif plan.commit and (changed := [*_git(job, "diff", "--name-only", "HEAD").splitlines(), *_untracked(job)]):
+    elif plan.commit and (
+        changed := [*_git(job, "diff", "--name-only", "HEAD").splitlines(), *_untracked(job)]
+    ):
         more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
         message = f"The repository has uncommitted changes: {', '.join(map(str, changed[:3]))}{more}."
         yield Problem(key="commit", message=message, fix=fix)

@@ -2,7 +2,9 @@
 
 import io
 import tarfile
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from docker import APIClient
 from docker.errors import APIError
@@ -42,7 +44,7 @@ def build(api: APIClient, image: Image, site: Site, *, again: bool = False) -> s
         return str(existing["Id"])
     console.say(f"Building {name}.")
     events = api.build(
-        fileobj=_context(image),
+        fileobj=archive(dockerfile.context(image)),
         custom_context=True,
         buildargs=_arguments(image, site),
         labels={"rl-recipes.tag": tag(image, site)},
@@ -69,17 +71,17 @@ def _arguments(image: Image, site: Site) -> dict[str, str]:
     return arguments
 
 
-def _context(image: Image) -> io.BytesIO:
+def archive(context: Mapping[str, Path]) -> io.BytesIO:
     """With no owner, mode, time or line ending from the checkout, so that each gives the same layers."""
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for name, source in dockerfile.context(image).items():
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for name, source in context.items():
             content = source.read_bytes().replace(b"\r\n", b"\n")
             member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
-    archive.seek(0)
-    return archive
+    packed.seek(0)
+    return packed
 
 
 def _test_imports(api: APIClient, image: Image, built: str) -> None:

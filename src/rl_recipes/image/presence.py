@@ -29,10 +29,16 @@ def problems(reference: str) -> Iterator[Problem]:
     except (requests.RequestException, DockerException, ValueError, KeyError):
         status = None
     if status == 404:
-        yield Problem(key="image", message=f"The registry does not have {reference}.", fix="Push the image again.")
+        yield Problem(
+            key="image", message=f"The registry does not have {reference}.", fix="Push the image again."
+        )
     elif status != 200:
-        message = f"{reference} is not confirmed: the registry " + (f"answers {status}." if status else "is out of reach.")
-        yield Problem(key="image", message=message, fix="The cluster must be able to pull it.", severity="warning")
+        message = f"{reference} is not confirmed: the registry " + (
+            f"answers {status}." if status else "is out of reach."
+        )
+        yield Problem(
+            key="image", message=message, fix="The cluster must be able to pull it.", severity="warning"
+        )
 
 
 def _head(reference: str) -> int:
@@ -60,6 +66,8 @@ def _head(reference: str) -> int:
 def _login(index: str) -> tuple[str, str] | None:
     """From `docker login`. Credential helpers capitalise the keys."""
     with suppress(DockerException, KeyError):
-        found = {key.lower(): value for key, value in (auth.load_config().resolve_authconfig(index) or {}).items()}
+        found = {
+            key.lower(): value for key, value in (auth.load_config().resolve_authconfig(index) or {}).items()
+        }
         return found["username"], found["password"]
     return None

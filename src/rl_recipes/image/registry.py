@@ -1,5 +1,7 @@
 """Pushes containers, remembers their digests, and finds the one that a run should use."""
 
+from collections.abc import Callable
+
 from docker import APIClient
 from docker.errors import APIError
 
@@ -15,22 +17,23 @@ _UNKNOWN = ("manifest unknown", "name unknown", "not found", "denied", "unauthor
 
 def push(api: APIClient, image: Image, site: Site) -> str:
     """Build and push the container unless the registry has it, and record its digest reference."""
-    assert site.registry
     build.require_fresh(image)
-    tag = build.tag(image, site)
+    return send(api, site, str(image), build.tag(image, site), lambda: build.build(api, image, site))
+
+
+def send(api: APIClient, site: Site, image: str, tag: str, make: Callable[[], str]) -> str:
+    assert site.registry
     if reference := _look_up(api, site, tag):
         console.say(f"{site.registry}/{tag} is already pushed.")
     else:
         repository, version = f"{site.registry}/{tag}".rsplit(":", 1)
-        api.tag(build.build(api, image, site), repository, version)
+        api.tag(make(), repository, version)
         fix = f"Check the registry's name, and `docker login {site.registry.partition('/')[0]}`."
-        facts = engine.follow(api.push(repository, version, stream=True, decode=True), str(image), fix)
+        facts = engine.follow(api.push(repository, version, stream=True, decode=True), image, fix)
         # An engine that stores its images in containerd does not report the digest.
         reference = f"{repository}@{facts['Digest']}" if "Digest" in facts else _look_up(api, site, tag)
     if reference is None:
-        raise engine.failure(
-            str(image), f"{site.registry} does not show {tag} after the push.", "Push again."
-        )
+        raise engine.failure(image, f"{site.registry} does not show {tag} after the push.", "Push again.")
     digests.record(image, tag, reference)
     return reference
 
@@ -39,9 +42,7 @@ def pinned(image: Image, site: Site) -> str | None:
     """The digest reference that is known without asking an engine or a registry."""
     if image.prebuilt:
         return image.prebuilt
-    entry = digests.of(image)
-    in_registry = entry.get("reference", "").startswith(f"{site.registry}/") or not site.registry
-    return entry.get("reference") if in_registry and entry.get("tag") == build.tag(image, site) else None
+    return digests.current(image, build.tag(image, site), site.registry)
 
 
 def obtain(api: APIClient, image: Image, site: Site) -> str:

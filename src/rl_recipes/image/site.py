@@ -1,10 +1,9 @@
-"""What differs between the places where images are built. Each is a flag or a RECIPE_* variable."""
+"""What differs between the places where images are built. Each is a flag, a variable or in site.yaml."""
 
-import os
 import re
 from dataclasses import dataclass, field, fields
 
-from rl_recipes.problems import refusal
+from rl_recipes.site import Setting, document, scalar
 
 _REPOSITORY = r"[a-z0-9][a-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
 # A build argument is kept in the image's history, so an address may not hold credentials or a query.
@@ -51,14 +50,11 @@ class Site:
         return f"{self.base_mirror}/{rest if is_host else pinned if slash else f'library/{pinned}'}"
 
 
-def load(**flags: str | None) -> Site:
-    values = {}
-    for setting in fields(Site):
-        flag, variable = flags.get(setting.name), f"RECIPE_{setting.name.upper()}"
-        if value := (flag or os.environ.get(variable, "")).rstrip("/"):
-            if not re.fullmatch(setting.metadata["pattern"], value):
-                name = f"--{setting.name.replace('_', '-')}" if flag else variable
-                fix = f"Write it like {setting.metadata['example']}, with no credentials."
-                raise refusal(name, "This value is not valid.", fix)
-            values[setting.name] = value
-    return Site(**values)
+def load(file: str | None = None, /, **flags: str | None) -> Site:
+    written = document(file)
+    return Site(
+        **{
+            each.name: scalar(each.name, Setting(**each.metadata), flags.get(each.name), written)
+            for each in fields(Site)
+        }
+    )

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from rl_recipes.job import Job
     from rl_recipes.plan import Plan
 
+CLUSTERS = ("iris", "kinetic", "kuberay", "ray")
+"""These train on other machines, and implement `rl_recipes.cluster.Cluster` instead."""
+
 Handle = dict[str, Any]
 """What finds a submitted trainer again, from any process. The run record stores it as JSON."""
 

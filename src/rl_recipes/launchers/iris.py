@@ -2,10 +2,13 @@
 
 import atexit
 import functools
+import getpass
 import logging
+import os
 import secrets as random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -32,7 +35,7 @@ _STATES: dict[str, Any] = {
 def settle(site: Site) -> Site:
     if not site.address and not site.cluster:
         raise Refused(missing("address", "--on iris needs it, or a --cluster that `iris cluster list` shows"))
-    return site
+    return replace(site, user=site.user or os.environ.get("IRIS_USER") or getpass.getuser())
 
 
 def container(site: Site, image: Image) -> str | None:
@@ -45,7 +48,9 @@ def check(plan: Plan) -> Iterator[Problem]:
     is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
     if plan.secrets and is_open and not site.plain_secrets:
         message = f"{', '.join(plan.secrets)} would travel to {site.address} unencrypted."
-        yield Problem(key="secrets", message=message, fix="Use https, a tunnel or --cluster, or pass --plain-secrets.")
+        yield Problem(
+            key="secrets", message=message, fix="Use https, a tunnel or --cluster, or pass --plain-secrets."
+        )
     yield from cluster.unused(plan, "tolerations", "node_selector", "service_account")
 
 
@@ -53,7 +58,11 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
     site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
     device: dict[str, Any] = {}
     if wanted.kind == "gpu":
-        device = {"kind": "gpu", "variant": wanted.device.name.partition("-")[0].upper(), "count": wanted.per_node}
+        device = {
+            "kind": "gpu",
+            "variant": wanted.device.name.partition("-")[0].upper(),
+            "count": wanted.per_node,
+        }
     elif wanted.kind == "tpu":
         device = {"kind": "tpu", "variant": wanted.name.replace("v5e", "v5litepod"), "count": wanted.per_node}
     own = {"PYTHONPATH": f"{_WORKDIR}/{_CODE}", remote.SCRATCH: site.scratch or f"{_WORKDIR}/scratch"}
@@ -87,7 +96,11 @@ def preflight(plan: Plan) -> Iterator[Problem]:
             own = getattr(has.device, device["kind"])
             if device["variant"].lower() not in own.variant.lower() or own.count < device["count"]:
                 return False
-        return bool(worker.healthy and has.memory_bytes >= wanted["resources"]["memory"] and has.disk_bytes >= wanted["resources"]["disk"])
+        return bool(
+            worker.healthy
+            and has.memory_bytes >= wanted["resources"]["memory"]
+            and has.disk_bytes >= wanted["resources"]["disk"]
+        )
 
     if (fitting := sum(map(fits, workers))) < plan.nodes:
         yield cluster.short_of_nodes(plan, fitting)
@@ -115,12 +128,18 @@ def submit(plan: Plan, job: str) -> None:
             types.ResourceSpec(**wanted["resources"], device=device),
             # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
             types.EnvironmentSpec(
-                env_vars=wanted["env_vars"], secrets=values, secret_behavior=SecretBehavior.ISOLATE, setup_scripts=[]
+                env_vars=wanted["env_vars"],
+                secrets=values,
+                secret_behavior=SecretBehavior.ISOLATE,
+                setup_scripts=[],
             ),
             coscheduling=gang,
-            user=_user(cluster.site_of(plan)),
+            user=plan.site["user"],
             existing_job_policy=job_pb2.EXISTING_JOB_POLICY_ERROR,
-            **{key: wanted[key] for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")},
+            **{
+                key: wanted[key]
+                for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")
+            },
         )
 
     _ask(cluster.site_of(plan), send, plan.secrets)
@@ -160,15 +179,10 @@ def _find(client: Any, site: Site, job: str) -> Any:
         raise
 
 
-def _user(site: Site) -> str:
-    """Iris files jobs under a user's name. The record keeps it, so that a colleague finds the same job."""
-    return site.user or ""
-
-
 def _id(site: Site, job: str) -> Any:
     from iris.cluster.types import JobName
 
-    return JobName.root(_user(site), job)
+    return JobName.root(site.user, job)
 
 
 def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = None) -> T:

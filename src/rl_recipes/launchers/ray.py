@@ -18,7 +18,12 @@ from rl_recipes.problems import Problem, refusal
 from rl_recipes.site import Site
 from rl_trainer import remote, supervise
 
-_STATES: dict[str, Any] = {"PENDING": "waiting", "RUNNING": "running", "SUCCEEDED": "succeeded", "STOPPED": "stopped"}
+_STATES: dict[str, Any] = {
+    "PENDING": "waiting",
+    "RUNNING": "running",
+    "SUCCEEDED": "succeeded",
+    "STOPPED": "stopped",
+}
 
 
 def settle(site: Site) -> Site:
@@ -36,25 +41,34 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:
     """`python` is the one that has the cluster's Ray."""
-    options = [f"--nodes={plan.nodes}", f"--bundle={json.dumps(_bundle(plan))}", f"--python={cluster.python(plan)}"]
+    options = [
+        f"--nodes={plan.nodes}",
+        f"--bundle={json.dumps(_bundle(plan))}",
+        f"--python={cluster.python(plan)}",
+    ]
     return shlex.join([python, "-m", "rl_trainer.remote.on_ray", plan.output, job, *options])
 
 
 def _bundle(plan: Plan) -> dict[str, int]:
     wanted = hardware.parse(plan.hardware, plan.nodes)
-    return {"CPU": plan.resources["cpu"]} | ({} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node})
+    return {"CPU": plan.resources["cpu"]} | (
+        {} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node}
+    )
 
 
 def manifest(plan: Plan, job: str) -> dict[str, Any]:
     site = cluster.site_of(plan)
-    variables = site.environment | {"RAY_DEDUP_LOGS": "0"} | ({remote.SCRATCH: site.scratch} if site.scratch else {})
+    variables = (
+        site.environment | {"RAY_DEDUP_LOGS": "0"} | ({remote.SCRATCH: site.scratch} if site.scratch else {})
+    )
     if site.plain_secrets:
         variables |= {name: f"<{name}>" for name in plan.secrets}
     return {
         "submission_id": job,
         "entrypoint": entrypoint(plan, job),
         "runtime_env": {"working_dir": f"gcs://_ray_pkg_{plan.code_hash[:16]}.zip", "env_vars": variables},
-        "metadata": {"recipe": plan.recipe, "output": plan.output} | {f"tag:{k}": v for k, v in plan.tags.items()},
+        "metadata": {"recipe": plan.recipe, "output": plan.output}
+        | {f"tag:{k}": v for k, v in plan.tags.items()},
     }
 
 
@@ -65,8 +79,14 @@ def preflight(plan: Plan) -> Iterator[Problem]:
         yield from secrets.absent(plan)
     # A cluster may serve the Jobs API alone.
     if listing := _call(site, "GET", "/api/v0/nodes?limit=10000", optional=True):
-        nodes = [node["resources_total"] for node in listing["data"]["result"]["result"] if node["state"] == "ALIVE"]
-        fitting = sum(all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes)
+        nodes = [
+            node["resources_total"]
+            for node in listing["data"]["result"]["result"]
+            if node["state"] == "ALIVE"
+        ]
+        fitting = sum(
+            all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes
+        )
         if fitting < plan.nodes:
             yield cluster.short_of_nodes(plan, fitting)
 
@@ -94,17 +114,22 @@ def cancel(site: Site, job: str) -> None:
     _call(site, "POST", f"/api/jobs/{job}/stop", optional=True)
 
 
-def _call(site: Site, method: str, path: str, *, optional: bool = False, hidden: Sequence[str] = (), **body: Any) -> Any:
+def _call(
+    site: Site, method: str, path: str, *, optional: bool = False, hidden: Sequence[str] = (), **body: Any
+) -> Any:
     """The answer's JSON. With `optional`, None where there is no such thing."""
     fix = "Name the dashboard's address, as for `ray job submit`, and check any tunnel to it."
     try:
         timeout = (5, cluster.PATIENCE_S)
-        answer = requests.request(method, f"{site.address}{path}", headers=_headers(), timeout=timeout, **body)
+        answer = requests.request(
+            method, f"{site.address}{path}", headers=_headers(), timeout=timeout, **body
+        )
         if answer.status_code == 404 and optional:
             return None
         if answer.ok:
             return answer.json() if answer.content else {}
-        reason = f"it answers {answer.status_code}: {(answer.text.strip().splitlines() or [answer.reason])[-1][:300]}"
+        last_line = (answer.text.strip().splitlines() or [answer.reason])[-1]
+        reason = f"it answers {answer.status_code}: {last_line[:300]}"
         if answer.status_code in (401, 403):
             fix = "Set RAY_AUTH_TOKEN, or RAY_JOB_HEADERS for a proxy, as for `ray job submit`."
     except requests.JSONDecodeError:
@@ -112,10 +137,15 @@ def _call(site: Site, method: str, path: str, *, optional: bool = False, hidden:
     except requests.Timeout:
         reason = "it gave no answer in time"
     except requests.exceptions.SSLError:
-        reason, fix = "its certificate is not trusted", "Set REQUESTS_CA_BUNDLE to its authority's certificate."
+        reason, fix = (
+            "its certificate is not trusted",
+            "Set REQUESTS_CA_BUNDLE to its authority's certificate.",
+        )
     except requests.RequestException:
         reason = "no connection can be made"
-    raise refusal("cluster", f"Ray at {site.address} cannot be used: {supervise.masked(reason, hidden)}.", fix)
+    raise refusal(
+        "cluster", f"Ray at {site.address} cannot be used: {supervise.masked(reason, hidden)}.", fix
+    )
 
 
 def _headers() -> dict[str, str]:
@@ -128,5 +158,7 @@ def _headers() -> dict[str, str]:
     try:
         extra = dict(json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}"))
     except (ValueError, TypeError):
-        raise refusal("RAY_JOB_HEADERS", "It is not a JSON object.", 'Write it like {"Name": "value"}.') from None
+        raise refusal(
+            "RAY_JOB_HEADERS", "It is not a JSON object.", 'Write it like {"Name": "value"}.'
+        ) from None
     return ({"Authorization": f"Bearer {token.strip()}"} if token else {}) | extra

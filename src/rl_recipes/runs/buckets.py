@@ -111,10 +111,10 @@ def push(store: Store, folder: Path, sent: dict[Path, Any], *, inputs: bool = Fa
                 sent[path] = state
 
 
-def pull(store: Store, folder: Path, stored: bytes, *, checkpoint: bool) -> None:
+def pull(store: Store, folder: Path, stored: bytes, *, checkpoint: bool, inputs: bool = False) -> None:
     """Make `folder` a copy of the bucket's run. The record is written last, to mark the copy as whole."""
     clear(folder)
-    for pattern in (_INPUTS if checkpoint else []) + _RESULTS[:-1]:
+    for pattern in (_INPUTS if checkpoint or inputs else []) + _RESULTS[:-1]:
         for path in retried(partial(store.fs.glob, f"{store.root}/{pattern}")):
             target = folder / path.removeprefix(f"{store.root}/")
             if ".." not in target.parts:

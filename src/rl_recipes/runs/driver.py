@@ -14,12 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from rl_recipes import console, frameworks, launchers, report
+from rl_recipes import cluster, console, frameworks, launchers, report
 from rl_recipes.problems import Refused
 from rl_recipes.runs import buckets, causes, progress, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.record import Attempt, Record, State
 from rl_recipes.runs.uploads import Uploader
+from rl_recipes.site import Site
 from rl_trainer import metrics, supervise
 
 CANCEL = ".cancel"
@@ -27,7 +28,7 @@ CANCEL = ".cancel"
 RUNNER_LOG = "runner.log"
 
 # Anything else, such as an OOM or a wrong setting, would only fail again.
-_WORTH_RETRYING = ("preempted", "network")
+WORTH_RETRYING = ("preempted", "network")
 _POLL_S = 0.25
 
 
@@ -41,11 +42,11 @@ def drive(current: Record) -> Record:
     return current
 
 
-def detach(current: Record, claim: IO[str]) -> Record:
+def detach(current: Record, claim: IO[str], module: str = __name__) -> Record:
     """Hand the run, and the claim on its folder, to a process that outlives the terminal."""
     with (current.folder / RUNNER_LOG).open("ab") as log:
         subprocess.Popen(
-            [sys.executable, "-m", __name__, current.folder],
+            [sys.executable, "-m", module, current.folder],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -65,13 +66,13 @@ def cancel(found: Record) -> Record:
         current = record.load(found.folder)
         if current.state != "running":
             return current
-        _stop_leftovers(current)
+        stop_leftovers(current)
         return replace(current, state="cancelled", checkpoint=_checkpoint(current)).save()
 
 
 def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: bool) -> Record:
     plan, folder, launcher = current.plan, current.folder, launchers.load(current.plan.launcher)
-    _stop_leftovers(current)
+    stop_leftovers(current)
     log, resumed_from, earlier = folder / supervise.LOG, _checkpoint(current), current.attempts
     frameworks.load(plan.framework).rewind(folder)
     metrics.rewind(frameworks.step_of(Path(resumed_from)) if resumed_from else -1, folder)
@@ -101,7 +102,7 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
 
     cause = causes.explain(log, attempt.log_offset, ended) if ended and ended.code else None
     state: State = "failed" if cause else "succeeded" if ended else "cancelled"
-    if cause and cause.kind in _WORTH_RETRYING and may_retry and not stop_requested():
+    if cause and cause.kind in WORTH_RETRYING and may_retry and not stop_requested():
         console.say(f"{cause.message} Trying again.")
         state = "running"
     attempt = replace(
@@ -138,11 +139,14 @@ def _checkpoint(current: Record) -> str | None:
     return latest.relative_to(current.folder).as_posix() if latest else None
 
 
-def _stop_leftovers(current: Record) -> None:
+def stop_leftovers(current: Record) -> None:
     """A killed runner's trainer may still be there."""
     if current.attempts and not (last := current.attempts[-1]).ended:
         with suppress(Refused):  # That launcher may not exist on this machine.
-            launchers.load(last.launcher).cancel(last.handle)
+            if last.launcher in launchers.CLUSTERS:
+                cluster.load(last.launcher).cancel(Site.from_json(last.handle["site"]), last.handle["job"])
+            else:
+                launchers.load(last.launcher).cancel(last.handle)
 
 
 @contextmanager

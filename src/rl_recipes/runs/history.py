@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import frameworks
-from rl_recipes.launchers import Exit
+from rl_recipes.launchers import CLUSTERS, Exit
 from rl_recipes.runs import buckets, causes, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.curves import Curve
@@ -58,6 +58,8 @@ def of_run(found: Record) -> History:
     is_copy = buckets.is_uri(found.plan.output) and not record.is_claimed(folder)
     checkpoint = framework.latest_checkpoint(folder) or (found.checkpoint if is_copy else None)
     save_every = dict(flatten(found.plan.hparams)).get(framework.SAVE_KEY)
+    if found.plan.launcher in CLUSTERS:  # Its uploads may skip steps, and its copy keeps the nodes' times.
+        checkpoint, save_every, is_copy = found.checkpoint, None, False
     return History(
         name=found.plan.id,
         state=found.state,

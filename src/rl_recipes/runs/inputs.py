@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, check, console, fingerprint, hashing, hub, own_files
+from rl_recipes import bundle, check, console, fingerprint, frameworks, hashing, hub, own_files
 from rl_recipes.data import examples
 from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
@@ -23,21 +23,30 @@ class Inputs:
     warnings: list[Problem]
 
 
-def fetch(job: Job) -> Inputs:
+def fetch(job: Job, *, weights: bool = True) -> Inputs:
     """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
     assert job.recipe and job.data
     refuse_errors(own_files.absent(job))
     model = job.model
-    if not model.folder and not hub.cached_model(model.id, model.revision):
+    if not model.folder and not hub.cached_model(model.id, model.revision, weights=weights):
         console.say(f"Downloading {model.id}.")
     tokenizer = model.folder or hub.fetch_model(model.id, model.revision, weights=False)
     require_shape(model, shape_in(tokenizer))
     loaded = examples.load(job.data, job.recipe.task_files)
     warnings = refuse_errors(check.check_examples(job, loaded, tokenizer))
+    if not weights and not model.folder:  # A cluster's nodes fetch their own.
+        return Inputs(tokenizer, loaded, warnings)
     folder = model.folder or hub.fetch_model(model.id, model.revision)
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise refusal("model", f"{short(folder)} holds no weights.", "Name a model with .safetensors files.")
     return Inputs(folder, loaded, warnings)
+
+
+def report(job: Job, static_warnings: list[Problem], fetched: Inputs) -> None:
+    """What was said of the data before the download gives way to what the real rows show."""
+    limits = frameworks.load(job.framework).data_limits(job)
+    superseded = ("data", limits.prompt_key) if limits else ()
+    console.report([*(each for each in static_warnings if each.key not in superseded), *fetched.warnings])
 
 
 def stage(job: Job, inputs: Inputs, folder: Path) -> dict[str, Any]:

@@ -2,23 +2,45 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from rl_recipes import check, console, frameworks, launchers, plan, preflight, selection
+from rl_recipes import check, console, launchers, plan, preflight, selection, site
+from rl_recipes.cluster import launch as on_cluster
+from rl_recipes.cluster import planning
 from rl_recipes.documents import short
 from rl_recipes.job import Job
 from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal, refuse_errors
-from rl_recipes.runs import buckets, driver, inputs, outputs, record
+from rl_recipes.runs import buckets, driver, inputs, outputs, record, remote
 from rl_recipes.runs.record import Record
 from rl_trainer.supervise import LOG
+
+
+def make_plan(
+    job: Job,
+    launcher: str,
+    output: str | None,
+    retries: int,
+    tags: Mapping[str, str],
+    site_flags: Mapping[str, Any],
+    recorded_site: Mapping[str, Any] | None = None,
+) -> tuple[Plan, list[Problem]]:
+    """The plan for any launcher, and the warnings of a cluster's."""
+    planned = replace(plan.make(job, launcher, output, retries), tags=dict(tags))
+    if launcher not in launchers.CLUSTERS:
+        return planned, []
+    return planning.place(job, planned, site.load(site_flags, recorded_site), output)
 
 
 def prepare(job: Job, launcher_name: str = "local") -> None:
     """Fetch and build all that a run needs. This may be a login node, so its hardware only draws warnings."""
     launcher = launchers.load(launcher_name)
+    if launcher_name in launchers.CLUSTERS:
+        fix = "Push its image with `recipe image push`, or leave --on out to build its environment here."
+        raise refusal("--on", "A cluster's nodes fetch what they need when the job starts.", fix)
     warnings = refuse_errors(verdict.overruled(check.check(job)))
     hardware = [replace(problem, severity="warning") for problem in launcher.preflight(job)]
     room = preflight.disk(job, launcher.downloads(job), None)
@@ -31,6 +53,8 @@ def run(
     job: Job, planned: Plan, warnings: list[Problem], *, force: bool = False, detach: bool = False
 ) -> Record:
     """Train a checked job, or go on with it if it was begun. `force` overrules the machine's checks."""
+    if planned.launcher in launchers.CLUSTERS:
+        return on_cluster.run(job, planned, warnings, force=force, detach=detach)
     launcher = launchers.load(planned.launcher)
     if (earlier := outputs.earlier(planned)) and earlier.state == "succeeded":
         return earlier
@@ -48,23 +72,40 @@ def run(
     )
 
 
-def resume(found: Record, *, force: bool = False, detach: bool = False) -> Record:
+def resume(
+    found: Record, *, force: bool = False, detach: bool = False, site_flags: Mapping[str, Any] | None = None
+) -> Record:
     """Go on with a run, provided that its recipe, if that is still there, has not changed."""
     before = found.plan
     if found.state == "succeeded":
         return found
+    if remote.is_live(found):
+        return remote.attach(found, detach)
     if job := selection.again(before.selection):
-        planned = plan.make(job, before.launcher, before.output, before.retries)
+        planned, _ = make_plan(
+            job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
+        )
         return run(job, planned, [], force=force, detach=detach)
     console.say(f"{before.recipe} is not here, so the run goes on from its own copy of its code and data.")
     _require_secrets(before)
-    return _start(before.at(before.output), inputs.link_model, detach)
+    return _start(before.at(before.output), _link_model, detach)
+
+
+def cancel(found: Record, confirm: Callable[[Record], None] = lambda _: None) -> Record:
+    """Stop a run that has not ended. `confirm` may refuse."""
+    on_a_cluster = found.plan.launcher in launchers.CLUSTERS
+    if not on_a_cluster and found.state == "running" and not record.is_claimed(found.folder):
+        raise refusal("run", f"{found.plan.id} was started on another machine.", "Cancel it there.")
+    confirm(found)
+    return remote.cancel(found) if on_a_cluster else driver.cancel(found)
 
 
 def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> Record:
     """A new run of the recorded plan, on the recorded code and data, whatever the recipe says today."""
     planned = replace(found.plan, id=plan.new_id(found.plan.recipe))
-    planned = planned.at(output or record.INDEX / planned.id)
+    home = found.plan.output.rpartition("/")[0] if planned.launcher in launchers.CLUSTERS else record.INDEX
+    planned = planned.at(output or f"{home}/{planned.id}")
+    refuse_errors(planning.durability(planned))
     if earlier := outputs.earlier(planned):
         raise refusal("--output", f"It holds the run {earlier.plan.id}.", "Name a new one.")
     if not (found.folder / plan.CODE).is_dir():
@@ -72,9 +113,9 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
     _require_secrets(planned)
 
     def copy_inputs(current: Record) -> Record:
-        skip = shutil.ignore_patterns("cache", "model", "__pycache__")
+        skip = shutil.ignore_patterns("cache", "model", "stored-model", "__pycache__")
         shutil.copytree(found.folder / "inputs", planned.folder / "inputs", ignore=skip)
-        return inputs.link_model(replace(current, inputs=found.inputs))
+        return _link_model(replace(current, inputs=found.inputs))
 
     return _start(planned, copy_inputs, detach)
 
@@ -82,7 +123,8 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
 def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
     job = selection.again(found.plan.selection)
-    today = plan.make(job, planned.launcher, planned.output, planned.retries) if job else None
+    same = (planned.launcher, planned.output, planned.retries, planned.tags, {}, planned.site)
+    today = make_plan(job, *same)[0] if job else None
     changes = list(outputs.differences(found.plan, today)) if today else [f"{planned.recipe} is not here"]
     if job is None or today is None or changes:
         message = f"{short(found.folder)} has lost its inputs folder, and {'; '.join(changes)}."
@@ -90,21 +132,26 @@ def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     return run(job, replace(today, id=planned.id), [], detach=detach)
 
 
+def _link_model(run: Record) -> Record:
+    return run if run.plan.launcher in launchers.CLUSTERS else inputs.link_model(run)
+
+
 def _require_secrets(planned: Plan) -> None:
-    if missing := [name for name in planned.secrets if not os.environ.get(name) and name != "HF_TOKEN"]:
+    if planned.launcher in launchers.CLUSTERS:
+        on_cluster.confirm(planned)
+    elif missing := [name for name in planned.secrets if not os.environ.get(name) and name != "HF_TOKEN"]:
         raise refusal(missing[0], "The run needs this secret, and it is not set.", "Export it.")
 
 
 def _fetch(job: Job, static_warnings: list[Problem]) -> inputs.Inputs:
     fetched = inputs.fetch(job)
-    # What was said of the data before the download gives way to what the real rows show.
-    limits = frameworks.load(job.framework).data_limits(job)
-    superseded = ("data", limits.prompt_key) if limits else ()
-    console.report([*(each for each in static_warnings if each.key not in superseded), *fetched.warnings])
+    inputs.report(job, static_warnings, fetched)
     return fetched
 
 
 def _start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Record:
+    if planned.launcher in launchers.CLUSTERS:
+        return remote.start(planned, stage, detach)
     with record.claim(planned.folder) as claim:
         current = outputs.restore(planned) or Record(plan=planned)
         if current.state == "succeeded":

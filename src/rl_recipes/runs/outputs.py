@@ -37,14 +37,14 @@ def earlier(plan: Plan) -> Record | None:
     return before
 
 
-def restore(plan: Plan) -> Record | None:
+def restore(plan: Plan, *, checkpoint: bool = True) -> Record | None:
     """With the folder claimed: bring it up to date with the bucket, if there is one, and read its record."""
     if buckets.is_uri(plan.output):
         with buckets.connect(plan.output) as store:
             if (stored := buckets.stored_record(store)) is None:
                 _set_aside(plan.folder)
             elif not buckets.is_current(plan.folder, stored):
-                buckets.pull(store, plan.folder, stored, checkpoint=True)
+                buckets.pull(store, plan.folder, stored, checkpoint=checkpoint, inputs=True)
     if not (plan.folder / record.NAME).exists():
         return None
     earlier(plan)  # Another runner may have come and gone while this one was preparing.

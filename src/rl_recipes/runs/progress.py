@@ -57,7 +57,10 @@ class _Tail:
     def news(self) -> list[dict[str, Any]]:
         inode, size = self._position()
         if inode != self.inode:
-            self.inode, self.offset = inode, size if self.offset else 0
+            # A cluster's node replaces it with a longer one.
+            has_grown = size >= self.offset > 0 and self.path.read_bytes()[self.offset - 1] == ord("\n")
+            self.inode, self.offset = inode, self.offset if has_grown or not self.offset else size
+        self.offset = min(self.offset, size)
         if size <= self.offset:
             return []
         with self.path.open("rb") as file:
@@ -70,9 +73,10 @@ class _Tail:
 def _step_line(line: dict[str, Any], step_seconds: float, host_gib: float) -> str:
     total = line["total_steps"]
     device = f"device {line['peak_memory_gib']:.1f} GiB  " if line["peak_memory_gib"] else ""
+    host = f"host {host_gib:.1f} GiB  " if host_gib else ""
     return (
         f"step {line['step']:>{len(str(total))}}/{total}  reward {float(line['reward']):.3f}  "
-        f"{float(line['rollout_tokens_per_s']):,.0f} tokens/s  {device}host {host_gib:.1f} GiB  "
+        f"{float(line['rollout_tokens_per_s']):,.0f} tokens/s  {device}{host}"
         f"{console.duration((total - line['step']) * step_seconds)} left"
     )
 

@@ -12,7 +12,7 @@ from typing import IO, Any, Literal
 
 from rl_recipes import formats
 from rl_recipes.documents import short
-from rl_recipes.launchers import Handle
+from rl_recipes.launchers import CLUSTERS, Handle
 from rl_recipes.plan import Plan
 from rl_recipes.problems import choose_from, refusal
 from rl_recipes.runs import buckets
@@ -102,7 +102,10 @@ def find(run: str, *, checkpoint: bool = False) -> Record:
         return _find_in_bucket(buckets.normal(run), checkpoint)
     for folder in (Path(run).expanduser(), INDEX / run):
         if (folder / NAME).is_file():
-            return _as_it_is(folder)
+            plan = load(folder).plan
+            # Any machine may have gone on with a cluster's run, so its bucket knows better than this copy.
+            is_copy = plan.launcher in CLUSTERS and buckets.is_uri(plan.output)
+            return _find_in_bucket(plan.output, checkpoint) if is_copy else _as_it_is(folder)
     ids = [each.parent.name for each in INDEX.glob(f"*/{NAME}")]
     fix = choose_from(run, sorted(ids)[-5:]) if ids else "Name a run's id, its folder or its URI."
     raise refusal("run", f"{run} is not a run in ./{INDEX}, or a folder with a {NAME}.", fix)
@@ -111,6 +114,8 @@ def find(run: str, *, checkpoint: bool = False) -> Record:
 def _as_it_is(folder: Path) -> Record:
     # In this order, a runner that finishes between the two reads is not taken for a dead one.
     claimed, found = is_claimed(folder), load(folder)
+    if found.plan.launcher in CLUSTERS:
+        return _observed(found)
     return replace(found, state="interrupted") if found.state == "running" and not claimed else found
 
 
@@ -120,9 +125,20 @@ def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
             raise refusal("run", f"{uri} holds no {NAME}.", "Name the --output of a run.")
         if buckets.is_current(buckets.local_folder(uri), stored):
             return _as_it_is(buckets.local_folder(uri))
+        followed = buckets.local_folder(uri, "cluster")
+        if not checkpoint and buckets.is_current(followed, stored):
+            return _as_it_is(followed)
         mirror = buckets.local_folder(uri, "mirror")
         buckets.pull(store, mirror, stored, checkpoint=checkpoint)
-    return load(mirror)
+    found = load(mirror)
+    return _observed(found) if found.plan.launcher in CLUSTERS else found
+
+
+def _observed(found: Record) -> Record:
+    """A cluster's job outlives its runner, so only the cluster knows whether it has ended."""
+    from rl_recipes.runs import remote
+
+    return remote.observe(found)
 
 
 def index(record: Record) -> None:

@@ -1,7 +1,7 @@
-"""Sees a run through on a cluster: submits an attempt, follows it, tries again after a preemption, closes the record.
+"""Sees a run through on a cluster: submits an attempt, follows it, retries a preemption, closes the record.
 
-The job does not depend on this process. Whoever looks next, from any machine, works out from the output and the
-engine how the job has ended. A detached run is this module as a process of its own.
+The job does not depend on this process. Whoever looks next, from any machine, works out from the output and
+the engine how the job has ended. A detached run is this module as a process of its own.
 """
 
 import json
@@ -11,11 +11,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from rl_recipes import cluster, console, launchers, report
 from rl_recipes.cluster import Seen, output
-from rl_recipes.documents import short
 from rl_recipes.launchers import Exit
 from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import Refused, refusal
@@ -113,29 +112,27 @@ def observe(found: Record) -> Record:
 
 def cancel(found: Record) -> Record:
     """From any machine. It returns once the engine says that the job has ended."""
-    plan = found.plan.at(found.plan.output)
-    deadline = time.monotonic() + _STOPPING_S
-    while True:
-        if is_live(found):
+    plan, deadline = found.plan.at(found.plan.output), time.monotonic() + _STOPPING_S
+    stopped = None
+    while is_live(found) or record.is_claimed(plan.folder):
+        if time.monotonic() > deadline:
+            raise refusal("cancel", f"The job is still stopping after {_STOPPING_S} s.", "Cancel it again.")
+        if is_live(found) and _locate(found)[2] != stopped:
             _look(found)  # An unreachable cluster is refused before anything is marked.
             with output.connect(plan) as store:
                 store.write(_note(found, remote.CANCELLED), record.now())
-            launcher, site, job = _locate(found)
-            launcher.cancel(site, job)
-        while record.is_claimed(plan.folder) or (is_live(found) and _look(found).is_live):
-            if time.monotonic() > deadline:
-                raise refusal("cancel", f"The job is still stopping after {_STOPPING_S} s.", "Cancel it again.")
-            time.sleep(0.5)
-            if (now := record.load(plan.folder) if record.is_claimed(plan.folder) else found).attempts[-1:] != found.attempts[-1:]:
-                found = now  # Its runner has moved on, perhaps to another attempt.
-                break
-        else:
-            break
-    with record.claim(plan.folder), output.connect(plan) as store:
+            launcher, site, stopped = _locate(found)
+            launcher.cancel(site, stopped)
+        time.sleep(0.5)
+        found = record.find(plan.output)  # Its runner may just have begun another attempt.
+    with record.claim(plan.folder):
         current = outputs.restore(plan, checkpoint=False) or found
         if _open_attempt(current):
             return _conclude(current, may_retry=False) or current
-        return output.save(store, replace(current, state="cancelled")) if current.state == "running" else current
+        if current.state != "running":
+            return current
+        with output.connect(plan) as store:
+            return output.save(store, replace(current, state="cancelled"))
 
 
 def _submit(current: Record) -> Record:
@@ -144,8 +141,12 @@ def _submit(current: Record) -> Record:
     # An engine remembers the names of an earlier run whose output has since been deleted.
     while (seen := launcher.status(site, job := cluster.job_name(plan, number))).state != "absent":
         if seen.is_live:
-            message = f"The job {job} is already writing to {plan.output}, and the record there does not list it."
-            raise refusal("--output", message, "Stop that job with the cluster's own tools, or name another --output.")
+            message = (
+                f"The job {job} is already writing to {plan.output}, and the record there does not list it."
+            )
+            raise refusal(
+                "--output", message, "Stop that job with the cluster's own tools, or name another --output."
+            )
         number += 1
     with output.connect(plan) as store:
         output.pull(store, current)
@@ -159,7 +160,9 @@ def _submit(current: Record) -> Record:
         if current.attempts:
             console.say(f"Going on from {resumed_from or 'the start, as there is no complete checkpoint'}.")
         # First, since the nodes read the plan there, and so that no job is ever without a record.
-        submitted = output.save(store, replace(current, attempts=(*current.attempts, attempt), checkpoint=resumed_from))
+        submitted = output.save(
+            store, replace(current, attempts=(*current.attempts, attempt), checkpoint=resumed_from)
+        )
     try:
         launcher.submit(plan, job)
     except Refused as refused:
@@ -182,7 +185,9 @@ def _watch(current: Record, *, may_retry: bool) -> Record:
     with progress.display(current.folder) as update:
         while True:
             try:
-                if not (seen := _look(current)).is_live and (closed := _conclude(current, may_retry=may_retry)):
+                if not (seen := _look(current)).is_live and (
+                    closed := _conclude(current, may_retry=may_retry)
+                ):
                     return closed
                 with output.connect(current.plan) as store:
                     output.pull(store, current)

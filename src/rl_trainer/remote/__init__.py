@@ -1,8 +1,8 @@
 """What a cluster runs. `node` is the program of every node, and each `on_*` module is one engine's way in.
 
-The run's output, a bucket or a shared folder, is all that the nodes and the runner have in common. The runner
-puts `run.json` and `inputs/` there; the nodes add the log, the series, the checkpoints, and under `jobs/<job>/`
-the notes that are named here. This module imports only the standard library, as any cluster's Python loads it.
+The run's output, a bucket or a shared folder, is all that the nodes and the runner have in common. The
+runner puts `run.json` and `inputs/` there; the nodes add the log, the series, the checkpoints, and under
+`jobs/<job>/` the notes that are named here. Any cluster's Python loads this module, so it imports nothing.
 """
 
 RECORD = "run.json"

@@ -29,7 +29,9 @@ def _s3(bucket: str) -> Any:
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     region = region or ("us-east-1" if endpoint else arrow.resolve_s3_region(bucket))
-    return arrow.S3FileSystem(region=region, endpoint_override=endpoint, connect_timeout=5, request_timeout=60)
+    return arrow.S3FileSystem(
+        region=region, endpoint_override=endpoint, connect_timeout=5, request_timeout=60
+    )
 
 
 def _gcs() -> Any:
@@ -42,7 +44,7 @@ def _gcs() -> Any:
 
 
 class Files:
-    """The part of fsspec's interface that a `Store` uses. As in a bucket, a file appears whole or not at all."""
+    """The part of fsspec's interface that a `Store` uses. A file appears whole or not at all."""
 
     def __init__(self, system: Any) -> None:
         self.system = system

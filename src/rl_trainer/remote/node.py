@@ -1,6 +1,6 @@
-"""One node of a cluster job: stages the run on its own disk, trains under the supervisor, uploads the results.
+"""One node of a cluster job: stages the run on its own disk, trains under the supervisor, and uploads.
 
-It may be started again at any time, by the runner or by the engine, and goes on from the newest complete checkpoint.
+The runner or the engine may start it again at any time, and it goes on from the newest complete checkpoint.
 """
 
 import argparse
@@ -62,7 +62,9 @@ def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", paren
     """Returns the exit status for the engine."""
     node = Node(files.connect(output), job, index, address, parent)
     if (record := node.store.read(remote.RECORD)) is None:
-        sys.exit(f"Node {index} finds no {remote.RECORD} in {output}. Every node must see that folder or bucket.")
+        sys.exit(
+            f"Node {index} finds no {remote.RECORD} in {output}. Every node must see that folder or bucket."
+        )
     node.plan = record["plan"]
     try:
         with _own_folder(job) as folder:
@@ -73,7 +75,8 @@ def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", paren
         message = supervise.masked(f"Node {index}: {reason}", node.plan["secrets"])
         print(message, fix, sep="\n", file=sys.stderr, flush=True)
         kind = "checkpoint-write" if isinstance(error, _NotUploaded) else "other"
-        node.write(remote.FAILURE, {"kind": kind, "message": message, "fix": fix})
+        if not node.must_stop:  # Or it would hide the reason of the node that gave up first.
+            node.write(remote.FAILURE, {"kind": kind, "message": message, "fix": fix})
         return 1
 
 
@@ -89,7 +92,9 @@ def _own_folder(job: str) -> Iterator[Path]:
     with (scratch / f"{job}.lock").open("w") as lock:
         # The supervisor of an earlier start may still be stopping its trainer.
         if not _until(lambda: _try_lock(lock), 3 * supervise.GRACE_S):
-            raise staging.Unfit(f"Another node uses {scratch}.", "Set `scratch` to a folder on each node's own disk.")
+            raise staging.Unfit(
+                f"Another node uses {scratch}.", "Set `scratch` to a folder on each node's own disk."
+            )
         shutil.rmtree(scratch / job, ignore_errors=True)
         (scratch / job).mkdir()
         try:
@@ -171,26 +176,28 @@ def _if_listening(head: Any) -> Any:
 
 
 def _supervise(node: Node, folder: Path, command: list[str], send: Callable[[], None]) -> int:
-    """The trainer's exit code, wherever that ran. Its log goes to standard output too, for the engine's own tools."""
+    """The trainer's exit code, wherever that ran. The log is printed too, for the engine's own tools."""
     (folder / supervise.LOG).touch()
-    # Ray's sockets need a short path, and must not be mistaken for those of a Ray cluster around this one.
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as sockets:
-        with (folder / supervise.LOG).open("rb") as log:
-            log.seek(0, os.SEEK_END)
-            # In a session of its own, it outlives an engine's SIGKILL to this group, and then stops the trainer.
-            child = subprocess.Popen(
-                [sys.executable, *supervise.arguments(command, node.plan["secrets"], parent=os.getpid())],
-                cwd=folder,
-                env=_environment(node.plan, folder) | {"RAY_TMPDIR": sockets},
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            try:
-                ended = _attend(node, folder, child, log, send)
-            finally:
-                child.terminate()
-                child.wait()
-                _echo(log)
+    with (
+        # Ray's sockets need a short path, apart from those of any Ray cluster around this one.
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as sockets,
+        (folder / supervise.LOG).open("rb") as log,
+    ):
+        log.seek(0, os.SEEK_END)
+        # In a session of its own, it outlives an engine's SIGKILL to this group, and then stops the trainer.
+        child = subprocess.Popen(
+            [sys.executable, *supervise.arguments(command, node.plan["secrets"], parent=os.getpid())],
+            cwd=folder,
+            env=_environment(node.plan, folder) | {"RAY_TMPDIR": sockets},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            ended = _attend(node, folder, child, log, send)
+        finally:
+            child.terminate()
+            child.wait()
+            _echo(log)
     if node.index == 0:
         code = supervise.read_report(folder).exit_code
         return -signal.SIGKILL if code is None else code
@@ -198,7 +205,9 @@ def _supervise(node: Node, folder: Path, command: list[str], send: Callable[[], 
     return int(ended["code"]) if isinstance(ended, dict) else -signal.SIGTERM
 
 
-def _attend(node: Node, folder: Path, child: "subprocess.Popen[bytes]", log: IO[bytes], send: Callable[[], None]) -> Any:
+def _attend(
+    node: Node, folder: Path, child: "subprocess.Popen[bytes]", log: IO[bytes], send: Callable[[], None]
+) -> Any:
     notes_due = report_due = 0.0
     while child.poll() is None and not node.must_stop:
         _echo(log)
@@ -227,7 +236,9 @@ def _environment(plan: dict[str, Any], folder: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     own = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "inputs/code"), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(
+            filter(None, [str(folder / "inputs/code"), os.environ.get("PYTHONPATH")])
+        ),
     }
     return inherited | plan["environment"] | plan["site"]["environment"] | own
 

@@ -1,4 +1,4 @@
-"""The function that Kinetic's runner calls. It is pickled by name, so the two Pythons may differ in version."""
+"""The function that Kinetic's runner calls. It is pickled by name, so the Pythons' versions may differ."""
 
 import os
 import subprocess

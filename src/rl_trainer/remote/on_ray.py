@@ -1,7 +1,7 @@
 """The entry point of a Ray job: reserves the nodes, and runs the node program on each.
 
-This needs only Ray, in any recent version. The trainer has its own interpreter and, for verl, its own Ray cluster
-inside the reservation, so its lock holds whatever the cluster runs, and it can use no device but its own.
+This needs only Ray. The trainer has its own interpreter and, for verl, its own Ray cluster inside the
+reservation, so its lock holds whatever the cluster runs, and it sees no device but its own.
 """
 
 import argparse
@@ -28,9 +28,13 @@ def run_node(python: str, arguments: list[str], token: str) -> int:
     variables.pop("OMP_NUM_THREADS", None)  # Ray's, for a task that reserves one CPU.
     own = [f"--address={ray.util.get_node_ip_address()}", f"--parent={os.getpid()}"]
     try:
-        return subprocess.run([python, "-m", "rl_trainer.remote.node", *arguments, *own], env=variables).returncode
+        return subprocess.run(
+            [python, "-m", "rl_trainer.remote.node", *arguments, *own], env=variables
+        ).returncode
     except OSError as error:
-        print(f"{python} cannot be started on {ray.util.get_node_ip_address()}: {error.strerror}.", flush=True)
+        print(
+            f"{python} cannot be started on {ray.util.get_node_ip_address()}: {error.strerror}.", flush=True
+        )
         return 1
 
 

@@ -53,17 +53,17 @@ def _require_fit(plan: dict[str, Any], folder: Path) -> None:
     if missing := [name for name in plan["secrets"] if not os.environ.get(name)]:
         fix = "Set it in the environment that the cluster's nodes start with, or pass --plain-secrets."
         raise Unfit(f"The secret {missing[0]} is not set.", fix)
-    if "reference" not in plan["image"] and "environment" not in plan["image"]:
-        if differences := list(_differences((folder / "inputs/requirements.txt").read_text("utf-8-sig"))):
-            message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
-            raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
+    is_ours = "reference" in plan["image"] or "environment" in plan["image"]
+    if not is_ours and (differences := list(_differences(folder / "inputs/requirements.txt"))):
+        message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
+        raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
     if (free := shutil.disk_usage(folder).free / 2**30) < (least := plan["resources"]["least_disk_gib"]):
         message = f"{folder.parent} has {free:.1f} GiB free, and a checkpoint takes at least {least:.1f}."
         raise Unfit(message, "Set `scratch` in the site file to a larger disk.")
 
 
-def _differences(lock: str) -> Iterator[str]:
-    for name, version in re.findall(r"^([\w.-]+)==(\S+)\s*\\?$", lock, re.MULTILINE):
+def _differences(lock: Path) -> Iterator[str]:
+    for name, version in re.findall(r"^([\w.-]+)==(\S+)\s*\\?$", lock.read_text("utf-8-sig"), re.MULTILINE):
         try:
             if (found := importlib.metadata.version(name)).partition("+")[0] != version.partition("+")[0]:
                 yield f"{name} is {found}, not {version}"
@@ -85,7 +85,10 @@ def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
 
         try:
             found = snapshot_download(
-                model["id"], revision=model["revision"], allow_patterns=model["patterns"], ignore_patterns="*/*"
+                model["id"],
+                revision=model["revision"],
+                allow_patterns=model["patterns"],
+                ignore_patterns="*/*",
             )
         except Exception as error:
             fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."

@@ -1,8 +1,8 @@
 """Sends what a node writes to the run's output.
 
-With several nodes, each holds its own ranks' shards, and only the one with the trainer's driver can tell that a
-checkpoint is whole. That node announces it, and all upload their part. The next is announced only once this one
-is complete, so that slow nodes never each chase a different step.
+With several nodes, each holds its own ranks' shards, and only the one with the trainer's driver can tell that
+a checkpoint is whole. That node announces it, and all upload their part. The next is announced only once this
+one is complete, so that slow nodes never each chase a different step.
 """
 
 import os
@@ -75,7 +75,9 @@ class Checkpoints:
         self.send_series()  # First: a complete checkpoint is never ahead of the output's metrics.
         name = latest.relative_to(self.folder)
         if self.nodes > 1:
-            self.store.write(remote.note(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()})
+            self.store.write(
+                remote.note(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()}
+            )
         self._upload(name)
         return False
 
@@ -108,6 +110,8 @@ class Checkpoints:
         shutil.copytree(self.folder / name, staging / name, copy_function=os.link)
         # If it has a successor by now, it may have been half pruned; the next round takes that one.
         if self.nodes > 1 or self.latest(self.folder) == self.folder / name:
-            self.store.upload(staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes)
+            self.store.upload(
+                staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes
+            )
             self.uploaded = step
         shutil.rmtree(staging)

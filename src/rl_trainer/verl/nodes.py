@@ -1,6 +1,6 @@
 """verl on several nodes: a Ray cluster of the run's own, which ends with it.
 
-Every node starts this in its copy of the run's folder, so Ray's workers inherit that folder and the plan's variables.
+Every node starts this in its copy of the run's folder, so Ray's workers inherit the folder and the variables.
 """
 
 import argparse
@@ -26,8 +26,12 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
 
     from rl_trainer.verl import patches
 
-    patches.install([("ray._private.node", patches.no_metadata_probe), ("ray._private.node", patches.no_autoscaler)])
-    context = ray.init(address="local", _node_ip_address=address, include_dashboard=False, log_to_driver=False)
+    patches.install(
+        [("ray._private.node", patches.no_metadata_probe), ("ray._private.node", patches.no_autoscaler)]
+    )
+    context = ray.init(
+        address="local", _node_ip_address=address, include_dashboard=False, log_to_driver=False
+    )
     head = context.address_info["gcs_address"]
     metrics.write_atomically(Path(remote.HEAD), head)
     deadline = time.monotonic() + wait
@@ -36,7 +40,9 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
             sys.exit(f"TimeoutError: only {len(members)} of {nodes} nodes joined in {wait:.0f} s.")
         time.sleep(0.2)
     print(f"Training on {', '.join(node['NodeManagerAddress'] for node in members)}.", flush=True)
-    trainer = subprocess.Popen([sys.executable, *command[1:], *_KEEP_ALL], env=os.environ | {"RAY_ADDRESS": head})
+    trainer = subprocess.Popen(
+        [sys.executable, *command[1:], *_KEEP_ALL], env=os.environ | {"RAY_ADDRESS": head}
+    )
     return _watch(trainer, members)
 
 
