@@ -45,6 +45,8 @@ SETTINGS = {
         "s3://my-bucket/runs",
     ),
 }
+SWITCHES = ("allow_dirty", "plain_secrets")
+FLAGS = (*SETTINGS, "site", *SWITCHES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +104,8 @@ class Site:
     @classmethod
     def from_json(cls, tree: Mapping[str, Any]) -> "Site":
         known = {each.name: tree[each.name] for each in fields(cls) if each.name in tree}
-        return cls(**known | {"mounts": [Mount(**mount) for mount in tree.get("mounts", ())]})
+        known["mounts"] = [Mount(**mount) for mount in tree.get("mounts", ())]
+        return cls(**known)
 
 
 def missing(name: str, why: str) -> Problem:
@@ -138,7 +141,7 @@ def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) ->
     tree = dict(recorded or {}) | (_file_settings(file) if file else {})
     for name, setting in SETTINGS.items():
         tree[name] = scalar(name, setting, flags.get(name), file) or tree.get(name)
-    return Site.from_json(tree | {name: True for name in ("allow_dirty", "plain_secrets") if flags.get(name)})
+    return Site.from_json(tree | {name: True for name in SWITCHES if flags.get(name)})
 
 
 def _file_settings(file: Document) -> dict[str, Any]:

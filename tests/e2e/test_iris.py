@@ -1,4 +1,4 @@
-"""A real local Iris cluster and a real S3 server. Tunix really trains in one test; the others use the stand-in."""
+"""A real local Iris cluster and a real S3 server, with Tunix in one test and the stand-in in the others."""
 
 import json
 import time
@@ -76,7 +76,7 @@ def test_a_job_is_submitted_once_and_cancelled_and_resumed_from_another_machine(
     uri, job = run["plan"]["output"], run["attempts"][0]["handle"]["job"]
     again = lab.recipe("tiny", "--on", "iris", "--detach")
     assert f"already on the cluster, as the job {job}" in again.stderr
-    wait_for(lambda: "True" in lab.bucket.evaluate(f"fs.exists('{uri}/uploads/2/complete')"))
+    wait_for(lambda: 2 in clusters.complete_steps(lab, uri))
     assert CANARY not in lab.command_lines()
 
     elsewhere = {"RECIPE_CACHE": repository / "cache/elsewhere"}
@@ -105,7 +105,7 @@ def test_iris_restarts_a_preempted_task_with_no_runner_watching(lab, install, re
         if "rl_recipes.runs.remote" in process.cmdline():
             process.kill()
     uri = run["plan"]["output"]
-    wait_for(lambda: "True" in lab.bucket.evaluate(f"fs.exists('{uri}/uploads/2/complete')"))
+    wait_for(lambda: 2 in clusters.complete_steps(lab, uri))
     task = f"JobName.root({run['plan']['site']['user']!r}, {run['attempts'][0]['handle']['job']!r}).task(0)"
     iris(lab, f"client.preempt_tasks([TaskAttempt({task})])")
     wait_for(lambda: lab.recipe("logs", uri).stdout.count("attempt begins") == 2)

@@ -162,6 +162,12 @@ def write_site(repository, lab, **settings):
     git.commit(repository)
 
 
+def complete_steps(lab, uri):
+    """Of a run in the lab's bucket, read from the server's own folder, which costs no process."""
+    markers = (lab.folder / "data" / uri.removeprefix("s3://")).glob("uploads/*/complete/xl.meta")
+    return sorted(int(marker.parents[1].name) for marker in markers)
+
+
 def tunix_hparams(steps):
     """The least that makes Tunix take real steps, and save each."""
     return {

@@ -1,8 +1,6 @@
 """`recipe status` and `recipe report`."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -10,7 +8,6 @@ from rl_recipes import console
 from rl_recipes.cli import options
 from rl_recipes.documents import short
 from rl_recipes.runs import health
-from rl_recipes.runs.curves import finite
 from rl_recipes.runs.health import Verdict
 from rl_recipes.runs.history import History
 
@@ -30,7 +27,7 @@ def status(run: str, stalled_after: float | None, as_json: bool) -> None:
     """Judge the health of a run, or of any verl console log, and find why it failed. It only reads."""
     history = health.read(run)
     verdict = health.judge(history, stalled_after)
-    options.emit(_document(history, verdict)) if as_json else click.echo(_describe(history, verdict))
+    options.emit(health.document(history, verdict)) if as_json else click.echo(_describe(history, verdict))
 
 
 @click.command("report")
@@ -47,22 +44,6 @@ def report_command(runs: tuple[str, ...], output: Path | None, as_json: bool) ->
 
     page = report.write([health.read(run) for run in runs], output)
     options.emit({"report": str(page)}) if as_json else click.echo(short(page))
-
-
-def _document(history: History, verdict: Verdict) -> dict[str, Any]:
-    last, validation = history.steps.last, dict(history.validations.last)
-    validation.pop("step", None)
-    return {
-        "state": history.state,
-        "health": verdict.health,
-        "steps": len(history.steps),
-        "last_step": int(last["step"]) if last else None,
-        "total_steps": history.total_steps,
-        "last_reward": finite(last.get("reward")),
-        "last_validation": {name: finite(value) for name, value in validation.items()} or None,
-        "cause": asdict(verdict.cause) if verdict.cause else None,
-        "findings": [asdict(finding) for finding in verdict.findings],
-    }
 
 
 def _describe(history: History, verdict: Verdict) -> str:

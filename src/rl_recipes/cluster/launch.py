@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl_recipes import cluster, console, machine, preflight
+from rl_recipes import cluster, console, machine
 from rl_recipes.cluster import planning, revision
 from rl_recipes.image import presence
 from rl_recipes.job import Job
@@ -15,7 +15,6 @@ from rl_trainer.durable import KEEP
 
 
 def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach: bool) -> Record:
-    assert job.recipe
     earlier = outputs.earlier(planned)
     if earlier and earlier.state == "succeeded":
         return earlier
@@ -26,7 +25,6 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
         job = replace(job, model=replace(job.model, revision=revision_then))
     refuse_errors(planning.unready(job, planned))
     confirm(planned, force=force)
-    refuse_errors(problem for problem in preflight.credentials(job) if problem.key not in job.recipe.secrets)
     fetched = inputs.fetch(job, weights=False)
     inputs.report(job, warnings, fetched)
 

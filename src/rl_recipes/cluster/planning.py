@@ -35,7 +35,7 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
 def unready(job: Job, plan: Plan) -> Iterator[Problem]:
     """What stops a launch, but not a dry run."""
     if UNPUSHED in plan.image:
-        variant = cluster.load(plan.launcher).container(cluster.site_of(plan), job.image)
+        variant = plan.image["variant"]
         command = f"recipe image push {job.image} --registry {plan.site['registry']}" + (
             f" --for {variant}" * bool(variant)
         )
@@ -69,9 +69,9 @@ def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
         build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
     )
     if reference := variants.pinned(job.image, variant, building):
-        return {"reference": reference}
+        return {"reference": reference, "variant": variant}
     here.require(launcher, "registry")
-    return {UNPUSHED: f"{here.registry}/{variants.tag(job.image, variant, building)}"}
+    return {UNPUSHED: f"{here.registry}/{variants.tag(job.image, variant, building)}", "variant": variant}
 
 
 def _resources(job: Job, here: Site) -> dict[str, Any]:

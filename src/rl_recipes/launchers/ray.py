@@ -2,11 +2,11 @@
 
 import json
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import requests
 
@@ -40,13 +40,12 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 
 def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:
-    """`python` is the one that has the cluster's Ray."""
-    options = [
-        f"--nodes={plan.nodes}",
-        f"--bundle={json.dumps(_bundle(plan))}",
-        f"--python={cluster.python(plan)}",
-    ]
-    return shlex.join([python, "-m", "rl_trainer.remote.on_ray", plan.output, job, *options])
+    """`python` is the one that has the cluster's Ray. KubeRay passes this through two shells, so paths are
+    escaped as in a URL, and nothing in it needs quoting.
+    """
+    bundle = ",".join(f"{name}={amount}" for name, amount in _bundle(plan).items())
+    options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={quote(cluster.python(plan))}"]
+    return " ".join([python, "-m", "rl_trainer.remote.on_ray", quote(plan.output, safe="/:"), job, *options])
 
 
 def _bundle(plan: Plan) -> dict[str, int]:

@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rl_recipes.console import duration
 from rl_recipes.runs import console_log, history, record
 from rl_recipes.runs.causes import Cause
-from rl_recipes.runs.curves import Figures
+from rl_recipes.runs.curves import Figures, finite
 from rl_recipes.runs.history import History
 from rl_trainer.supervise import LOG
 
@@ -53,6 +53,22 @@ def read(reference: str) -> History:
     if path.name in (record.NAME, LOG) and path.with_name(record.NAME).is_file():
         return history.of_run(record.find(str(path.parent)))
     return console_log.read(path.absolute())
+
+
+def document(run: History, verdict: Verdict) -> dict[str, Any]:
+    last, validation = run.steps.last, dict(run.validations.last)
+    validation.pop("step", None)
+    return {
+        "state": run.state,
+        "health": verdict.health,
+        "steps": len(run.steps),
+        "last_step": int(last["step"]) if last else None,
+        "total_steps": run.total_steps,
+        "last_reward": finite(last.get("reward")),
+        "last_validation": {name: finite(value) for name, value in validation.items()} or None,
+        "cause": asdict(verdict.cause) if verdict.cause else None,
+        "findings": [asdict(finding) for finding in verdict.findings],
+    }
 
 
 def judge(run: History, patience_s: float | None = None) -> Verdict:

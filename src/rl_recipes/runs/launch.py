@@ -123,7 +123,14 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
 def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
     job = selection.again(found.plan.selection)
-    same = (planned.launcher, planned.output, planned.retries, planned.tags, {}, planned.site)
+    same: tuple[Any, ...] = (
+        planned.launcher,
+        planned.output,
+        planned.retries,
+        planned.tags,
+        {},
+        planned.site,
+    )
     today = make_plan(job, *same)[0] if job else None
     changes = list(outputs.differences(found.plan, today)) if today else [f"{planned.recipe} is not here"]
     if job is None or today is None or changes:

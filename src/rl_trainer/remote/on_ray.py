@@ -5,13 +5,13 @@ reservation, so its lock holds whatever the cluster runs, and it sees no device 
 """
 
 import argparse
-import json
 import os
 import secrets
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
 import ray
 from ray.util.placement_group import placement_group
@@ -23,8 +23,8 @@ _WAIT_S = 30
 
 
 def run_node(python: str, arguments: list[str], token: str) -> int:
-    # This function travels by value, and the job's code is the worker's working folder.
-    variables = os.environ | {"PYTHONPATH": str(Path.cwd()), remote.TOKEN: token}
+    # Only the job's code: the rest of a worker's path belongs to the cluster's own Python.
+    variables = os.environ | {"PYTHONPATH": str(Path(remote.__file__).parents[2]), remote.TOKEN: token}
     variables.pop("OMP_NUM_THREADS", None)  # Ray's, for a task that reserves one CPU.
     own = [f"--address={ray.util.get_node_ip_address()}", f"--parent={os.getpid()}"]
     try:
@@ -38,11 +38,11 @@ def run_node(python: str, arguments: list[str], token: str) -> int:
         return 1
 
 
-def main(output: str, job: str, nodes: int, bundle: dict[str, float], python: str) -> int:
+def main(output: str, job: str, nodes: int, bundle: dict[str, int], python: str) -> int:
     ray.init()
     group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
     while not group.wait(_WAIT_S):
-        print(f"Waiting for {nodes} node(s) with {json.dumps(bundle)} free.", flush=True)
+        print(f"Waiting for {nodes} node(s) with {bundle} free.", flush=True)
     others = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")}
     task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), resources=others, max_retries=0)
     token = secrets.token_hex(32)
@@ -64,11 +64,15 @@ def main(output: str, job: str, nodes: int, bundle: dict[str, float], python: st
     return 0
 
 
+def _amounts(text: str) -> dict[str, int]:
+    return {name: int(amount) for name, amount in (part.split("=") for part in text.split(","))}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output")
+    parser.add_argument("output", type=unquote)
     parser.add_argument("job")
     parser.add_argument("--nodes", type=int, required=True)
-    parser.add_argument("--bundle", type=json.loads, required=True, help="the resources of one node")
-    parser.add_argument("--python", required=True, help="the trainer's interpreter")
+    parser.add_argument("--bundle", type=_amounts, required=True, help="of one node, as in CPU=8,GPU=2")
+    parser.add_argument("--python", type=unquote, required=True, help="the trainer's interpreter")
     sys.exit(main(**vars(parser.parse_args())))

@@ -1,0 +1,113 @@
+"""The commands that start and follow runs, as Python calls for notebooks. Bad input raises `Refused`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import console, launchers, plan, selection
+from rl_recipes.check import check
+from rl_recipes.cluster import preview as cluster_preview
+from rl_recipes.job import Job
+from rl_recipes.memory import verdict
+from rl_recipes.problems import Problem, choose_from, refusal, refuse_errors
+from rl_recipes.problems import Refused as Refused
+from rl_recipes.runs import health, history, launch, record
+from rl_recipes.site import FLAGS
+from rl_trainer import metrics, supervise
+
+_POLL_S = 2
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run by its id, folder or URI. Each call looks at it afresh, so it outlasts a kernel's restart."""
+
+    output: str
+
+    def record(self) -> dict[str, Any]:
+        """Its run.json, with the state that it has now."""
+        return record.find(self.output).to_json()
+
+    def status(self) -> dict[str, Any]:
+        """As `recipe status --json`."""
+        found = health.read(self.output)
+        return health.document(found, health.judge(found))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return list(history.series(record.find(self.output).folder / metrics.METRICS))
+
+    def logs(self) -> str:
+        log = record.find(self.output).folder / supervise.LOG
+        return log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+
+    def wait(self, timeout_s: float = float("inf")) -> str:
+        """Its state once it has ended, or `running` after the timeout."""
+        deadline = time.monotonic() + timeout_s
+        while (state := record.find(self.output).state) == "running" and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        return state
+
+    def cancel(self) -> str:
+        found = record.find(self.output)
+        return (launch.cancel(found) if found.state in ("running", "interrupted") else found).state
+
+    def resume(self, *, force: bool = False, **site: Any) -> "Run":
+        launch.resume(record.find(self.output), force=force, detach=True, site_flags=_known(site))
+        return self
+
+
+def submit(recipe: str, *overrides: str, force: bool = False, **options: Any) -> Run:
+    """`recipe RECIPE OVERRIDES… --detach`. The options are those of `dry_run`."""
+    job, planned, warnings = _planned(recipe, overrides, force=force, **options)
+    return Run(launch.run(job, planned, warnings, force=force, detach=True).plan.output)
+
+
+def dry_run(recipe: str, *overrides: str, **options: Any) -> dict[str, Any]:
+    """`recipe RECIPE OVERRIDES… --dry-run --json`. Each flag is an option, and `tags` is a mapping."""
+    job, planned, warnings = _planned(recipe, overrides, **options)
+    submission, unready = cluster_preview.of(job, planned)
+    console.report([*warnings, *unready])
+    return planned.to_json() | submission
+
+
+def _planned(
+    recipe: str,
+    overrides: Sequence[str],
+    *,
+    on: str = "local",
+    target: str | None = None,
+    hardware: str | None = None,
+    nodes: int | None = None,
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    output: str | Path | None = None,
+    retries: int = plan.RETRIES,
+    tags: Mapping[str, object] | None = None,
+    force: bool = False,
+    **site: Any,
+) -> tuple[Job, plan.Plan, list[Problem]]:
+    launchers.load(on)
+    chosen = selection.Selection(
+        recipe,
+        target,
+        hardware,
+        nodes,
+        str(model) if model else None,
+        Path(data) if data else None,
+        overrides,
+    )
+    job = selection.resolve(chosen)
+    warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
+    labels = plan.parse_tags(f"{key}={value}" for key, value in (tags or {}).items())
+    planned, of_site = launch.make_plan(
+        job, on, str(output) if output else None, retries, labels, _known(site)
+    )
+    return job, planned, warnings + of_site
+
+
+def _known(site: dict[str, Any]) -> dict[str, Any]:
+    for name in site.keys() - set(FLAGS):
+        raise refusal(name, "There is no such option.", choose_from(name, FLAGS))
+    return site

@@ -1,0 +1,187 @@
+"""Trains on a GKE cluster that `kinetic up` made, as a job that Kinetic's own commands list and follow.
+
+Kinetic's SDK packs and uploads the job and Kinetic's runner executes it. The Kubernetes Job is Kinetic's with
+what a trainer needs added: /dev/shm, secrets by reference, and the site's mounts and tolerations.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rl_recipes import cluster, hardware
+from rl_recipes.cluster import Seen, kube, pods
+from rl_recipes.image import Image
+from rl_recipes.plan import CODE, Plan
+from rl_recipes.problems import Problem, Refused, either, refusal
+from rl_recipes.site import FILE, Site
+from rl_trainer.remote import on_kinetic
+
+JOB = kube.Kind("batch", "v1", "jobs")
+
+# Our name -> Kinetic's, GKE's label, and the counts that Kinetic has node pools for.
+_GPUS = {
+    "t4": ("t4", "nvidia-tesla-t4", (1, 2, 4)),
+    "v100": ("v100", "nvidia-tesla-v100", (1, 2, 4, 8)),
+    "l4": ("l4", "nvidia-l4", (1, 2, 4, 8)),
+    "a100-40gb": ("a100", "nvidia-tesla-a100", (1, 2, 4, 8, 16)),
+    "a100-80gb": ("a100-80gb", "nvidia-a100-80gb", (1, 2, 4, 8, 16)),
+    "h100": ("h100", "nvidia-h100-80gb", (1, 2, 4, 8)),
+}
+_TPUS = ("v5e-1", "v5e-4", "v5e-8")
+"""Kinetic spreads every v6e and v5p slice over several hosts."""
+
+ACCELERATORS = {
+    "cpu": "cpu",
+    **{f"{ours}x{n}": f"gpu-{theirs}x{n}" for ours, (theirs, _, counts) in _GPUS.items() for n in counts},
+    **{name: f"tpu-{name}" for name in _TPUS},
+}
+
+
+def settle(site: Site) -> Site:
+    """Kinetic names a cluster's registry and buckets after it."""
+    site.require("kinetic", "project", "zone", "cluster")
+    region = str(site.zone).rpartition("-")[0]
+    location = area if (area := region.partition("-")[0]) in ("us", "asia", "europe") else region
+    return replace(
+        site,
+        namespace=site.namespace or os.environ.get("KINETIC_NAMESPACE") or "default",
+        registry=site.registry or f"{location}-docker.pkg.dev/{site.project}/kn-{site.cluster}",
+        bucket=site.bucket or f"gs://{_jobs_bucket(site)}/rl-recipes",
+        service_account=site.service_account or "kinetic",
+    )
+
+
+def container(site: Site, image: Image) -> str:
+    if image.prebuilt:
+        raise refusal(
+            "image", f"{image} is prebuilt, and lacks Kinetic's runner.", "Use an image with a lock."
+        )
+    return "kinetic"
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    if plan.nodes > 1 or plan.hardware not in ACCELERATORS:
+        wanted = hardware.parse(plan.hardware, plan.nodes)
+        message = f"Kinetic has no single machine of {wanted}, and a job uses one."
+        fix = f"Take a target with one node of {either([*_GPUS, *_TPUS])}, or use --on kuberay."
+        yield Problem(key="hardware", message=message, fix=fix)
+        return
+    yield from pods.check(plan)
+    yield from cluster.unused(plan, "queue")
+    for fault in dict.fromkeys(pods.faults(manifest(plan, "job")["spec"]["template"])):
+        yield Problem(key="manifest", message=f"The Job could not run: {fault}.", fix=f"Correct {FILE}.")
+    if plan.output.startswith(f"gs://{_jobs_bucket(cluster.site_of(plan))}/"):
+        message = "Kinetic deletes what is in this bucket after 30 days, and with the cluster."
+        fix = "Export the model before then, or name a bucket of your own with --bucket."
+        yield Problem(key="--output", message=message, fix=fix, severity="warning")
+
+
+def manifest(plan: Plan, job: str) -> dict[str, Any]:
+    """At submission, the hashes of the two uploaded files are added to the runner's arguments."""
+    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
+    bucket, own = _jobs_bucket(site), {"app": "kinetic", "job-id": job}
+    pod = pods.trainer(
+        plan, job, "kinetic-worker", own_variables={"JOB_ID": job, "GCS_BUCKET": bucket}, sized=False
+    )
+    pod["metadata"]["labels"] |= own | {"job-name": _name(job)}
+    pod["spec"]["restartPolicy"] = "Never"
+    if wanted.kind == "gpu":
+        pod["spec"]["nodeSelector"] = {
+            "cloud.google.com/gke-accelerator": _GPUS[wanted.device.name][1]
+        } | site.node_selector
+    files = {"context": "context.zip", "payload": "payload.pkl", "result": "result.pkl"}
+    pod["spec"]["containers"][0] |= {
+        "command": ["python3", "-u", "/app/remote_runner.py"],
+        "args": [
+            word for kind, name in files.items() for word in (f"--{kind}-gcs", f"gs://{bucket}/{job}/{name}")
+        ],
+    }
+    metadata = {"labels": pods.labels(plan, job) | own, "annotations": pods.annotations(plan)}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": _name(job), "namespace": site.namespace, **metadata},
+        # Kinetic's ten minutes would be too short to learn, the next morning, why a pod was killed.
+        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 7 * 24 * 3600, "template": pod},
+    }
+
+
+def preflight(plan: Plan) -> Iterator[Problem]:
+    job = manifest(plan, cluster.job_name(plan, 1))
+    yield from _server(cluster.site_of(plan)).confirm(plan, JOB, job, job["spec"]["template"])
+
+
+def submit(plan: Plan, job: str) -> None:
+    os.environ.setdefault("KINETIC_LOG_LEVEL", "ERROR")
+    try:
+        from kinetic.backend import execution
+    except ImportError:
+        raise cluster.no_sdk("kinetic") from None
+    site = cluster.site_of(plan)
+
+    class Backend(execution.GKEBackend):  # type: ignore[misc]
+        def submit_job(self, context: Any) -> None:
+            body = manifest(plan, job)
+            hashes = ["--payload-sha256", context.payload_sha256, "--context-sha256", context.context_sha256]
+            body["spec"]["template"]["spec"]["containers"][0]["args"] += hashes
+            _server(site).create(JOB, body)
+
+    context = execution.JobContext(
+        func=on_kinetic.train,
+        args=(plan.output, job),
+        kwargs={},
+        env_vars={},  # Kinetic would store them in plain text.
+        working_dir=str(
+            plan.folder / CODE
+        ),  # It uploads this whole folder, so not the user's, with its .env.
+        job_id=job,
+        accelerator=ACCELERATORS[plan.hardware],
+        container_image=cluster.image(plan),
+        project=site.project,
+        zone=site.zone,
+        cluster_name=site.cluster,
+        output_dir=plan.output,
+    )
+    try:
+        execution.submit_remote(context, Backend(site.cluster, site.namespace))
+    except Refused:
+        raise
+    except Exception as error:  # Of gcloud, or of Google's clients.
+        raise refusal(
+            "cluster", f"Kinetic could not submit the job: {error}", "`kinetic doctor` checks its setup."
+        ) from None
+
+
+def status(site: Site, job: str) -> Seen:
+    if (found := _server(site).get(JOB, _name(job))) is None:
+        return Seen("absent")
+    report = found.get("status", {})
+    if "deletionTimestamp" in found["metadata"]:
+        return Seen("stopped")
+    if report.get("succeeded") or report.get("ready"):
+        return Seen("succeeded" if report.get("succeeded") else "running")
+    seen = Seen("failed") if report.get("failed") else Seen("waiting", "its pod is starting")
+    return pods.refine(seen, _server(site).pods(f"{pods.JOB_LABEL}={job}"))
+
+
+def logs(site: Site, job: str) -> str:
+    return _server(site).log(f"{pods.JOB_LABEL}={job}")
+
+
+def cancel(site: Site, job: str) -> None:
+    if status(site, job).is_live:
+        _server(site).delete(JOB, _name(job))
+
+
+def _name(job: str) -> str:
+    return f"kinetic-{job}"
+
+
+def _jobs_bucket(site: Site) -> str:
+    return f"{site.project}-kn-{site.cluster}-jobs"
+
+
+def _server(site: Site) -> kube.Server:
+    """By the context that `kinetic up` and `gcloud container clusters get-credentials` write."""
+    return kube.Server("kinetic", f"gke_{site.project}_{site.zone}_{site.cluster}", str(site.namespace))

@@ -1,0 +1,183 @@
+"""Trains on Kubernetes as a RayJob, for which KubeRay makes a Ray cluster. With a queue, Kueue admits it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from rl_recipes import cluster
+from rl_recipes.cluster import Seen, kube, pods
+from rl_recipes.image import Image
+from rl_recipes.launchers import ray
+from rl_recipes.plan import Plan
+from rl_recipes.problems import Problem, refusal
+from rl_recipes.site import FILE, Site
+
+RAY_JOB = kube.Kind("ray.io", "v1", "rayjobs")
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
+_QUEUES = [kube.Kind("kueue.x-k8s.io", version, "localqueues") for version in ("v1beta2", "v1beta1")]
+_LAYER_PYTHON = "/opt/ray/bin/python"
+"""Of images/templates/kuberay, for an image whose own lock has no Ray."""
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+# This Ray only holds the nodes, so it needs none of the third of their memory that it would take for objects.
+_START = {"object-store-memory": str(2**28)}
+# The operator's own probes may call wget, which the images lack.
+_ALIVE = {
+    "httpGet": {"path": "/api/local_raylet_healthz", "port": 52365},
+    "initialDelaySeconds": 10,
+    "timeoutSeconds": 10,
+}
+_PROBES = {"readinessProbe": _ALIVE, "livenessProbe": _ALIVE | {"failureThreshold": 60}}
+
+
+def settle(site: Site) -> Site:
+    site.require("kuberay", "namespace")
+    return site
+
+
+def container(site: Site, image: Image) -> str:
+    if image.prebuilt:
+        message = (
+            f"{image} is prebuilt, and a RayJob's entry point is part of the images that are built here."
+        )
+        raise refusal("image", message, "Use an image with a lock.")
+    return "" if "ray" in image.packages else "kuberay"
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    yield from pods.check(plan)
+    for fault in dict.fromkeys(faults(manifest(plan, cluster.job_name(plan, 1)))):
+        yield Problem(key="manifest", message=f"The RayJob could not run: {fault}.", fix=f"Correct {FILE}.")
+
+
+def manifest(plan: Plan, job: str) -> dict[str, Any]:
+    site, labels = cluster.site_of(plan), pods.labels(plan, job)
+    worker = pods.trainer(plan, job, "ray-worker", own_variables=_QUIET)
+    worker["spec"]["containers"][0] |= _PROBES
+
+    def helper(name: str, cpu: str, memory: str, **more: Any) -> dict[str, Any]:
+        amounts = {"cpu": cpu, "memory": memory}
+        own = {
+            "name": name,
+            "image": cluster.image(plan),
+            "resources": {"requests": amounts, "limits": amounts},
+        }
+        variables = [{"name": name, "value": value} for name, value in _QUIET.items()]
+        return {
+            "metadata": {"labels": labels},
+            "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
+        }
+
+    submitter = helper("ray-job-submitter", "500m", "1Gi")
+    submitter["spec"]["restartPolicy"] = "Never"
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": {
+            "name": job,
+            "namespace": site.namespace,
+            "labels": labels | ({QUEUE_LABEL: site.queue} if site.queue else {}),
+            "annotations": pods.annotations(plan),
+        },
+        "spec": {
+            "entrypoint": ray.entrypoint(
+                plan, job, _LAYER_PYTHON if plan.image.get("variant") else "python3"
+            ),
+            "runtimeEnvYAML": 'env_vars: {RAY_DEDUP_LOGS: "0"}\n',
+            "submissionMode": "K8sJobMode",
+            "suspend": bool(site.queue),
+            "shutdownAfterJobFinishes": True,
+            "backoffLimit": 0,  # The operator would retry an OOM too. The runner retries what is worth it.
+            "submitterPodTemplate": submitter,
+            "rayClusterSpec": {
+                "headGroupSpec": {
+                    "rayStartParams": _START
+                    | {"dashboard-host": "0.0.0.0", "num-cpus": "0", "num-gpus": "0"},
+                    "template": helper("ray-head", "1", "4Gi", **_PROBES),
+                },
+                "workerGroupSpecs": [
+                    {
+                        "groupName": "trainers",
+                        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), plan.nodes),
+                        "rayStartParams": _START | {"num-cpus": str(plan.resources["cpu"])},
+                        "template": worker,
+                    }
+                ],
+            },
+        },
+    }
+
+
+def faults(rayjob: dict[str, Any]) -> Iterator[str]:
+    """What KubeRay's CRD accepts, and the operator, Kueue or the trainer then fails on."""
+    metadata, spec = rayjob["metadata"], rayjob["spec"]
+    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,45}[a-z0-9])?", metadata["name"]):
+        yield "the operator takes names of up to 47 letters, digits and hyphens"
+    if spec["submissionMode"] not in ("K8sJobMode", "HTTPMode", "InteractiveMode", "SidecarMode"):
+        yield f"there is no submissionMode {spec['submissionMode']}"
+    try:
+        dict(YAML(typ="safe").load(spec["runtimeEnvYAML"]))
+    except (YAMLError, TypeError, ValueError):
+        yield "runtimeEnvYAML is not a YAML mapping"
+    if QUEUE_LABEL in metadata["labels"] and not spec["shutdownAfterJobFinishes"]:
+        yield "Kueue admits only a job that shuts its cluster down"
+    groups = spec["rayClusterSpec"]["workerGroupSpecs"]
+    for group in (spec["rayClusterSpec"]["headGroupSpec"], *groups):
+        yield from pods.faults(group["template"])
+    for group in groups:
+        mounts = group["template"]["spec"]["containers"][0]["volumeMounts"]
+        if "/dev/shm" not in (mount["mountPath"] for mount in mounts):
+            yield "a trainer has no /dev/shm"
+
+
+def preflight(plan: Plan) -> Iterator[Problem]:
+    site, rayjob = cluster.site_of(plan), manifest(plan, cluster.job_name(plan, 1))
+    worker = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]
+    yield from _server(site).confirm(plan, RAY_JOB, rayjob, worker)
+    with suppress(kube.Denied):  # A user need not be allowed to read queues.
+        if site.queue and not any(_server(site).get(kind, site.queue) for kind in _QUEUES):
+            message = f"{site.namespace} has no LocalQueue {site.queue}, so the job would wait for ever."
+            yield Problem(key="--queue", message=message, fix="`kubectl get localqueues` lists them.")
+
+
+def submit(plan: Plan, job: str) -> None:
+    _server(cluster.site_of(plan)).create(RAY_JOB, manifest(plan, job))
+
+
+def status(site: Site, job: str) -> Seen:
+    if (found := _server(site).get(RAY_JOB, job)) is None:
+        return Seen("absent")
+    report = found.get("status", {})
+    phase, message = report.get("jobDeploymentStatus"), report.get("message", "")
+    if "deletionTimestamp" in found["metadata"] or report.get("jobStatus") == "STOPPED":
+        return Seen("stopped")
+    if phase == "Running":
+        return Seen("running")
+    if phase == "Complete" and report.get("jobStatus") == "SUCCEEDED":
+        return Seen("succeeded")
+    if phase in ("Complete", "Failed", "ValidationFailed"):
+        seen = Seen("failed", message)
+    elif found["spec"].get("suspend"):
+        seen = Seen(
+            "waiting", f"the queue {site.queue} has not admitted it" if site.queue else "it is suspended"
+        )
+    else:
+        seen = Seen("waiting", "its Ray cluster is starting")
+    return pods.refine(seen, _server(site).pods(f"{pods.JOB_LABEL}={job}"))
+
+
+def logs(site: Site, job: str) -> str:
+    return _server(site).log(f"job-name={job}")  # The submitter's, which outlasts the Ray cluster.
+
+
+def cancel(site: Site, job: str) -> None:
+    """By deleting it, since Kueue would resume a job that was only suspended."""
+    if status(site, job).is_live:
+        _server(site).delete(RAY_JOB, job)
+
+
+def _server(site: Site) -> kube.Server:
+    return kube.Server("kuberay", site.cluster, str(site.namespace))
