@@ -1,4 +1,4 @@
-"""A real Ray cluster in the lab, whose nodes share an address range and nothing else that a run may rely on."""
+"""A real Ray cluster in the lab. Each node has an address and a scratch disk of its own."""
 
 import contextlib
 import json
@@ -39,10 +39,11 @@ def drive(nodes):
     for step in range(done + 1, 5):
         exec(os.environ.get("STAND_IN", ""))
         for rank, node in enumerate(nodes):
-            on(node, save, step, rank, done and step == done + 1 and os.path.abspath(f"checkpoints/global_step_{done}"))
+            before = done and step == done + 1 and os.path.abspath(f"checkpoints/global_step_{done}")
+            on(node, save, step, rank, before)
         TRACKER.write_text(str(step))
         unmeasured = dict.fromkeys(["loss", "grad_norm", "learning_rate", "kl", "peak_memory_gib"])
-        ones = dict.fromkeys(["response_tokens", "rollout_tokens_per_s", "rollout_seconds", "step_seconds"], 1)
+        ones = dict(response_tokens=1, rollout_tokens_per_s=1, rollout_seconds=1, step_seconds=1)
         rewards = {"reward": step / 10, "reward_min": 0, "reward_max": 1}
         metrics.log_step(metrics.Step(step=step, total_steps=4, **rewards, **ones, **unmeasured), {})
 

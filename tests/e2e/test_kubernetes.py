@@ -1,0 +1,286 @@
+"""KubeRay and Kinetic against a real API server. The tests stand in for the kubelet and the operator."""
+
+import io
+import json
+import re
+import shutil
+import subprocess
+import time
+import zipfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from rl_recipes import api, catalog, recipe
+from support import ROOT, clusters, kubernetes, ray_cluster, real, stand_in, tiny
+from support.kubernetes import NAMESPACE
+from support.stand_in import wait_for
+
+CANARY = "canary-77c3aa10fe"
+RAY_JOBS = f"/apis/ray.io/v1/namespaces/{NAMESPACE}/rayjobs"
+JOBS = f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs"
+SITE = {
+    "namespace": NAMESPACE,
+    "registry": kubernetes.REGISTRY,
+    "kubernetes_secret": "keys",
+    "environments": None,
+}
+GKE = {"project": kubernetes.PROJECT, "zone": kubernetes.ZONE, "cluster": kubernetes.CLUSTER}
+EVERYTHING = {
+    "format_version": 1,
+    "bucket": "s3://runs/all",
+    "queue": "gpus",
+    "service_account": "kinetic",
+    "image_pull_secret": "pull",
+    "secrets": ["JUDGE_KEY"],
+    "environment": {"NCCL_IB_HCA": "mlx5", "NCCL_IB_GID_INDEX": 3},
+    "resources": {"disk_gib": 500, "extra": {"rdma/ib": 1}},
+    "mounts": [{"path": "/mnt/a", "claim": "a"}, {"path": "/mnt/b", "nfs": "nas:/b", "read_only": True}],
+    "tolerations": [{"key": "team", "value": "rl", "effect": "NoSchedule"}],
+    "node_selector": {"pool": "fast"},
+    "annotations": {"k8s.v1.cni.cncf.io/networks": "rdma"},
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with clusters.lab(tmp_path_factory.mktemp("lab")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def server(lab):
+    running = kubernetes.serve(lab)
+    keys = {name: lab.bucket.variables[name] for name in clusters.BUCKET_KEYS}
+    running.core("secrets", "keys", stringData=keys | {"JUDGE_KEY": CANARY})
+    return running
+
+
+@pytest.fixture(scope="module")
+def kuberay(server, shared):
+    definition = (shared / "kuberay/ray.io_rayjobs.yaml").read_text()
+    server.create(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition, kind="application/yaml"
+    )
+    wait_for(lambda: "items" in server.request("GET", RAY_JOBS))
+    return server
+
+
+@pytest.fixture(scope="module")
+def kinetic(lab, server):
+    kubernetes.serve_google(lab)
+    return server
+
+
+def assert_no_secret(lab, output, *texts):
+    assert not [name for name, content in lab.stored(output).items() if CANARY.encode() in content]
+    assert CANARY not in "".join(map(str, texts))
+
+
+def test_the_server_accepts_every_recipes_rayjob_and_its_pods(kuberay, repository):
+    (repository / "site.yaml").write_text(json.dumps(EVERYTHING | {k: v for k, v in SITE.items() if v}))
+    strict = "?dryRun=All&fieldValidation=Strict"
+    for entry in catalog.entries("recipe"):
+        for target in recipe.load(str(entry)).targets:
+            rayjob = api.dry_run(str(entry), target=target, on="kuberay", tags={"campaign": "a"})["manifest"]
+            kuberay.create(RAY_JOBS + strict, rayjob)
+            spec = rayjob["spec"]["rayClusterSpec"]
+            groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+            for pod in (*(group["template"] for group in groups), rayjob["spec"]["submitterPodTemplate"]):
+                pod["metadata"]["name"] = "trial"
+                kuberay.create(f"/api/v1/namespaces/{NAMESPACE}/pods{strict}", pod)
+    rayjob["spec"]["entryPoint"] = "misspelt"
+    assert "unknown field" in kuberay.request("POST", RAY_JOBS + strict, rayjob)["message"]
+
+
+def test_a_rayjob_is_confirmed_submitted_once_and_cancelled(lab, kuberay, repository):
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+    reference = kubernetes.pretend_pushed("verl-cpu@v1")
+    wrong = {
+        "secrets": ["ABSENT_KEY"],
+        "queue": "none",
+        "service_account": "nobody",
+        "mounts": [{"path": "/a", "claim": "a"}],
+    }
+    clusters.write_site(repository, lab, **SITE, **wrong)
+    refused = lab.json("tiny", "--on", "kuberay", status=2)["problems"]
+    assert {each["key"] for each in refused if each["severity"] == "error"} == {
+        "pod",
+        "ABSENT_KEY",
+        "mounts",
+        "--queue",
+    }
+
+    clusters.write_site(repository, lab, **SITE, secrets=["JUDGE_KEY"])
+    planned = lab.json("tiny", "--on", "kuberay", "--dry-run")
+    run = lab.json("tiny", "--on", "kuberay", "--detach", env={"JUDGE_KEY": CANARY})
+    assert (
+        "is waiting: its Ray cluster is starting" in lab.recipe("tiny", "--on", "kuberay", "--detach").stderr
+    )
+    (rayjob,) = kuberay.request("GET", RAY_JOBS)["items"]
+    assert rayjob["spec"]["entrypoint"] == planned["manifest"]["spec"]["entrypoint"]
+    assert (
+        rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["image"]
+        == reference
+    )
+    assert lab.json("cancel", run["id"], "--yes")["state"] == "cancelled"
+    assert kuberay.request("GET", RAY_JOBS)["items"] == []
+    assert_no_secret(lab, run["plan"]["output"], rayjob, planned, run)
+
+
+@pytest.mark.full
+def test_what_keeps_a_rayjob_from_running_is_named(lab, kuberay, repository):
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+    kubernetes.pretend_pushed("verl-cpu@v1")
+    clusters.write_site(repository, lab, **SITE)
+    for flags, words in [
+        (["--cluster", "down"], "The cluster down cannot be used"),
+        (["--cluster", "stranger"], "answers 403"),
+        (["--cluster", "absent"], "The cluster absent cannot be used"),
+        (["--namespace", "absent"], 'namespaces "absent" not found'),
+    ]:
+        began = time.monotonic()
+        assert words in lab.recipe("tiny", "--on", "kuberay", *flags, status=2).stderr
+        assert time.monotonic() - began < 30
+
+    run = lab.json("tiny", "--on", "kuberay", "--detach")
+    path = f"{RAY_JOBS}/{run['attempts'][0]['handle']['job']}"
+    kuberay.report(path, jobDeploymentStatus="Failed", message="The head never became ready")
+    cause = wait_for(lambda: lab.json("status", run["id"])["cause"])
+    assert "The head never became ready" in cause["message"]
+    kuberay.request("DELETE", path)
+
+
+@pytest.mark.full
+def test_the_manifests_entry_point_trains(lab, kuberay, repository):
+    trainer = {"total_training_steps": 2, "save_freq": 1, "val_before_train": False}
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS | {"trainer": trainer})
+    kubernetes.pretend_pushed("verl-cpu@v1")
+    clusters.write_site(
+        repository,
+        lab,
+        **SITE,
+        scratch=str(lab.folder / "scratch"),
+        secrets=[*clusters.BUCKET_KEYS, "JUDGE_KEY"],
+    )
+    run = lab.json("tiny", "--on", "kuberay", "--detach")
+    path = f"{RAY_JOBS}/{run['attempts'][0]['handle']['job']}"
+    spec = kuberay.request("GET", path)["spec"]
+    container = spec["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]
+    of_the_image = {"PYTHONPATH": ROOT / "src"}
+    with ray_cluster.serve(lab, nodes=1, **kuberay.variables(container), **of_the_image) as cluster:
+        probe = container["readinessProbe"]["httpGet"]
+        ready = [
+            "curl",
+            "--silent",
+            "--fail",
+            "--noproxy",
+            "*",
+            f"http://127.0.0.2:{probe['port']}{probe['path']}",
+        ]
+        wait_for(lambda: lab.bucket.run(*ready).returncode == 0, 60)
+        kuberay.report(path, jobDeploymentStatus="Running", jobStatus="RUNNING")
+        (repository / "runs/env.yaml").write_text(spec["runtimeEnvYAML"])
+        options = f"--address {ray_cluster.DASHBOARD} --runtime-env runs/env.yaml"
+        command = f"ray job submit {options} -- {spec['entrypoint']}"
+        variables = lab.environment(**cluster.environment())
+        done = subprocess.run(
+            lab.bucket.beside("bash", "-c", command), env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    kuberay.report(path, jobDeploymentStatus="Complete", jobStatus="SUCCEEDED")
+    status = wait_for(lambda: (found := lab.json("status", run["id"]))["state"] != "running" and found)
+    assert (status["state"], status["steps"]) == ("succeeded", 2)
+    assert "step:2 - " in done.stdout
+    assert_no_secret(lab, run["plan"]["output"], spec, done.stdout)
+    kuberay.request("DELETE", path)
+
+
+def run_pod(lab, server, job, python, **variables):
+    """Run a Job's command with Kinetic's real runner, and report how it ended."""
+    container = server.request("GET", f"{JOBS}/kinetic-{job}")["spec"]["template"]["spec"]["containers"][0]
+    assert container["command"] == ["python3", "-u", "/app/remote_runner.py"]
+    runner = shutil.copy(
+        next(lab.python.parents[1].glob("lib/*/site-packages/kinetic/runner/remote_runner.py")), lab.folder
+    )
+    process = lab.serve(
+        job, python, "-u", runner, *container["args"], **server.variables(container), **variables
+    )
+    outcome = "failed" if process.wait(900) else "succeeded"
+    server.report(f"{JOBS}/kinetic-{job}", startTime=f"{datetime.now(UTC):%FT%TZ}", **{outcome: 1})
+    return outcome
+
+
+@pytest.mark.parametrize("trainer", ["stand-in", pytest.param("tunix", marks=pytest.mark.full)])
+def test_kinetics_runner_trains_and_a_second_job_resumes_from_the_bucket(lab, kinetic, repository, trainer):
+    marker = repository / "runs/failed-once"
+    if trainer == "tunix":
+        # The reward fails once, when a checkpoint is whole.
+        fail = f"    if glob.glob('checkpoints/actor/[1-9]') and not os.path.exists({str(marker)!r}):\n"
+        fail += f"        open({str(marker)!r}, 'w')\n        raise KeyError('once')\n"
+        task = "import glob, os\n" + tiny.TASK.replace("    return sum(", fail + "    return sum(")
+        tiny.write_recipe(repository, "tunix", clusters.tunix_hparams(steps=4), task=task)
+        python, variables, framework = real.python_of("tunix-cpu@v1"), {}, "tunix"
+    else:
+        tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+        (folder := repository / "cache/verl/trainer").mkdir(parents=True)
+        (folder / "main_ppo.py").write_text(stand_in.TRAINER)
+        at_each_step = "print(os.environ['JUDGE_KEY']); assert (attempt, step) != (0, 3)"
+        python, variables, framework = (
+            lab.python,
+            {"PYTHONPATH": repository / "cache", "STAND_IN": at_each_step},
+            "verl",
+        )
+    kubernetes.pretend_pushed(f"{framework}-cpu@v1", "kinetic")
+    (repository / ".env").write_text(f"JUDGE_KEY={CANARY}")
+    emulator = {"STORAGE_EMULATOR_HOST": lab.variables["STORAGE_EMULATOR_HOST"]}
+    settings = {
+        "bucket": None,
+        "secrets": ["JUDGE_KEY"],
+        "scratch": str(repository / "cache/scratch"),
+        "environment": emulator,
+    }
+    clusters.write_site(repository, lab, **SITE, **GKE, **settings)
+
+    run = lab.json("tiny", "--on", "kinetic", "--detach", env={"JUDGE_KEY": CANARY})
+    first, output = run["attempts"][0]["handle"]["job"], run["plan"]["output"]
+    assert output.startswith(f"gs://{kubernetes.JOBS_BUCKET}/")
+    assert run_pod(lab, kinetic, first, python, **variables) == "failed", lab.log(first)
+    wait_for(lambda: "failed after" in Path(run["plan"]["folder"], "runner.log").read_text())
+
+    resumed = lab.json("resume", output, "--detach", env={"RECIPE_CACHE": repository / "cache/elsewhere"})
+    second = resumed["attempts"][1]
+    assert second["resumed_from"], lab.log(first)
+    assert run_pod(lab, kinetic, second["handle"]["job"], python, **variables) == "succeeded"
+    wait_for(lambda: "succeeded after" in Path(resumed["plan"]["folder"], "runner.log").read_text())
+
+    stored = lab.stored(f"gs://{kubernetes.JOBS_BUCKET}")
+    own = output.partition(f"{kubernetes.JOBS_BUCKET}/")[2]
+    assert json.loads(stored[f"{own}/run.json"])["state"] == "succeeded"
+    assert [json.loads(line)["step"] for line in stored[f"{own}/metrics.jsonl"].splitlines()] == [1, 2, 3, 4]
+    assert not re.search(r"[Ss]tep[: ]1\b", stored[f"{own}/train.log"][second["log_offset"] :].decode())
+    assert ".env" not in zipfile.ZipFile(io.BytesIO(stored[f"{first}/context.zip"])).namelist()
+    assert f"{first}/payload.pkl" in stored
+    assert not [name for name, content in stored.items() if CANARY.encode() in content]
+    assert CANARY not in lab.log(first) + json.dumps(kinetic.request("GET", JOBS))
+
+
+@pytest.mark.full
+def test_our_job_is_kinetics_own_with_additions_and_its_commands_list_it(lab, kinetic, repository):
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+    kubernetes.pretend_pushed("verl-cpu@v1", "kinetic")
+    clusters.write_site(repository, lab, **SITE, **GKE, bucket=None, secrets=[])
+    run = lab.json("tiny", "--on", "kinetic", "--detach", "--tag", "listed")
+    lab.run(ROOT / "tests/e2e/kinetic_oracle.py", run["plan"]["output"])
+    assert lab.json("cancel", run["id"], "--yes")["state"] == "cancelled"
+
+
+@pytest.mark.full
+def test_a_run_on_this_machine_keeps_its_output_in_cloud_storage(lab, kinetic, repository, monkeypatch):
+    stand_in.install(repository, monkeypatch)
+    uri = f"gs://{kubernetes.JOBS_BUCKET}/local"
+    lab.recipe("tiny", "--output", uri, env={"STAND_IN": "assert step < 3"}, status=1)
+    shutil.rmtree(repository / "cache/work")
+    assert lab.json("resume", uri)["attempts"][1]["resumed_from"] == "checkpoints/global_step_2"
+    assert lab.stored(uri)["checkpoints/global_step_4/actor/weights"] == b"4"
