@@ -95,7 +95,9 @@ class Site:
         refuse_errors(missing(name, f"--on {launcher} needs it") for name in names if not getattr(self, name))
 
     def mount_of(self, path: str | Path) -> Mount | None:
-        holders = [mount for mount in self.mounts if PurePosixPath(path).is_relative_to(mount.path)]
+        holders = [
+            mount for mount in self.mounts if PurePosixPath(os.path.normpath(path)).is_relative_to(mount.path)
+        ]
         return max(holders, key=lambda mount: len(mount.path), default=None)
 
     def to_json(self) -> dict[str, Any]:

@@ -151,7 +151,8 @@ def write_site(repository, lab, **settings):
     site = {
         "format_version": 1,
         "bucket": f"s3://{BUCKET}/{repository.name}",
-        "environments": str(machine.cache() / "envs"),
+        # A local Iris worker redirects paths that begin with /tmp/ to the task's own.
+        "environments": f"/.{machine.cache()}/envs",
         "secrets": BUCKET_KEYS,
         "resources": {"cpu": 1, "memory_gib": 2, "disk_gib": 1},
         **settings,
@@ -185,7 +186,8 @@ types.probe_outbound_ip = lambda: "127.0.0.1"  # It would open a socket towards 
 from iris.cluster.local_cluster import LocalCluster, make_local_cluster_config
 config = make_local_cluster_config(max_workers=2)
 config.controller.local.port = 10000
-print("serving at", LocalCluster(config).start(), flush=True)
+cluster = LocalCluster(config)
+print("serving at", cluster.start(), flush=True)
 time.sleep(10**6)
 """
 

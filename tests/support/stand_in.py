@@ -20,10 +20,10 @@ from support.real import RECIPE
 HPARAMS = {
     "data": {"train_batch_size": 4, "max_prompt_length": 16, "max_response_length": 16},
     "actor_rollout_ref": {
-        "actor": {"ppo_mini_batch_size": 4, "ppo_micro_batch_size_per_gpu": 4},
-        "rollout": {"log_prob_micro_batch_size_per_gpu": 4},
+        "actor": {"ppo_mini_batch_size": 4, "ppo_micro_batch_size_per_gpu": 2},
+        "rollout": {"log_prob_micro_batch_size_per_gpu": 2},
     },
-    "critic": {"ppo_micro_batch_size_per_gpu": 4},
+    "critic": {"ppo_micro_batch_size_per_gpu": 2},
     "trainer": {"total_training_steps": 4, "save_freq": 1},
 }
 

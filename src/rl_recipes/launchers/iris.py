@@ -5,6 +5,7 @@ import functools
 import getpass
 import logging
 import os
+import re
 import secrets as random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -115,8 +116,11 @@ def submit(plan: Plan, job: str) -> None:
         from iris.cli.job import resolve_multinode_defaults
         from iris.cluster import types
         from iris.rpc import job_pb2
+        from rigging.provenance import LAUNCH_PROVENANCE_ENV
         from rigging.secrets import SecretBehavior
 
+        # Two of Iris's defaults. The first holds the git remote's URL, and so any token in that.
+        unset = dict.fromkeys([LAUNCH_PROVENANCE_ENV, "HF_DATASETS_TRUST_REMOTE_CODE"])
         device, gang = None, None
         if asked := wanted["device"]:
             device = getattr(types, f"{asked['kind']}_device")(asked["variant"], asked["count"])
@@ -128,7 +132,7 @@ def submit(plan: Plan, job: str) -> None:
             types.ResourceSpec(**wanted["resources"], device=device),
             # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
             types.EnvironmentSpec(
-                env_vars=wanted["env_vars"],
+                env_vars=wanted["env_vars"] | unset,
                 secrets=values,
                 secret_behavior=SecretBehavior.ISOLATE,
                 setup_scripts=[],
@@ -152,7 +156,7 @@ def status(site: Site, job: str) -> Seen:
         state, message = _STATES.get(found.state, "waiting"), found.error_message or found.pending_reason
         # The job's own exit code is 0 however it failed, and the kernel's verdict is only in a task's error.
         errors = [task.error_message for task in client.list_tasks(found.job_id)] if state == "failed" else []
-        return Seen(state, message, oom_killed=any("OOM" in error for error in errors))
+        return Seen(state, message, oom_killed=any(re.search("OOM ?[Kk]illed", error) for error in errors))
 
     return _ask(site, look)
 
@@ -168,15 +172,8 @@ def cancel(site: Site, job: str) -> None:
 
 
 def _find(client: Any, site: Site, job: str) -> Any:
-    from connectrpc.code import Code
-    from connectrpc.errors import ConnectError
-
-    try:
-        return client.job_status(_id(site, job))
-    except ConnectError as error:
-        if error.code == Code.NOT_FOUND:
-            return None
-        raise
+    wanted = _id(site, job)
+    return next((each for each in client.list_jobs(prefix=wanted.to_wire()) if each.job_id == wanted), None)
 
 
 def _id(site: Site, job: str) -> Any:
@@ -205,7 +202,7 @@ def _client(address: str | None, name: str | None) -> Any:
     """Kept, since connecting by name may open a tunnel."""
     from iris.cli.connect import open_iris_client
 
-    for package in ("iris", "rigging"):
+    for package in ("iris", "rigging", "finelog"):
         logging.getLogger(package).setLevel(logging.ERROR)  # They log each retry with its traceback.
     stack = ExitStack()
     atexit.register(stack.close)
