@@ -10,6 +10,7 @@ import docker
 import pytest
 
 from rl_recipes import bundle, image, plan, selection
+from rl_recipes.image import presence
 from rl_recipes.launchers import docker as launcher
 from rl_recipes.selection import Selection
 from support import ROOT, images, real, tiny
@@ -299,3 +300,25 @@ def test_a_shipped_image_builds_and_imports(name, package, engine, tmp_path):
         assert inside(engine, built["reference"], script).strip() == image.load(name).packages[package]
     finally:
         engine.images.remove(built["reference"], force=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("variant", "program", "module"),
+    [("kinetic", "python3 /app/remote_runner.py --help", "absl"), ("kuberay", "ray start --help", "ray")],
+)
+def test_a_variant_has_its_engines_program_and_leaves_the_trainer_alone(
+    small, engine, variant, program, module
+):
+    repository, _, _ = small
+    pushed, _ = recipe_image("push", "--for", variant, cwd=repository)
+    assert "usage:" in inside(engine, pushed["reference"], program, user=12345).lower()
+    look = f"python3 -c 'import importlib.util as u; print(u.find_spec(\"{module}\"))'"
+    assert inside(engine, pushed["reference"], look) == "None\n"
+    assert not list(presence.problems(pushed["reference"]))
+    (unknown,) = presence.problems(f"{pushed['reference'].partition('@')[0]}@sha256:{'0' * 64}")
+    assert unknown.severity == "error"
+
+    site = ["--project=p", "--zone=us-east5-a", "--cluster=c", "--namespace=n", "--bucket=gs://b"]
+    planned = real.recipe("tiny", "--on", variant, *site, "--dry-run", "--json", cwd=repository)
+    assert json.loads(planned.stdout)["image"]["reference"] == pushed["reference"]
