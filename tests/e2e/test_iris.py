@@ -63,6 +63,7 @@ def test_a_killed_trainer_is_retried_from_its_checkpoint_and_no_secret_shows(lab
         assert secret not in planned.stdout + done.stdout + done.stderr + engine + lab.log("iris")
 
 
+@pytest.mark.full
 def test_a_failure_gives_its_cause_and_is_not_retried(lab, install):
     install("if step == 2: raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')")
     run = lab.json("tiny", "--on", "iris", status=1)
@@ -70,6 +71,7 @@ def test_a_failure_gives_its_cause_and_is_not_retried(lab, install):
     assert run["checkpoint"] == "checkpoints/global_step_1"
 
 
+@pytest.mark.full
 def test_a_job_is_submitted_once_and_cancelled_and_resumed_from_another_machine(lab, install, repository):
     install(HOLD.format(gate=str(repository / "gate")))
     run = lab.json("tiny", "--on", "iris", "--detach")

@@ -90,7 +90,7 @@ class Lab:
         done = subprocess.run(
             command, env=self.environment(**variables), capture_output=True, text=True, timeout=timeout
         )
-        assert done.returncode == status, f"{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+        assert done.returncode == status, f"{done.stdout[-1000:]}\n{done.stderr[-4000:]}"
         return done
 
     def recipe(self, *arguments, **options):

@@ -95,7 +95,9 @@ def submit(plan: Plan, job: str) -> None:
     if site.plain_secrets:
         request["runtime_env"]["env_vars"] |= secrets.values(plan)
     package = request["runtime_env"]["working_dir"].replace("://", "/")
-    _call(site, "PUT", f"/api/packages/{package}", data=cluster.code_archive(plan))
+    # Asking for a package also keeps Ray from deleting it with the previous job that used it.
+    if _call(site, "GET", f"/api/packages/{package}", optional=True) is None:
+        _call(site, "PUT", f"/api/packages/{package}", data=cluster.code_archive(plan))
     _call(site, "POST", "/api/jobs/", hidden=plan.secrets, json=request)
 
 

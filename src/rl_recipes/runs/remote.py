@@ -259,9 +259,9 @@ def _ended(store: Store, current: Record, seen: Seen) -> Record:
 
 def _never_started(current: Record, seen: Seen) -> Cause:
     launcher, site, job = _locate(current)
-    lines = seen.message.splitlines()[:1]
+    lines = seen.message.strip().splitlines()
     with suppress(Refused):
-        lines += launcher.logs(site, job).strip().splitlines()[-_ENGINE_LINES:]
+        lines = lines[:1] + (launcher.logs(site, job).strip().splitlines() or lines[1:])[-_ENGINE_LINES:]
     message = "\n    ".join([f"The job {job} ended before its first node reached the output.", *lines])
     fix = "Check the image, and that the nodes can read and write the output."
     return Cause(kind="other", message=supervise.masked(message, current.plan.secrets), fix=fix)
