@@ -13,6 +13,7 @@ from rl_recipes import api, cluster, machine
 from rl_recipes.cluster import Seen
 from rl_recipes.image import presence
 from rl_recipes.launchers import ray
+from rl_recipes.problems import refusal
 from rl_recipes.runs import remote
 from rl_trainer.remote import files
 from rl_trainer.remote.uploads import Checkpoints
@@ -100,6 +101,32 @@ def test_from_python_with_no_runner_watching(jobs, repository, monkeypatch):
     list(jobs.values())[1].wait()
     assert (run.status()["state"], [line["step"] for line in run.metrics()]) == ("succeeded", [1, 2, 3, 4])
     assert run.logs().count("attempt begins") == 2
+    assert (api.submit("tiny", on="ray"), len(jobs)) == (run, 2)
+    assert json.loads((repository / run.output / "run.json").read_text())["state"] == "succeeded"
+
+
+def test_a_job_on_a_cluster_that_is_gone_is_given_up_only_by_force(jobs, cli, repository, monkeypatch):
+    monkeypatch.setenv("STAND_IN", "while (attempt, step) == (0, 3): time.sleep(0.05)")
+    run = api.submit("tiny", on="ray")
+    wait_for(lambda: run.record()["checkpoint"] == "checkpoints/global_step_2")
+    assert "is on a cluster" in cli("tiny", "--output", run.output).err
+    next(iter(jobs.values())).kill()
+    reachable = ray.status
+
+    def status(site, job):
+        if site.address.endswith(":1"):
+            raise refusal("cluster", "It is down.", "Wait.")
+        return reachable(site, job)
+
+    monkeypatch.setattr(ray, "status", status)
+    elsewhere = ("resume", run.output, "--address", "http://127.0.0.1:2")
+    assert "--force gives its job up" in cli(*elsewhere).err
+    resumed = cli(*elsewhere, "--force", "--json").json
+    assert (resumed["state"], resumed["attempts"][1]["resumed_from"]) == (
+        "succeeded",
+        "checkpoints/global_step_2",
+    )
+    assert not list((repository / "cache/scratch").iterdir())
 
 
 def test_a_run_that_began_on_this_machine_goes_on_from_its_checkpoint(jobs, cli, monkeypatch):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from support import clusters, real, stand_in, tiny
+from support import clusters, ray_cluster, real, stand_in, tiny
 from support.stand_in import wait_for
 
 CANARY = "canary-5d1c0e77b2"
@@ -135,3 +135,11 @@ def test_a_tiny_recipe_trains(lab, repository):
     assert (run["state"], run["checkpoint"]) == ("succeeded", "checkpoints/actor/3")
     assert steps(lab.stored(run["plan"]["output"])) == [1, 2, 3]
     assert "Step 3: reward" in lab.recipe("logs", run["id"]).stdout
+
+
+@pytest.mark.full
+def test_two_tasks_find_each_other_and_make_one_checkpoint(lab, repository, monkeypatch):
+    ray_cluster.install_sharded_stand_in(repository, monkeypatch)
+    clusters.write_site(repository, lab)
+    stored = lab.stored(lab.json("tiny", "--on", "iris", "--nodes", "2")["plan"]["output"])
+    assert [stored[f"checkpoints/global_step_4/actor/rank_{rank}"] for rank in (0, 1)] == [b"4", b"4"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rl_recipes import cluster, console, machine
-from rl_recipes.cluster import planning, revision
+from rl_recipes.cluster import UNPUSHED, jobs, planning, revision
 from rl_recipes.image import presence
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
@@ -16,10 +16,12 @@ from rl_trainer.durable import KEEP
 
 def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach: bool) -> Record:
     earlier = outputs.earlier(planned)
-    if earlier and earlier.state == "succeeded":
-        return earlier
-    if earlier and remote.is_live(earlier):
-        return remote.attach(earlier, detach)
+    if earlier and (rejoined := remote.rejoin(earlier, force=force, detach=detach)):
+        return rejoined
+    if earlier and UNPUSHED in planned.image and planned.launcher == earlier.plan.launcher:
+        planned = replace(
+            planned, image=earlier.plan.image
+        )  # The fingerprint has shown its lock to be the same.
     if earlier and not job.model.folder:
         revision_then = earlier.inputs.get("model_revision") or job.model.revision
         job = replace(job, model=replace(job.model, revision=revision_then))
@@ -27,6 +29,9 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
     confirm(planned, force=force)
     fetched = inputs.fetch(job, weights=False)
     inputs.report(job, warnings, fetched)
+
+    if earlier and jobs.is_live(earlier):  # Only now that another cluster has answered.
+        remote.give_up(earlier)
 
     def stage(current: Record) -> Record:
         revision.store_diff(job, planned)

@@ -48,8 +48,9 @@ def preflight(job: Job) -> list[Problem]:
 
 
 def prepare(job: Job, plan: Plan) -> Plan:
+    here = site.load(registry=plan.site.get("registry"))
     with engine.connect() as api:
-        return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, site.load())})
+        return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, here)})
 
 
 def submit(plan: Plan) -> Handle:

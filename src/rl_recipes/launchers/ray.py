@@ -44,8 +44,12 @@ def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:
     escaped as in a URL, and nothing in it needs quoting.
     """
     bundle = ",".join(f"{name}={amount}" for name, amount in _bundle(plan).items())
-    options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={quote(cluster.python(plan))}"]
-    return " ".join([python, "-m", "rl_trainer.remote.on_ray", quote(plan.output, safe="/:"), job, *options])
+    options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={_escaped(cluster.python(plan))}"]
+    return " ".join([python, "-m", "rl_trainer.remote.on_ray", _escaped(plan.output), job, *options])
+
+
+def _escaped(path: str) -> str:
+    return quote(path, safe="/:").replace("~", "%7E")
 
 
 def _bundle(plan: Plan) -> dict[str, int]:

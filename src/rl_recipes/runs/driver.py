@@ -14,13 +14,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from rl_recipes import cluster, console, frameworks, launchers, report
+from rl_recipes import console, frameworks, launchers, report
 from rl_recipes.problems import Refused
 from rl_recipes.runs import buckets, causes, progress, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.record import Attempt, Record, State
 from rl_recipes.runs.uploads import Uploader
-from rl_recipes.site import Site
 from rl_trainer import metrics, supervise
 
 CANCEL = ".cancel"
@@ -143,9 +142,7 @@ def stop_leftovers(current: Record) -> None:
     """A killed runner's trainer may still be there."""
     if current.attempts and not (last := current.attempts[-1]).ended:
         with suppress(Refused):  # That launcher may not exist on this machine.
-            if last.launcher in launchers.CLUSTERS:
-                cluster.load(last.launcher).cancel(Site.from_json(last.handle["site"]), last.handle["job"])
-            else:
+            if last.launcher not in launchers.CLUSTERS:  # A live job there has been refused by now.
                 launchers.load(last.launcher).cancel(last.handle)
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from rl_recipes import check, console, launchers, plan, preflight, selection, site
+from rl_recipes.cluster import jobs, planning
 from rl_recipes.cluster import launch as on_cluster
-from rl_recipes.cluster import planning
 from rl_recipes.documents import short
 from rl_recipes.job import Job
 from rl_recipes.memory import verdict
@@ -31,7 +31,14 @@ def make_plan(
     """The plan for any launcher, and the warnings of a cluster's."""
     planned = replace(plan.make(job, launcher, output, retries), tags=dict(tags))
     if launcher not in launchers.CLUSTERS:
-        return planned, []
+        own = {"registry": site_flags.get("registry") or (recorded_site or {}).get("registry")}
+        own = own if launcher == "docker" and own["registry"] else {}
+        unused = [
+            f"--{name.replace('_', '-')}" for name, value in site_flags.items() if value and name not in own
+        ]
+        message, fix = f"--on {launcher} does not use it.", "Name a cluster with --on."
+        warnings = [Problem(key=flag, message=message, fix=fix, severity="warning") for flag in unused]
+        return replace(planned, site=own), warnings
     return planning.place(job, planned, site.load(site_flags, recorded_site), output)
 
 
@@ -58,6 +65,8 @@ def run(
     launcher = launchers.load(planned.launcher)
     if (earlier := outputs.earlier(planned)) and earlier.state == "succeeded":
         return earlier
+    if earlier and jobs.is_live(earlier):
+        raise refusal("--output", f"{earlier.plan.id} is on a cluster.", "Cancel it first, or name another.")
     if earlier and not job.model.folder:
         # A model that the recipe leaves unpinned may have moved on since the run began.
         revision = earlier.inputs.get("model_revision") or job.model.revision
@@ -77,10 +86,8 @@ def resume(
 ) -> Record:
     """Go on with a run, provided that its recipe, if that is still there, has not changed."""
     before = found.plan
-    if found.state == "succeeded":
-        return found
-    if remote.is_live(found):
-        return remote.attach(found, detach)
+    if rejoined := remote.rejoin(found, force=force, detach=detach):
+        return rejoined
     if job := selection.again(before.selection):
         planned, _ = make_plan(
             job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
@@ -123,15 +130,11 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
 def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
     job = selection.again(found.plan.selection)
-    same: tuple[Any, ...] = (
-        planned.launcher,
-        planned.output,
-        planned.retries,
-        planned.tags,
-        {},
-        planned.site,
-    )
-    today = make_plan(job, *same)[0] if job else None
+    today = None
+    if job:
+        today, _ = make_plan(
+            job, planned.launcher, planned.output, planned.retries, planned.tags, {}, planned.site
+        )
     changes = list(outputs.differences(found.plan, today)) if today else [f"{planned.recipe} is not here"]
     if job is None or today is None or changes:
         message = f"{short(found.folder)} has lost its inputs folder, and {'; '.join(changes)}."

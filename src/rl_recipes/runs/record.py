@@ -126,7 +126,11 @@ def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
         if buckets.is_current(buckets.local_folder(uri), stored):
             return _as_it_is(buckets.local_folder(uri))
         followed = buckets.local_folder(uri, "cluster")
-        if not checkpoint and buckets.is_current(followed, stored):
+        # Unless a runner is at work in it, that copy may not know that another has closed the record.
+        is_fresh = is_claimed(followed) or (
+            (followed / NAME).exists() and (followed / NAME).read_bytes() == stored
+        )
+        if not checkpoint and is_fresh and buckets.is_current(followed, stored):
             return _as_it_is(followed)
         mirror = buckets.local_folder(uri, "mirror")
         buckets.pull(store, mirror, stored, checkpoint=checkpoint)
@@ -136,9 +140,9 @@ def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
 
 def _observed(found: Record) -> Record:
     """A cluster's job outlives its runner, so only the cluster knows whether it has ended."""
-    from rl_recipes.runs import remote
+    from rl_recipes.cluster import jobs
 
-    return remote.observe(found)
+    return jobs.observe(found)
 
 
 def index(record: Record) -> None:

@@ -5,7 +5,6 @@ the engine how the job has ended. A detached run is this module as a process of 
 """
 
 import json
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -14,36 +13,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from rl_recipes import cluster, console, launchers, report
-from rl_recipes.cluster import Seen, output
-from rl_recipes.launchers import Exit
+from rl_recipes.cluster import jobs, output
 from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import Refused, refusal
-from rl_recipes.runs import buckets, causes, driver, outputs, progress, record, signs
+from rl_recipes.runs import buckets, driver, outputs, progress, record
 from rl_recipes.runs.causes import Cause
-from rl_recipes.runs.record import Attempt, Record, State
-from rl_recipes.site import Site
+from rl_recipes.runs.record import Attempt, Record
 from rl_trainer import remote, supervise
-from rl_trainer.durable import Store
 
 _POLL_S = 2
 _OUTAGE_S = 600
 _STOPPING_S = 180
-_ENGINE_LINES = 12
-
-
-def is_live(found: Record) -> bool:
-    return found.state == "running" and _open_attempt(found) is not None
 
 
 def start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Record:
     """Stage the run and submit its next attempt, unless it turns out to have a live one."""
     with record.claim(planned.folder) as claim:
         current = outputs.restore(planned, checkpoint=False) or Record(plan=planned)
-        if _open_attempt(current):
+        if jobs.open_attempt(current):
             current = _conclude(current, may_retry=False) or current
         if current.state == "succeeded":
             return current
-        if not is_live(current):
+        if not jobs.is_live(current):
             driver.stop_leftovers(current)
             current = replace(current, plan=replace(planned, id=current.plan.id), state="running", cause=None)
             current = stage(current.save())
@@ -56,8 +47,44 @@ def start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Rec
         return driver.detach(current, claim, __name__) if detach else follow(current)
 
 
-def attach(found: Record, detach: bool) -> Record:
-    """Follow a run whose job is live, in place of submitting another."""
+def rejoin(found: Record, *, force: bool, detach: bool) -> Record | None:
+    """Deal with a run that needs no new job. `force` passes over a job that cannot be reached."""
+    if found.state == "succeeded":
+        return _close_unwatched(found)
+    if not jobs.is_live(found):
+        return None
+    try:
+        jobs.look(found)
+    except Refused as refused:
+        if not force:
+            (problem,) = refused.problems
+            fix = f"{problem.fix} If that cluster is gone, name another, and --force gives its job up."
+            raise Refused(replace(problem, fix=fix)) from None
+        return None
+    return _attach(found, detach)
+
+
+def _close_unwatched(found: Record) -> Record:
+    """A job that ended with no runner watching has left its record open, and has no report."""
+    plan = found.plan.at(found.plan.output)
+    if found.plan.launcher not in launchers.CLUSTERS or record.is_claimed(plan.folder):
+        return found
+    with record.claim(plan.folder):
+        current = outputs.restore(plan, checkpoint=False) or found
+        return (_conclude(current, may_retry=False) if jobs.open_attempt(current) else None) or found
+
+
+def give_up(found: Record) -> None:
+    """Let go of a job whose cluster cannot be reached. Should it be alive, its first node stops on this."""
+    plan = found.plan
+    with output.connect(plan) as store:
+        store.write(jobs.note(found, remote.CANCELLED), jobs.GIVEN_UP)
+    deadline = time.monotonic() + _STOPPING_S
+    while record.is_claimed(plan.at(plan.output).folder) and time.monotonic() < deadline:
+        time.sleep(0.25)
+
+
+def _attach(found: Record, detach: bool) -> Record:
     console.say(f"{found.plan.id} is already on the cluster, as the job {found.attempts[-1].handle['job']}.")
     planned = found.plan.at(found.plan.output)
     if not record.is_claimed(planned.folder):
@@ -78,7 +105,7 @@ def follow(current: Record) -> Record:
     """The caller holds the claim on the run's folder. Ctrl-C ends the following, and not the job."""
     try:
         for retries_left in reversed(range(current.plan.retries + 1)):
-            if not is_live(current := _watch(current, may_retry=retries_left > 0)):
+            if not jobs.is_live(current := _watch(current, may_retry=retries_left > 0)):
                 if current.state != "running":
                     break
                 current = _submit(current)
@@ -87,47 +114,24 @@ def follow(current: Record) -> Record:
     return current
 
 
-def observe(found: Record) -> Record:
-    """The run as it is now. This writes nothing to the output."""
-    if found.state == "running" and not _open_attempt(found) and not record.is_claimed(found.folder):
-        return replace(found, state="interrupted")
-    if not is_live(found):
-        return found
-    try:
-        seen = _look(found)
-    except Refused as refused:
-        console.report(replace(problem, severity="warning") for problem in refused.problems)
-        seen = None
-    if seen and seen.state == "waiting":
-        console.say(_waiting(found, seen))
-    with output.connect(found.plan) as store:
-        output.pull(store, found)
-        found = replace(found, checkpoint=store.newest())
-        # While a runner follows it, an ended attempt may be about to be tried again.
-        if record.is_claimed(found.folder) or (seen and seen.is_live):
-            return found
-        exit_code = (store.read(_note(found, remote.REPORT)) or {}).get("exit_code")
-        return _ended(store, found, seen or Seen("absent")) if seen or exit_code == 0 else found
-
-
 def cancel(found: Record) -> Record:
     """From any machine. It returns once the engine says that the job has ended."""
     plan, deadline = found.plan.at(found.plan.output), time.monotonic() + _STOPPING_S
     stopped = None
-    while is_live(found) or record.is_claimed(plan.folder):
+    while jobs.is_live(found) or record.is_claimed(plan.folder):
         if time.monotonic() > deadline:
             raise refusal("cancel", f"The job is still stopping after {_STOPPING_S} s.", "Cancel it again.")
-        if is_live(found) and _locate(found)[2] != stopped:
-            _look(found)  # An unreachable cluster is refused before anything is marked.
+        if jobs.is_live(found) and jobs.locate(found)[2] != stopped:
+            jobs.look(found)  # An unreachable cluster is refused before anything is marked.
             with output.connect(plan) as store:
-                store.write(_note(found, remote.CANCELLED), record.now())
-            launcher, site, stopped = _locate(found)
+                store.write(jobs.note(found, remote.CANCELLED), "cancelled")
+            launcher, site, stopped = jobs.locate(found)
             launcher.cancel(site, stopped)
         time.sleep(0.5)
         found = record.find(plan.output)  # Its runner may just have begun another attempt.
     with record.claim(plan.folder):
         current = outputs.restore(plan, checkpoint=False) or found
-        if _open_attempt(current):
+        if jobs.open_attempt(current):
             return _conclude(current, may_retry=False) or current
         if current.state != "running":
             return current
@@ -185,13 +189,13 @@ def _watch(current: Record, *, may_retry: bool) -> Record:
     with progress.display(current.folder) as update:
         while True:
             try:
-                if not (seen := _look(current)).is_live and (
+                if not (seen := jobs.look(current)).is_live and (
                     closed := _conclude(current, may_retry=may_retry)
                 ):
                     return closed
                 with output.connect(current.plan) as store:
                     output.pull(store, current)
-                news, failing_since = _waiting(current, seen) if seen.state == "waiting" else "", None
+                news, failing_since = jobs.waiting(current, seen) if seen.state == "waiting" else "", None
             except Refused as refused:
                 failing_since = failing_since or time.monotonic()
                 if time.monotonic() - failing_since > _OUTAGE_S:
@@ -206,7 +210,7 @@ def _watch(current: Record, *, may_retry: bool) -> Record:
 
 def _conclude(current: Record, *, may_retry: bool) -> Record | None:
     """Close the open attempt, if its job has ended."""
-    if (seen := _look(current)).is_live:
+    if (seen := jobs.look(current)).is_live:
         return None
     with output.connect(current.plan) as store:
         stored = store.read(remote.RECORD)
@@ -215,7 +219,7 @@ def _conclude(current: Record, *, may_retry: bool) -> Record | None:
             (current.folder / record.NAME).write_text(json.dumps(stored, indent=2) + "\n")
             return record.load(current.folder)
         output.pull(store, current)
-        closed = _ended(store, current, seen)
+        closed = jobs.ended(store, current, seen)
         if closed.cause and closed.cause.kind in driver.WORTH_RETRYING and may_retry:
             console.say(f"{closed.cause.message} Trying again.")
             return replace(closed, state="running", cause=None)
@@ -223,71 +227,6 @@ def _conclude(current: Record, *, may_retry: bool) -> Record | None:
             store.discard_unfinished()  # Commands that read the folder would take them for checkpoints.
         report.write_for(closed)
         return output.save(store, closed, "report.html")
-
-
-def _ended(store: Store, current: Record, seen: Seen) -> Record:
-    """The record of a run whose job is over, by what the nodes left and what the engine says."""
-    attempt, left = current.attempts[-1], store.read(_note(current, remote.REPORT))
-    process = supervise.Report(**left) if left else supervise.Report()
-    state: State = "failed"
-    cause = None
-    if process.exit_code == 0:
-        state = "succeeded"
-    elif seen.state == "stopped" or store.read(_note(current, remote.CANCELLED)):
-        state = "cancelled"
-    elif failure := store.read(_note(current, remote.FAILURE)):
-        cause = Cause(**failure)
-    elif seen.state == "absent" and (process.exit_code or -1) < 0:
-        cause = Cause(kind="other", message="The cluster no longer has the job.", fix=signs.RESUME)
-    elif left is None:
-        cause = _never_started(current, seen)
-    else:
-        ended = Exit(process.exit_code or -signal.SIGKILL, process.oom_killed or seen.oom_killed)
-        cause = causes.explain(current.folder / supervise.LOG, attempt.log_offset, ended)
-        if cause.kind == "preempted":
-            cause = replace(cause, message="The job lost a node, or was preempted.")
-    attempt = replace(
-        attempt,
-        ended=record.now(),
-        exit_code=process.exit_code,
-        peak_host_memory_gib=process.peak_memory_gib or None,
-        cause=cause,
-    )
-    attempts = (*current.attempts[:-1], attempt)
-    return replace(current, state=state, cause=cause, attempts=attempts, checkpoint=store.newest())
-
-
-def _never_started(current: Record, seen: Seen) -> Cause:
-    launcher, site, job = _locate(current)
-    lines = seen.message.strip().splitlines()
-    with suppress(Refused):
-        lines = lines[:1] + (launcher.logs(site, job).strip().splitlines() or lines[1:])[-_ENGINE_LINES:]
-    message = "\n    ".join([f"The job {job} ended before its first node reached the output.", *lines])
-    fix = "Check the image, and that the nodes can read and write the output."
-    return Cause(kind="other", message=supervise.masked(message, current.plan.secrets), fix=fix)
-
-
-def _open_attempt(run: Record) -> Attempt | None:
-    last = run.attempts[-1] if run.attempts else None
-    return last if last and not last.ended and last.launcher in launchers.CLUSTERS else None
-
-
-def _locate(run: Record) -> tuple[cluster.Cluster, Site, str]:
-    attempt = run.attempts[-1]
-    return cluster.load(attempt.launcher), Site.from_json(attempt.handle["site"]), attempt.handle["job"]
-
-
-def _look(run: Record) -> Seen:
-    launcher, site, job = _locate(run)
-    return launcher.status(site, job)
-
-
-def _note(run: Record, name: str) -> str:
-    return remote.note(run.attempts[-1].handle["job"], name)
-
-
-def _waiting(run: Record, seen: Seen) -> str:
-    return f"{run.attempts[-1].handle['job']} is waiting" + (f": {seen.message}" if seen.message else ".")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from rl_trainer.durable import Store
 from rl_trainer.remote import files, staging
 from rl_trainer.remote.uploads import Checkpoints, Results
 
+_LOCK = ".node-lock"
 _POLL_S = 0.2
 _NOTES_EVERY_S = 1
 _REPORT_EVERY_S = 15
@@ -89,7 +90,12 @@ def _own_folder(job: str) -> Iterator[Path]:
     """At one path on every node, since verl hands its workers the absolute path of a checkpoint."""
     scratch = Path(os.environ.get(remote.SCRATCH) or "/tmp/rl-recipes")
     scratch.mkdir(parents=True, exist_ok=True)
-    with (scratch / f"{job}.lock").open("w") as lock:
+    for path in scratch.glob(f"*{_LOCK}"):  # A node program that was killed has left its checkpoints.
+        with suppress(OSError), path.open() as left:
+            if _try_lock(left):
+                shutil.rmtree(path.with_suffix(""))
+                path.unlink()
+    with (scratch / f"{job}{_LOCK}").open("w") as lock:
         # The supervisor of an earlier start may still be stopping its trainer.
         if not _until(lambda: _try_lock(lock), 3 * supervise.GRACE_S):
             raise staging.Unfit(
@@ -101,7 +107,7 @@ def _own_folder(job: str) -> Iterator[Path]:
             yield scratch / job
         finally:
             shutil.rmtree(scratch / job, ignore_errors=True)
-            (scratch / f"{job}.lock").unlink(missing_ok=True)
+            (scratch / f"{job}{_LOCK}").unlink(missing_ok=True)
 
 
 def _try_lock(file: IO[str]) -> bool:
@@ -223,6 +229,8 @@ def _attend(
                 if node.index == 0 and now >= report_due and (folder / supervise.REPORT).exists():
                     node.write(remote.REPORT, asdict(replace(supervise.read_report(folder), exit_code=None)))
                     report_due = now + _REPORT_EVERY_S
+                    if node.read(remote.CANCELLED):  # By a runner that could not reach the engine.
+                        node.signalled.set()
         time.sleep(_POLL_S)
     return None
 
