@@ -19,9 +19,8 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
     if earlier and (rejoined := remote.rejoin(earlier, force=force, detach=detach)):
         return rejoined
     if earlier and UNPUSHED in planned.image and planned.launcher == earlier.plan.launcher:
-        planned = replace(
-            planned, image=earlier.plan.image
-        )  # The fingerprint has shown its lock to be the same.
+        # The fingerprint has shown that its lock is the same.
+        planned = replace(planned, image=earlier.plan.image)
     if earlier and not job.model.folder:
         revision_then = earlier.inputs.get("model_revision") or job.model.revision
         job = replace(job, model=replace(job.model, revision=revision_then))

@@ -61,12 +61,14 @@ def trainer(
         topology = _TOPOLOGIES[wanted.per_node] + "x1" * (wanted.device.name == "v5p")
         gke = {"accelerator": _TPUS[wanted.device.name], "topology": topology}
         selector = {f"cloud.google.com/gke-tpu-{key}": value for key, value in gke.items()} | selector
+    # The default is a floor. As a limit it would throttle verl's dozens of processes on an idle machine.
+    limits = {name: amount for name, amount in amounts.items() if name != "cpu" or "cpu" in site.resources}
     volumes = _volumes(site)
     container = {
         "name": name,
         "image": cluster.image(plan),
         "env": _variables(plan, site, own_variables),
-        "resources": {"requests": amounts, "limits": amounts},
+        "resources": {"requests": amounts, "limits": limits},
         "volumeMounts": [mount for mount, _ in volumes],
     }
     spec = identity(site) | {"tolerations": tolerations, "nodeSelector": selector}

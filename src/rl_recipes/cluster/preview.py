@@ -32,12 +32,14 @@ def facts(plan: Plan, submission: dict[str, Any]) -> dict[str, str]:
         f"{needs['disk_gib']} GiB of disk",
         *(f"{count} {name}" for name, count in needs["extra"].items()),
     ]
+    helpers = getattr(cluster.load(plan.launcher), "HELPERS", {})
     where = ("project", "zone", "cluster", "address", "namespace", "queue")
     return {
         "job": submission["job"],
         "cluster": ", ".join(f"{name} {plan.site[name]}" for name in where if plan.site[name]),
         "runs in": cluster.image(plan) or plan.image.get("environment") or "the cluster's own python3",
         "trainers": f"{plan.nodes} × ({', '.join(each)})",
+        **{role: "1 × ({cpu} CPU, {memory})".format(**size) for role, size in helpers.items()},
         "checkpoints": f"{plan.output}/checkpoints, an estimated {needs['checkpoint_gib']} GiB each",
     }
 

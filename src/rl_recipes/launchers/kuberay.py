@@ -18,6 +18,8 @@ from rl_recipes.site import FILE, Site
 
 RAY_JOB = kube.Kind("ray.io", "v1", "rayjobs")
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+HELPERS = {"ray-head": {"cpu": "1", "memory": "4Gi"}, "ray-job-submitter": {"cpu": "500m", "memory": "1Gi"}}
+"""The pods that do not train."""
 
 _QUEUES = [kube.Kind("kueue.x-k8s.io", version, "localqueues") for version in ("v1beta2", "v1beta1")]
 _LAYER_PYTHON = "/opt/ray/bin/python"
@@ -59,8 +61,8 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
     worker = pods.trainer(plan, job, "ray-worker", own_variables=_QUIET)
     worker["spec"]["containers"][0] |= _PROBES
 
-    def helper(name: str, cpu: str, memory: str, **more: Any) -> dict[str, Any]:
-        amounts = {"cpu": cpu, "memory": memory}
+    def helper(name: str, **more: Any) -> dict[str, Any]:
+        amounts = HELPERS[name]
         own = {
             "name": name,
             "image": cluster.image(plan),
@@ -72,7 +74,7 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
             "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
         }
 
-    submitter = helper("ray-job-submitter", "500m", "1Gi")
+    submitter = helper("ray-job-submitter")
     submitter["spec"]["restartPolicy"] = "Never"
     return {
         "apiVersion": "ray.io/v1",
@@ -97,7 +99,7 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
                 "headGroupSpec": {
                     "rayStartParams": _START
                     | {"dashboard-host": "0.0.0.0", "num-cpus": "0", "num-gpus": "0"},
-                    "template": helper("ray-head", "1", "4Gi", **_PROBES),
+                    "template": helper("ray-head", **_PROBES),
                 },
                 "workerGroupSpecs": [
                     {

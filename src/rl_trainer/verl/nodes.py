@@ -5,6 +5,8 @@ Every node starts this in its copy of the run's folder, so Ray's workers inherit
 
 import argparse
 import os
+import runpy
+import secrets
 import signal
 import socket
 import subprocess
@@ -40,10 +42,25 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
             sys.exit(f"TimeoutError: only {len(members)} of {nodes} nodes joined in {wait:.0f} s.")
         time.sleep(0.2)
     print(f"Training on {', '.join(node['NodeManagerAddress'] for node in members)}.", flush=True)
-    trainer = subprocess.Popen(
-        [sys.executable, *command[1:], *_KEEP_ALL], env=os.environ | {"RAY_ADDRESS": head}
-    )
-    return _watch(trainer, members)
+    driver = [
+        sys.executable,
+        "-c",
+        "from rl_trainer.verl.nodes import drive; drive()",
+        *command[2:],
+        *_KEEP_ALL,
+    ]
+    return _watch(subprocess.Popen(driver, env=os.environ | {"RAY_ADDRESS": head}), members)
+
+
+def drive() -> None:
+    """`python -m MODULE ARGUMENTS`, as a Ray job with a random id.
+
+    `patches.distinct_job_id` says why, and covers only a driver that started its cluster itself.
+    """
+    import ray
+
+    ray._private.state.next_job_id = lambda: ray.JobID.from_int(2**16 + secrets.randbelow(2**30))
+    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 
 
 def _watch(trainer: "subprocess.Popen[bytes]", members: list[Any]) -> int:
