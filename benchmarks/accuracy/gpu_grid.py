@@ -1,12 +1,13 @@
 """The GPU estimate against the trace, on settings drawn at random.
 
-    python benchmarks/accuracy/gpu_grid.py --seed N [--count 40] [--record]
+    python benchmarks/accuracy/gpu_grid.py             prints the table from the figures in gpu_grid.json
+    python benchmarks/accuracy/gpu_grid.py --seed N    traces new settings first, and rewrites that file
 
-Prints the table of docs/memory-accuracy.md. `--record` keeps the traces in gpu_grid.json, where a test holds
-the estimate to them. After a change to the estimate, record with a new seed, so that the grid stays held out.
+After a change to the estimate, take a new seed, so that the grid stays held out.
 """
 
 import argparse
+import json
 import random
 from pathlib import Path
 
@@ -102,29 +103,28 @@ def errors(case):
     return max(estimated.values()) / max(traced.values()) - 1, worst, by_phase[worst]
 
 
+def trace(seed, count):
+    rng, cases = random.Random(seed), []
+    while len(cases) < count:
+        case = draw(rng)
+        if not has_errors(check.check_settings(job := job_of(case))):
+            cases.append(case | {"traced": tensors(exact.usage(job, exact.take(job)))})
+    RECORD.write_text(formats.to_json({"seed": seed, "cases": cases}))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, required=True)
-    parser.add_argument("--count", type=int, default=40)
-    parser.add_argument("--record", action="store_true")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--count", type=int, default=32)
     arguments = parser.parse_args()
-    rng, cases = random.Random(arguments.seed), []
+    if arguments.seed is not None:
+        trace(arguments.seed, arguments.count)
     print("| Model | GPUs | Settings | Traced, GiB | Error | Worst phase |\n|---|--:|---|--:|--:|---|")
-    while len(cases) < arguments.count:
-        case = draw(rng)
-        if has_errors(check.check_settings(job := job_of(case))):
-            continue
-        cases.append(case := case | {"traced": tensors(exact.usage(job, exact.take(job)))})
+    for case in json.loads(RECORD.read_text())["cases"]:
         peak, phase, worst = errors(case)
-        cells = [
-            job.model.name,
-            case["gpus"],
-            ", ".join(case["features"]),
-            f"{max(case['traced'].values()) / GIB:.1f}",
-        ]
-        print("|", " | ".join(map(str, [*cells, f"{peak:+.1%}", f"{phase} {worst:+.1%}"])), "|", flush=True)
-    if arguments.record:
-        RECORD.write_text(formats.to_json({"seed": arguments.seed, "cases": cases}))
+        name = case["model"].rpartition("/")[2].removesuffix("-Instruct")
+        cells = [name, case["gpus"], ", ".join(case["features"]), f"{max(case['traced'].values()) / GIB:.1f}"]
+        print("|", " | ".join(map(str, [*cells, f"{peak:+.1%}", f"{phase} {worst:+.1%}"])), "|")
 
 
 if __name__ == "__main__":
