@@ -115,6 +115,7 @@ def test_one_job_on_a_shared_folder_is_submitted_once_and_cancelled(lab, cluster
 
 @pytest.mark.full
 def test_grpo_with_lora_learns_on_two_nodes_and_survives_the_loss_of_one(lab, cluster, repository):
+    tiny.write_model(repository / "model", gain=4)
     tiny.write_recipe(repository, "verl", GRPO_LORA)
     # Without `environments`, the trainer is the cluster's own Python, which each node holds to the lock.
     clusters.write_site(repository, lab, scratch=str(cluster.scratch), environments=None)

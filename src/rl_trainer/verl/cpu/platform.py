@@ -29,6 +29,10 @@ class Device:
         cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1, patches.cpu_quota())
         torch.set_num_threads(max(1, cores // int(os.environ.get("RAY_LOCAL_WORLD_SIZE", "1"))))
 
+    def set_rng_state(self, state: torch.Tensor) -> None:
+        """verl restores the device's generator from a checkpoint, and files the CPU's under the same name."""
+        torch.set_rng_state(state)
+
     def synchronize(self) -> None:
         """CPU kernels have finished when they return."""
 
