@@ -133,4 +133,4 @@ def test_grpo_with_lora_learns_on_two_nodes_and_survives_the_loss_of_one(lab, cl
         assert f"checkpoints/global_step_25/actor/model_world_size_2_rank_{rank}.pt" in stored
     receipts = [name for name in stored if name.startswith("uploads/25/") and "-" in name]
     assert [stored[name].count(b"/model_world_size_2") for name in receipts] == [1, 1]
-    assert json.dumps(rewards[-2])[:5].encode() in stored["report.html"]
+    assert json.dumps(rewards).replace(" ", "") in stored["report.html"].decode().replace(" ", "")
