@@ -39,7 +39,7 @@ def identity(site: Site) -> dict[str, Any]:
         "imagePullSecrets": pull,
         "tolerations": site.tolerations,
     }
-    return {key: value for key, value in spec.items() if value}
+    return {"restartPolicy": "Never"} | {key: value for key, value in spec.items() if value}
 
 
 def trainer(

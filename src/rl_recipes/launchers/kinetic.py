@@ -85,7 +85,6 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
         plan, job, "kinetic-worker", own_variables={"JOB_ID": job, "GCS_BUCKET": bucket}, sized=False
     )
     pod["metadata"]["labels"] |= own | {"job-name": _name(job)}
-    pod["spec"]["restartPolicy"] = "Never"
     if wanted.kind == "gpu":
         pod["spec"]["nodeSelector"] = {
             "cloud.google.com/gke-accelerator": _GPUS[wanted.device.name][1]

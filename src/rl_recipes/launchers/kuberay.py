@@ -60,6 +60,7 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
     site, labels = cluster.site_of(plan), pods.labels(plan, job)
     worker = pods.trainer(plan, job, "ray-worker", own_variables=_QUIET)
     worker["spec"]["containers"][0] |= _PROBES
+    gpus = worker["spec"]["containers"][0]["resources"]["limits"].get(pods.DEVICES["gpu"], "0")
 
     def helper(name: str, **more: Any) -> dict[str, Any]:
         amounts = HELPERS[name]
@@ -74,8 +75,6 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
             "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
         }
 
-    submitter = helper("ray-job-submitter")
-    submitter["spec"]["restartPolicy"] = "Never"
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayJob",
@@ -94,7 +93,7 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
             "suspend": bool(site.queue),
             "shutdownAfterJobFinishes": True,
             "backoffLimit": 0,  # The operator would retry an OOM too. The runner retries what is worth it.
-            "submitterPodTemplate": submitter,
+            "submitterPodTemplate": helper("ray-job-submitter"),
             "rayClusterSpec": {
                 "headGroupSpec": {
                     "rayStartParams": _START
@@ -105,7 +104,7 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
                     {
                         "groupName": "trainers",
                         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), plan.nodes),
-                        "rayStartParams": _START | {"num-cpus": str(plan.resources["cpu"])},
+                        "rayStartParams": _START | {"num-cpus": str(plan.resources["cpu"]), "num-gpus": gpus},
                         "template": worker,
                     }
                 ],
