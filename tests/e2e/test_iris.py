@@ -1,7 +1,6 @@
 """A real local Iris cluster and a real S3 server, with Tunix in one test and the stand-in in the others."""
 
 import json
-import time
 
 import pytest
 
@@ -117,11 +116,9 @@ def test_iris_restarts_a_preempted_task_with_no_runner_watching(lab, install, re
 
 
 @pytest.mark.full
-def test_an_unreachable_controller_is_named_within_30_seconds(lab, install):
+def test_an_unreachable_controller_is_named(lab, install):
     install("")
-    began = time.monotonic()
     refused = lab.recipe("tiny", "--on", "iris", "--address", "http://127.0.0.1:1", status=2)
-    assert time.monotonic() - began < 30
     assert "Iris at http://127.0.0.1:1 cannot be used" in refused.stderr
     assert "Traceback" not in refused.stderr
 

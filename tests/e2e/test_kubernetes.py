@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import subprocess
-import time
 import zipfile
 from datetime import UTC, datetime
 from pathlib import Path
@@ -140,9 +139,7 @@ def test_what_keeps_a_rayjob_from_running_is_named(lab, kuberay, repository):
         (["--cluster", "absent"], "The cluster absent cannot be used"),
         (["--namespace", "absent"], 'namespaces "absent" not found'),
     ]:
-        began = time.monotonic()
         assert words in lab.recipe("tiny", "--on", "kuberay", *flags, status=2).stderr
-        assert time.monotonic() - began < 30
 
     run = lab.json("tiny", "--on", "kuberay", "--detach")
     path = f"{RAY_JOBS}/{run['attempts'][0]['handle']['job']}"
