@@ -3,11 +3,13 @@
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import threading
 import time
 
 import pytest
+from huggingface_hub import constants
 
 from rl_recipes import api, cluster, machine
 from rl_recipes.cluster import Seen
@@ -134,6 +136,22 @@ def test_a_run_that_began_on_this_machine_goes_on_from_its_checkpoint(jobs, cli,
     assert cli("tiny", "--output", "shared/run").status == 1
     run = cli("tiny", "--output", "shared/run", "--on", "ray", "--json").json
     assert (run["state"], run["attempts"][1]["resumed_from"]) == ("succeeded", "checkpoints/global_step_2")
+
+
+def test_a_node_fetches_a_hubs_model_itself_and_a_rerun_lands_beside_the_run(
+    jobs, cli, repository, monkeypatch
+):
+    hub, revision = repository / "cache/hub", "a" * 40
+    shutil.copytree(repository / "model", hub / "models--team--tiny/snapshots" / revision)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub))
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("STAND_IN", f"assert Path('inputs/model').resolve().name == {revision!r}")
+    run = cli("tiny", "--on", "ray", "--model", f"team/tiny@{revision}", "--json").json
+    again = cli("rerun", run["id"], "--json").json
+    assert (run["state"], again["state"]) == ("succeeded", "succeeded")
+    assert again["plan"]["output"] == str(repository / "shared" / again["id"])
+    assert not list((repository / "shared").rglob("*.safetensors"))
 
 
 def test_a_job_that_never_starts_shows_the_engines_log_and_is_not_retried(jobs, cli, monkeypatch):
