@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import json
 import os
 import re
 import shutil
@@ -81,19 +82,37 @@ def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
         target.symlink_to(model["path"])
     else:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import snapshot_download
+        target.symlink_to(_cached(model) or _downloaded(model))
 
-        try:
-            found = snapshot_download(
-                model["id"],
-                revision=model["revision"],
-                allow_patterns=model["patterns"],
-                ignore_patterns="*/*",
-            )
-        except Exception as error:
-            fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."
-            raise Unfit(f"{model['id']} could not be downloaded: {error}", fix) from None
-        target.symlink_to(found)
+
+def _cached(model: dict[str, Any]) -> Path | None:
+    """A whole copy, which lets a cluster with a mounted cache do without the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model["id"], "config.json", revision=model["revision"])
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    index = folder / "model.safetensors.index.json"
+    shards = (
+        json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    )
+    return (
+        folder
+        if all((folder / name).exists() for name in {*shards, "tokenizer.json", "tokenizer_config.json"})
+        else None
+    )
+
+
+def _downloaded(model: dict[str, Any]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = {"allow_patterns": model["patterns"], "ignore_patterns": "*/*"}
+    try:
+        return Path(snapshot_download(model["id"], revision=model["revision"], **patterns))
+    except Exception as error:
+        fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."
+        raise Unfit(f"{model['id']} could not be downloaded: {error}", fix) from None
 
 
 def _fetch(store: Store, name: str, target: Path) -> None:

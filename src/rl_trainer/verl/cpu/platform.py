@@ -30,7 +30,7 @@ class Device:
         torch.set_num_threads(max(1, cores // int(os.environ.get("RAY_LOCAL_WORLD_SIZE", "1"))))
 
     def set_rng_state(self, state: torch.Tensor) -> None:
-        """verl restores the device's generator from a checkpoint, and files the CPU's under the same name."""
+        """A checkpoint's state for the device called `cpu` is torch's own."""
         torch.set_rng_state(state)
 
     def synchronize(self) -> None:
