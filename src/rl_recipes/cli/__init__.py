@@ -24,6 +24,7 @@ _COMMANDS = {
     "memory": "memory",
     "fit": "memory",
     "bench": "bench",
+    "evidence": "evidence",
     "lock": "lock",
     "affected": "affected",
     "image": "image",

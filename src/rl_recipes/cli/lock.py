@@ -8,6 +8,7 @@ from rl_recipes import catalog, console, image, locks, recipe
 from rl_recipes.catalog import Entry
 from rl_recipes.cli import options
 from rl_recipes.documents import short
+from rl_recipes.evidence import table
 from rl_recipes.image import generated
 from rl_recipes.problems import Problem, Refused, refusal
 
@@ -18,7 +19,7 @@ from rl_recipes.problems import Problem, Refused, refusal
 @click.option("--release", is_flag=True, help="Also freeze the named versions in recipes/released.lock.")
 @options.json_option
 def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> int:
-    """Generate each image's lock, schema and Dockerfile, and each recipe's fingerprints.
+    """Generate each image's lock, schema and Dockerfile, each recipe's fingerprints, and the evidence tables.
 
     It takes the named recipes and images, or all of those in ./recipes and ./images.
     """
@@ -31,8 +32,12 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> 
     problems = [] if names else list(locks.withdrawn())
     if verify:
         problems += dict.fromkeys(_verify(recipes, images))
+        # A table has every recipe, and follows from the locks.
+        problems += [] if names or problems else table.verify()
     else:
         _write(recipes, images, release)
+        for path in table.write():
+            console.say(f"Wrote the table of evidence in {short(path)}.")
     if as_json:
         options.emit(options.problems_json(problems))
     elif problems:
