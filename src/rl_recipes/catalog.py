@@ -41,6 +41,11 @@ def entries(kind: Kind) -> list[Entry]:
     return [found[key] for key in sorted(found)]
 
 
+def own_or_shipped() -> list[Entry]:
+    """The working folder's recipes, or the shipped ones where it has none."""
+    return [entry for entry in entries("recipe") if entry.is_local] or entries("recipe")
+
+
 def find(kind: Kind, reference: str, origin: str | None = None) -> Entry:
     """`NAME@vN`, or `NAME` for its newest version."""
     name, _, version = reference.partition("@")

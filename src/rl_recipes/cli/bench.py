@@ -1,41 +1,65 @@
 """`recipe bench`."""
 
-import importlib.util
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from rl_recipes import console
-from rl_recipes.cli import options
+from rl_recipes.cli import options, speed
 from rl_recipes.memory import gate
 from rl_recipes.memory.gate import Outcome
 from rl_recipes.memory.usage import GIB
 from rl_recipes.problems import has_errors, refusal
 from rl_recipes.selection import Selection
 
+results_option = click.option(
+    "--results",
+    "folder",
+    type=click.Path(path_type=Path),
+    help="The folder of earlier results. Default: benchmarks/results.",
+)
+
 
 @click.command()
 @options.selection_options
+@click.option("--only", type=click.Choice(speed.SUITES), multiple=True, help="Run only these suites.")
+@click.option("--compare", is_flag=True, help="Also run each benchmark's rival, in alternate rounds.")
+@click.option("--rounds", type=click.IntRange(1, 1000), help="Of each benchmark, after its warm-up.")
+@results_option
+@click.option(
+    "--export",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for github-action-benchmark's files.",
+)
 @click.option(
     "--memory", is_flag=True, help="Only the OOM gate: exact figures against the committed baselines."
 )
-@click.option("--accept", is_flag=True, help="Make the figures the new baselines and evidence.")
-@click.option("--recompute", is_flag=True, help="Probe even the targets that have not changed.")
+@click.option("--accept", is_flag=True, help="Make the figures the new baselines.")
+@click.option(
+    "--recompute", is_flag=True, help="With --memory, probe even the targets that have not changed."
+)
 @options.json_option
-def bench(selection: Selection, memory: bool, accept: bool, recompute: bool, as_json: bool) -> int:
-    """Run the suites in ./benchmarks. The gate alone needs neither pytest nor an accelerator."""
-    if not memory:
-        if selection != Selection() or accept or recompute or as_json:
-            raise refusal("--memory", "These arguments belong to the OOM gate.", "Add --memory.")
-        return _suites()
-    jobs = gate.jobs(selection)
+def bench(
+    selection: Selection, memory: bool, accept: bool, recompute: bool, as_json: bool, **timing: Any
+) -> int:
+    """Measure the speed and memory of each target that this machine can run, and fail on a regression.
+
+    With --memory it runs the OOM gate alone, which needs neither pytest nor an accelerator.
+    """
     if accept and selection != Selection(selection.name, selection.target):
         raise refusal(
             "--accept", "A baseline is of a target as its recipe has it.", "Put the change in the recipe."
         )
+    if not memory:
+        if recompute:
+            raise refusal("--recompute", "It belongs to the OOM gate.", "Add --memory.")
+        return speed.run(selection, accept=accept, as_json=as_json, **timing)
+    if any(timing.values()):
+        raise refusal(
+            "--memory", "The OOM gate times nothing and keeps no history.", "Drop the other options."
+        )
+    jobs = gate.jobs(selection)
     if accept and not all(job.recipe and job.recipe.entry.is_local for job in jobs):
         raise refusal(
             "--accept", "It takes only recipes in ./recipes.", "Copy the recipe there with `recipe new`."
@@ -49,13 +73,6 @@ def bench(selection: Selection, memory: bool, accept: bool, recompute: bool, as_
         rows = [_row(each, "accepted" if accept else "ok") for each in outcomes]
         click.echo(console.table(rows) if rows else "There is no accelerator target.")
     return int(has_errors(problems))
-
-
-def _suites() -> int:
-    if not Path("benchmarks").is_dir() or importlib.util.find_spec("pytest_benchmark") is None:
-        message = "The suites need a ./benchmarks folder and pytest-benchmark."
-        raise refusal("bench", message, "Use `hatch run recipe bench` in a checkout, or add --memory.")
-    return int(bool(subprocess.run([sys.executable, "-m", "pytest", "benchmarks"]).returncode))
 
 
 def _changed(outcome: Outcome) -> bool:

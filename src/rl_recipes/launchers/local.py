@@ -39,6 +39,13 @@ def prepare(job: Job, plan: Plan) -> Plan:
 
 
 def submit(plan: Plan) -> Handle:
+    child = start(plan)
+    _children[child.pid] = child
+    return {"pid": child.pid, "started": psutil.Process(child.pid).create_time(), "folder": str(plan.folder)}
+
+
+def start(plan: Plan, stdin: int = subprocess.DEVNULL) -> subprocess.Popen[bytes]:
+    """The supervisor's process."""
     folder = plan.folder
     python = environments.ensure(folder / REQUIREMENTS, plan.image["python"], plan.image["name"])
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
@@ -50,17 +57,15 @@ def submit(plan: Plan) -> Handle:
     }
     with (folder / supervise.LOG).open("ab") as log:
         # In a session of its own, it is spared the terminal's Ctrl-C, and the runner stops it in order.
-        child = subprocess.Popen(
+        return subprocess.Popen(
             [python, *supervise.arguments(plan.command, plan.secrets, parent=os.getpid())],
             cwd=folder,
             env=inherited | plan.environment | own,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.DEVNULL,
             stderr=log,
             start_new_session=True,
         )
-    _children[child.pid] = child
-    return {"pid": child.pid, "started": psutil.Process(child.pid).create_time(), "folder": str(folder)}
 
 
 def status(handle: Handle) -> Exit | None:

@@ -142,7 +142,7 @@ class Run:
             rollout_tokens_per_s=usage.tokens / usage.seconds,
             rollout_seconds=usage.seconds,
             step_seconds=time.monotonic() - self.step_started,
-            peak_memory_gib=_peak_memory() / 2**30,
+            peak_memory_gib=peak_memory() / 2**30,
         )
         metrics.log_step(line, native, self.folder)
         rewards = [reward for reward, *_ in self.scored]
@@ -171,7 +171,7 @@ def rollout_prompts(hparams: Hparams) -> int:
     return settings["rollout_micro_batch_size"] or settings["train_micro_batch_size"] or hparams["batch_size"]
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     """In bytes: of the fullest chip, or of this process where the devices keep no count."""
     if peaks := [stats["peak_bytes_in_use"] for d in jax.local_devices() if (stats := d.memory_stats())]:
         return max(peaks)

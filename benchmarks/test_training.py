@@ -1,0 +1,41 @@
+"""Step time by phase, start-up, peak memory and the runner's overhead, from the first steps of real runs."""
+
+import pytest
+
+from rl_recipes import bench
+from rl_recipes.bench import process, training
+from rl_recipes.bench.results import Comparison
+from rl_recipes.problems import Refused
+
+RIVAL_ROUNDS = 3
+
+
+@pytest.mark.benchmark(group="training")
+def test_training(benchmark, session, runnable, measuring):
+    framework = bench.load(runnable.framework)
+    engine, rival = framework.engine(runnable), framework.rival_run(runnable) if session.compare else None
+    rounds = session.rounds or (RIVAL_ROUNDS if rival else 1)
+    ours, theirs, rival_failures = [], [], []
+
+    def run_rival():
+        try:
+            if rival and not rival_failures:
+                theirs.append(training.theirs(runnable, rival))
+        except process.Failed as failed:
+            rival_failures.append(f"It failed, with {failed}")
+        except Refused as refused:
+            rival_failures.append(f"It was refused: {refused.problems[0].message}")
+
+    with measuring("training", engine.workload if engine else None) as found:
+        benchmark.pedantic(lambda: ours.append(training.ours(runnable)), setup=run_rival, rounds=rounds)
+        found.figures = training.medians([run.figures for run in ours])
+        found.phases = training.medians([run.phases for run in ours])
+        for side, runs in [("ours", ours), ("theirs", theirs)]:
+            found.rounds[side] = [run.figures["total_s"] for run in runs]
+        for kind in ("before", "beside", "after"):
+            found.rounds[f"runner {kind}"] = [run.runner[kind] for run in ours if run.runner]
+        found.method = f"median of {rounds} run(s) of {training.STEPS} steps, of which the first warms up"
+        if rival:
+            sides = ([run.figures[rival.goal.figure] for run in runs] for runs in (ours, theirs))
+            found.comparison = Comparison.of(rival.goal, *sides, note="".join(rival_failures))
+            found.method += ", each after one of the rival's"

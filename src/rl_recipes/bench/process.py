@@ -1,0 +1,112 @@
+"""Trainer-side processes for benchmarks: in a scratch run's folder, under the supervisor, and watched."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+import rl_trainer
+from rl_recipes import machine, plan
+from rl_recipes.job import Job
+from rl_recipes.launchers import Exit, local
+from rl_recipes.plan import Plan
+from rl_recipes.runs import causes, inputs
+from rl_recipes.runs.causes import Cause
+from rl_trainer import supervise
+
+
+class Failed(Exception):
+    """What was being measured died. That is a result."""
+
+    def __init__(self, cause: Cause, log: Path) -> None:
+        super().__init__(f"{cause.kind}: {cause.message}")
+        self.cause = cause
+        self.log = machine.cache() / "bench" / f"{log.parent.name}.log"
+        if log.exists():
+            shutil.copyfile(log, self.log)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """In the cache, because a checkpoint may be too large for /tmp."""
+    (parent := machine.cache() / "bench").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="run-", dir=parent) as name:
+        yield Path(name)
+
+
+@contextmanager
+def staged(job: Job, fetched: inputs.Inputs, without: tuple[str, ...] = ()) -> Iterator[Plan]:
+    """A run's folder whose code includes `rl_trainer.bench`."""
+    with scratch() as folder:
+        planned = plan.make(job, output=folder)
+        inputs.stage(job, fetched, planned.folder)
+        source = Path(rl_trainer.__file__).with_name("bench")
+        shutil.copytree(source, planned.folder / plan.CODE / "rl_trainer/bench")
+        kept = {name: value for name, value in planned.environment.items() if name not in without}
+        yield replace(planned, environment=kept)
+
+
+@contextmanager
+def supervised(planned: Plan, stdin: socket.socket | None = None) -> Iterator["subprocess.Popen[bytes]"]:
+    child = local.start(planned, stdin.fileno() if stdin else subprocess.DEVNULL)
+    try:
+        yield child
+    finally:
+        child.terminate()
+        child.wait()
+
+
+def failure(folder: Path) -> Failed:
+    """Why the process that was supervised in `folder` ended."""
+    report, log = supervise.read_report(folder), folder / supervise.LOG
+    return Failed(causes.explain(log, 0, Exit(report.exit_code or 1, report.oom_killed)), log)
+
+
+class GpuPeak:
+    """The most that the driver reported in use on any of a job's GPUs. It counts every process and context."""
+
+    def __init__(self, job: Job) -> None:
+        self.gib = 0.0
+        self._count = job.hardware.per_node if job.hardware.kind == "gpu" else 0
+        self._done = threading.Event()
+
+    def __enter__(self) -> "GpuPeak":
+        if self._count:
+            threading.Thread(target=self._sample, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def _sample(self) -> None:
+        while True:
+            self.gib = max([self.gib, *(gpu.used_gib for gpu in machine.gpus()[: self._count])])
+            if self._done.wait(0.5):
+                return
+
+
+class Neighbours:
+    """How many cores other programs kept busy since this was made."""
+
+    def __init__(self) -> None:
+        self._started, self._busy = time.monotonic(), self._others_seconds()
+
+    def __str__(self) -> str:
+        cores = (self._others_seconds() - self._busy) / (time.monotonic() - self._started)
+        return f"other programs kept {max(0.0, cores):.1f} cores busy"
+
+    @staticmethod
+    def _others_seconds() -> float:
+        """Counts as ours only the processes that have ended, so read it when all of ours have."""
+        everything, own = psutil.cpu_times(), os.times()
+        busy = everything.user + everything.nice + everything.system + everything.steal
+        return float(busy - sum(own[:4]))

@@ -1,0 +1,61 @@
+"""Rollout engines under a stopwatch. Only a benchmark carries this package; no run or image does.
+
+Each engine is a module with a class called `Engine`:
+
+cpu, stock  verl's CPU rollout, and plain `transformers.generate`
+vllm        one of verl's vLLM replicas
+tunix       Tunix's sampler
+
+`untuned` is the CPU plugin without its tuning, to compare whole runs with.
+"""
+
+import itertools
+import resource
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+MODEL = "inputs/model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    conversations: list[list[dict[str, Any]]]
+    """The recipe's first rows. There are more than `prompts`, as some may be too long."""
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    """A limit. Prompts keep their own lengths."""
+    response_tokens: int
+    """Every response has exactly this many, so that each round is the same work."""
+
+    def rows(self, render: Callable[[list[dict[str, Any]]], Any], length: Callable[[Any], int]) -> list[Any]:
+        """A rendered prompt for each response."""
+        usable = [
+            prompt for prompt in map(render, self.conversations) if length(prompt) <= self.prompt_tokens
+        ]
+        if not usable:
+            raise ValueError(f"None of the first prompts is within the limit of {self.prompt_tokens} tokens.")
+        chosen = itertools.islice(itertools.cycle(usable), self.prompts)
+        return [prompt for prompt in chosen for _ in range(self.samples)]
+
+    def token_rows(self, template: dict[str, Any]) -> list[list[int]]:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        options = {"add_generation_prompt": True, "return_dict": False, **template}
+        return self.rows(lambda messages: tokenizer.apply_chat_template(messages, **options), len)
+
+
+class Base:
+    def generate(self) -> Sequence[Sequence[int]]:
+        """One step's responses. It returns once the device has finished."""
+        raise NotImplementedError
+
+    def reference(self) -> None:
+        """Fixed work that runs none of the engine's code, and that a busy processor slows about as much."""
+        raise NotImplementedError
+
+    def peak_bytes(self) -> int | None:
+        """On one device; on a CPU, of this process. None if only the driver can tell."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

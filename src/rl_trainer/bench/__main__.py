@@ -1,0 +1,31 @@
+"""Serves an engine to `rl_recipes.bench.engine`, in lines of JSON over the socket that is standard input."""
+
+import importlib
+import json
+import os
+import socket
+from typing import Any
+
+from rl_trainer.bench import Base, Batch
+
+
+def answer(engine: Base, call: str) -> Any:
+    if call == "generate":
+        return [[int(token) for token in response] for response in engine.generate()]
+    if call == "count":  # A GPU's batch would take long enough to send to distort the time.
+        return sum(map(len, engine.generate()))
+    return getattr(engine, call)()
+
+
+def main() -> None:
+    with socket.socket(fileno=os.dup(0)) as host, host.makefile("rw", encoding="utf-8") as channel:
+        request = json.loads(channel.readline())
+        module = importlib.import_module(f"{__package__}.{request['engine']}")
+        engine = module.Engine(Batch(**request["batch"]), request["options"])
+        print(json.dumps("ready"), file=channel, flush=True)
+        while line := channel.readline():
+            print(json.dumps(answer(engine, json.loads(line))), file=channel, flush=True)
+
+
+if __name__ == "__main__":
+    main()
