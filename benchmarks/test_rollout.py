@@ -1,6 +1,5 @@
 """Generated tokens per second of each target's rollout engine."""
 
-
 import pytest
 
 from rl_recipes import bench

@@ -73,8 +73,8 @@ def judge(history: Iterable[Result]) -> Iterator[Verdict]:
 def gated(result: Result) -> dict[str, float]:
     """Figure -> the share by which it may get worse.
 
-    A job has an accelerator to itself, so there its speed counts as it is. A processor is shared, so there only
-    the ratio to the reference workload counts, which the rollout has and a training run has not.
+    A job has an accelerator to itself, so there its speed counts as it is. A processor is shared, so there
+    only the ratio to the reference workload counts, which the rollout has and a training run has not.
     """
     speeds = ["relative"] if result.workload.get("hardware") == "cpu" else ["tokens_per_s", "steps_per_hour"]
     limits = dict.fromkeys(speeds, SLOWDOWN) | GROWTH

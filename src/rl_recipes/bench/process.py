@@ -72,7 +72,7 @@ def failure(folder: Path) -> Failed:
 
 
 class GpuPeak:
-    """The most that the driver reported in use on any of a job's GPUs. It counts every process and context."""
+    """The most that the driver reported in use on any of a job's GPUs. It counts every process."""
 
     def __init__(self, job: Job) -> None:
         self.gib = 0.0

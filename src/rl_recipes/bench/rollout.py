@@ -76,7 +76,7 @@ class Served:
 
 
 def relative(rounds: list[float], references: list[float]) -> float:
-    """Rounds per reference workload. `references` has one from before each round, and one from after the last."""
+    """Rounds per reference workload. `references` has one before each round, and one after the last."""
     return median((references[index] + references[index + 1]) / 2 / each for index, each in enumerate(rounds))
 
 

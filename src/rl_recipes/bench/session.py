@@ -115,7 +115,7 @@ class Session:
 
 
 def _selected(chosen: Selection) -> list[Job]:
-    """With no name, every recipe in ./recipes, or else every shipped one. With no target, all of a recipe's."""
+    """With no name, every recipe. With no target, all that the recipe has."""
     if chosen.name is None and chosen != Selection(target=chosen.target):
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
     if chosen.name and chosen != Selection(chosen.name):

@@ -108,7 +108,7 @@ def _unlist(folder: Path) -> None:
 
 
 def _watch(runner: "subprocess.Popen[bytes]", folder: Path) -> dict[str, float]:
-    """Follows the bare trainer command, the supervisor's child, to its end. Empty if it was too brief to see."""
+    """Follows the bare trainer, the supervisor's child, to its end. Empty if it was too brief to see."""
     began = time.monotonic()
     with suppress(psutil.Error, ProcessLookupError):
         own = psutil.Process(runner.pid)

@@ -24,6 +24,7 @@ _COMMANDS = {
     "memory": "memory",
     "fit": "memory",
     "bench": "bench",
+    "dashboard": "dashboard",
     "evidence": "evidence",
     "lock": "lock",
     "affected": "affected",

@@ -60,21 +60,29 @@ def write_for(run: Record) -> None:
 
 
 def render(runs: Sequence[History]) -> str:
-    from jinja2 import Environment, StrictUndefined
-    from plotly.offline import get_plotlyjs
-
-    files = resources.files(__name__)
-    scripts = [get_plotlyjs(), files.joinpath("charts.js").read_text(encoding="utf-8")]
-    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = jinja.from_string(files.joinpath("page.html.j2").read_text(encoding="utf-8")).render(
+    return standalone(
+        __name__,
         runs=[_summary(run, index) for index, run in enumerate(runs)],
         charts=[chart for title in _CHARTS if (chart := _chart(title, runs))["traces"]],
         settings=list(_settings(runs)),
+    )
+
+
+def standalone(package: str, **values: Any) -> str:
+    """A package's page.html.j2, with Plotly and its charts.js inside it."""
+    from jinja2 import Environment, StrictUndefined
+    from plotly.offline import get_plotlyjs
+
+    files = resources.files(package)
+    scripts = [get_plotlyjs(), files.joinpath("charts.js").read_text(encoding="utf-8")]
+    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    text = jinja.from_string(files.joinpath("page.html.j2").read_text(encoding="utf-8")).render(
+        **values,
         scripts=scripts,
         # The page's policy lets only these scripts run, and lets nothing be loaded.
         hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
     )
-    return page.encode(errors="replace").decode()  # A model can emit half of a surrogate pair.
+    return text.encode(errors="replace").decode()  # A model can emit half of a surrogate pair.
 
 
 def _summary(run: History, index: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Engine(Base):
         )
 
     def generate(self) -> list[list[int]]:
-        self.llm.reset_prefix_cache()  # As after each step's new weights. Or later rounds would skip the prefill.
+        self.llm.reset_prefix_cache()  # As after a step's new weights, or a round would skip the prefill.
         answers = self.llm.generate(self.prompts, self.sampling, lora_request=self.adapter, use_tqdm=False)
         return [answer.outputs[0].token_ids for answer in answers]
 

@@ -47,8 +47,8 @@ QUICKSTART = {
     f"{REF}.log_prob_micro_batch_size_per_gpu": 4,
     f"{CRITIC}.ppo_micro_batch_size_per_gpu": 4,
 }
-# What `recipe fit` chooses and the quickstart leaves at verl's default. Tensor parallelism and offloading stay
-# as the target has them, since the quickstart is for a model that needs neither.
+# What `recipe fit` chooses and the quickstart leaves at verl's default. Tensor parallelism and offloading
+# stay as the target has them, since the quickstart is for a model that needs neither.
 LEFT_AT_DEFAULT = (
     f"{ACTOR}.strategy",
     f"{ACTOR}.use_dynamic_bsz",

@@ -1,0 +1,106 @@
+"""`recipe bench` as a user runs it: on a stand-in for what the runner does, and on each real CPU engine."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from rl_recipes.bench import results
+from support import bench, real, stand_in, tiny
+
+SLOW_STEPS = {"STAND_IN": "time.sleep(0.2)"}
+
+
+def run(repository, *arguments, status=0, env=None):
+    done = real.recipe("bench", *arguments, "--json", cwd=repository, status=status, env=env)
+    return json.loads(done.stdout)
+
+
+def by_name(document):
+    return {result["benchmark"]: result for result in document["results"]}
+
+
+@pytest.fixture
+def folder(repository, monkeypatch):
+    made = stand_in.install(repository, monkeypatch)
+    bench.install_engine(repository)
+    return made
+
+
+def test_results_are_recorded_exported_and_leave_nothing_behind(repository, folder):
+    described = json.loads((folder / "recipe.yaml").read_text())
+    described["targets"]["big"] = {"hardware": "h100x8", "image": "verl-cuda@v1"}
+    described["targets"]["big"]["overrides"] = {
+        "data.train_batch_size": 32,
+        "actor_rollout_ref.actor.ppo_mini_batch_size": 32,
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(described))
+    (repository / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
+
+    document = run(repository, "tiny", "--compare", "--rounds", 1, "--export", "out", env=SLOW_STEPS)
+    found = by_name(document)
+    assert {name: result["state"] for name, result in found.items()} == dict.fromkeys(
+        ["rollout", "greedy", "training"], "first"
+    )
+    assert {"tokens_per_s", "relative", "startup_s", "warmup_s", "device_gib"} <= found["rollout"][
+        "figures"
+    ].keys()
+    assert {"steps_per_hour", "runner_percent", "host_gib"} <= found["training"]["figures"].keys()
+    assert found["training"]["comparison"]["ratio"] > 0
+    assert found["training"]["versions"]["verl"] == "0.9.1"
+    assert [(each["target"], "0 GPU" in each["reason"]) for each in document["not_measured"]] == [
+        ("big", True)
+    ]
+    assert len(results.read(repository / results.FOLDER)) == 3
+    assert json.loads((repository / "out/customBiggerIsBetter.json").read_text())
+    assert not (repository / "runs").exists() and not list((repository / "cache/bench").glob("run-*"))
+
+
+def test_a_regression_fails_after_more_rounds_and_can_be_accepted(repository, folder):
+    arguments = ["tiny", "--only", "rollout", "--rounds", 2]
+    run(repository, *arguments)
+    (path,) = (repository / results.FOLDER).iterdir()
+    (first,) = results.read(path.parent)
+    results.write(path, [replace(first, figures={"relative": 1e12})])
+
+    trial = run(repository, *arguments, "trainer.total_epochs=7", status=1)
+    assert (trial["written"], len(trial["results"][0]["rounds"]["generate"])) == ([], 6)
+    assert "rollout over reference went from 1e+12" in trial["problems"][0]["message"]
+    assert run(repository, *arguments, "--accept")["results"][0]["state"] == "accepted"
+
+
+def test_an_oom_is_a_recorded_failure_and_the_rest_goes_on(repository, folder):
+    oom = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')"
+    document = run(repository, "tiny", status=1, env={"ENGINE": oom, "STAND_IN": oom})
+    assert [result["failure"].partition(":")[0] for result in document["results"]] == ["gpu-oom"] * 2
+    assert all(result.failure for result in results.read(repository / results.FOLDER))
+    assert len(list((repository / "cache/bench").glob("*.log"))) == 2
+
+
+def test_other_tokens_than_the_rivals_fail_the_comparison(repository, folder):
+    differ = "responses[0][0] += type(self).__name__ == 'Stock'"
+    document = run(repository, "tiny", "--only", "rollout", "--compare", status=1, env={"ENGINE": differ})
+    assert "Only 15 of 16 responses" in by_name(document)["greedy"]["failure"]
+
+
+def test_the_cpu_rollout_and_its_rival_give_the_same_tokens(repository):
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+    found = by_name(run(repository, "tiny", "--only", "rollout", "--compare", "--rounds", 1))
+    assert found["rollout"]["figures"]["relative"] > 0
+    assert found["greedy"]["comparison"]["note"] == "The greedy tokens are the same."
+
+
+@pytest.mark.full
+def test_the_untuned_plugin_trains(repository):
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+    (found,) = run(repository, "tiny", "--only", "training", "--compare", "--rounds", 1)["results"]
+    assert found["comparison"]["ratio"], found["comparison"]["note"]
+    assert {"rollout", "log-probs", "critic update", "actor update"} <= found["phases"].keys()
+
+
+@pytest.mark.full
+def test_tunixs_sampler_is_measured(repository):
+    lengths = {"max_prompt_length": 16, "max_tokens_to_generate": 16}
+    tiny.write_recipe(repository, "tunix", {"batch_size": 2, "rollout_config": lengths})
+    (found,) = run(repository, "tiny", "--only", "rollout", "--rounds", 1)["results"]
+    assert found["figures"]["relative"] > 0
