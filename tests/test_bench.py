@@ -1,6 +1,7 @@
 """The throughput gate, stored results, and what each framework asks to have measured."""
 
 import json
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -186,3 +187,33 @@ def test_a_steps_phases_leave_out_its_checkpoint():
 def test_what_cannot_be_measured_is_refused(cli, repository, arguments, said):
     refused = cli("bench", *arguments)
     assert (refused.status, said in refused.err) == (2, True), refused.err
+
+
+def test_the_workflow_keeps_results_on_a_branch_of_their_own(tmp_path):
+    def call(folder, *command):
+        return subprocess.run(
+            command, cwd=tmp_path / folder, check=True, capture_output=True, text=True
+        ).stdout
+
+    call("", "git", "init", "origin")
+    call(
+        "origin",
+        "git",
+        "-c",
+        "user.name=a",
+        "-c",
+        "user.email=a@example.com",
+        "commit",
+        "--allow-empty",
+        "-m",
+        "a",
+    )
+    for name in ("first", "second", "reader"):
+        call("", "git", "clone", "origin", name)
+    call("first", ROOT / "ci/results", "fetch")
+    for index, name in enumerate(["first", "second"]):
+        results.write(tmp_path / name / results.FOLDER / f"{name}.jsonl", [result(index)])
+        call(name, ROOT / "ci/results", "push")
+    call("reader", ROOT / "ci/results", "fetch")
+    assert results.read(tmp_path / "reader" / results.FOLDER) == [result(0), result(1)]
+    assert call("reader", "git", "status", "--short") == "?? benchmarks/\n"

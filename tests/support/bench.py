@@ -13,7 +13,8 @@ from rl_trainer.bench import Base
 
 class Engine(Base):
     def __init__(self, batch, options):
-        self.rows, self.length = batch.rows(lambda messages: messages[-1]["content"], len), batch.response_tokens
+        self.rows = batch.rows(lambda messages: messages[-1]["content"], len)
+        self.length = batch.response_tokens
 
     def generate(self):
         responses = [[7] * self.length for _ in self.rows]

@@ -40,12 +40,12 @@ VLLM_KEYS = (
 )
 
 # What the command in verl's quickstart says about speed and memory.
-QUICKSTART = {
-    f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4,
-    f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 8,
-    f"{ROLLOUT}.gpu_memory_utilization": 0.4,
-    f"{REF}.log_prob_micro_batch_size_per_gpu": 4,
-    f"{CRITIC}.ppo_micro_batch_size_per_gpu": 4,
+QUICKSTART = {f"{ROLLOUT}.gpu_memory_utilization": 0.4}
+QUICKSTART_MICRO_BATCHES = {
+    layout.ACTOR_UPDATE: 4,
+    layout.CRITIC_UPDATE: 4,
+    layout.OLD_LOG_PROBS: 8,
+    layout.REF_LOG_PROBS: 4,
 }
 # What `recipe fit` chooses and the quickstart leaves at verl's default. Tensor parallelism and offloading
 # stay as the target has them, since the quickstart is for a model that needs neither.
@@ -154,10 +154,16 @@ def rival_run(job: Job) -> RivalRun:
 
 
 def _quickstart(job: Job) -> RivalRun:
-    defaults = schema.defaults(job.image.schema)
+    """Where one of its micro-batches does not divide a GPU's rows, the next larger size that does."""
+    defaults, config = schema.defaults(job.image.schema), verl.effective(job)
+    settings = {key: defaults[key] for key in LEFT_AT_DEFAULT if key in job.settings} | QUICKSTART
+    for each, size in QUICKSTART_MICRO_BATCHES.items():
+        prompts = config[each.mini_batch or layout.TRAIN_BATCH]
+        rows = max(1, prompts * config[layout.GROUP] // job.hardware.devices)
+        settings[each.micro_batch] = next((n for n in range(size, rows) if rows % n == 0), rows)
     return RivalRun(
         goal=Goal(rival="verl's quickstart settings", figure="steps_per_hour", ratio=1.5),
-        settings={key: defaults[key] for key in LEFT_AT_DEFAULT if key in job.settings} | QUICKSTART,
+        settings=settings,
     )
 
 
