@@ -25,9 +25,9 @@ def browse(page, profile):
     ]
     command = real.offline(browser, *flags, page.as_uri())
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
-    return done.stdout.partition("<script>")[0], [
-        line for line in done.stderr.splitlines() if ":CONSOLE" in line
-    ]
+    # The browser's own interface is made of pages too, and they write to the same log.
+    lines = [line for line in done.stderr.splitlines() if ":CONSOLE" in line and "source: chrome" not in line]
+    return done.stdout.partition("<script>")[0], lines
 
 
 def write(repository, count):

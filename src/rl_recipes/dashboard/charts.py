@@ -111,7 +111,7 @@ def _over_commits(verdicts: Sequence[Verdict], name: str) -> list[dict[str, Any]
         for change in verdict.regressions:
             if change.figure == name:
                 points["regressed"].append((place, change.value, f"{label}<br>{change.worse_by:.0%} worse"))
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         "measured": {
             "mode": "lines+markers" if len(verdicts) <= _MAX_MARKERS else "lines",
             "line": {"color": _MEASURED, "width": 1.6},
