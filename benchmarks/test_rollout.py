@@ -6,8 +6,7 @@ from rl_recipes import bench
 from rl_recipes.bench import process, rollout
 from rl_recipes.bench.results import Comparison
 
-ROUNDS = {"cpu": 7, "gpu": 3, "tpu": 3}
-RIVAL_ROUNDS = 3
+ROUNDS = 3
 
 
 @pytest.mark.benchmark(group="rollout")
@@ -17,28 +16,27 @@ def test_rollout(benchmark, session, runnable, measuring):
         session.not_measured.append((runnable, "Its rollout engine has no benchmark of its own."))
         pytest.skip("no benchmark for its engine")
     shared = runnable.hardware.kind == "cpu"
-    rounds = session.rounds or ROUNDS[runnable.hardware.kind]
+    rounds = session.rounds or ROUNDS
 
     with (
         measuring("rollout", engine.workload) as found,
         process.GpuPeak(runnable) as gpu,
         rollout.serve(runnable, engine) as served,
     ):
-        if shared:
-            served.warm_up_reference()
-        benchmark.pedantic(served.generate, setup=served.reference if shared else None, rounds=rounds)
-        if shared:
-            served.reference()
+        benchmark.pedantic(served.generate, rounds=rounds)
+        for _ in range(rounds * shared):
+            served.steady()
         # A neighbour's burst can spoil a few rounds. An alarm has to survive twice as many again.
         if session.would_regress(runnable, "rollout", engine.workload, served.figures()):
             for _ in range(2 * rounds):
-                served.generate()
-                if shared:
-                    served.reference()
+                served.steady() if shared else served.generate()
         found.figures = {"device_gib": gpu.gib} | served.figures()
         found.rounds = served.seconds
         found.method = f"{engine.name}, median of {len(served.seconds['generate'])} rounds after a warm-up"
-        found.method += ", each between two reference workloads" * shared
+        if shared:
+            found.method += (
+                f", and of {len(served.seconds['steady'])} between reference workloads for the ratio"
+            )
 
 
 @pytest.mark.benchmark(group="greedy")
@@ -49,7 +47,7 @@ def test_greedy_beside_a_rival(benchmark, session, runnable, measuring):
     done = [each.result for each in session.verdicts if each.result.benchmark == "greedy"]
     if any(result.workload["model"] == runnable.model.name for result in done):
         pytest.skip("another target has compared them on this model")
-    rounds = session.rounds or RIVAL_ROUNDS
+    rounds = session.rounds or ROUNDS
 
     with (
         measuring("greedy", pair.ours.workload) as found,

@@ -64,7 +64,7 @@ def test_a_regression_fails_after_more_rounds_and_can_be_accepted(repository, fo
     results.write(path, [replace(first, figures={"relative": 1e12})])
 
     trial = run(repository, *arguments, "trainer.total_epochs=7", status=1)
-    assert (trial["written"], len(trial["results"][0]["rounds"]["generate"])) == ([], 6)
+    assert (trial["written"], len(trial["results"][0]["rounds"]["steady"])) == ([], 6)
     assert "rollout over reference went from 1e+12" in trial["problems"][0]["message"]
     assert run(repository, *arguments, "--accept")["results"][0]["state"] == "accepted"
 

@@ -28,7 +28,7 @@ class Served:
     def __init__(self, engine: Engine, channel: TextIO, child: "Popen[bytes]", folder: Path) -> None:
         self.engine, self._channel, self._child, self._folder = engine, channel, child, folder
         self.tokens = engine.workload.prompts * engine.workload.samples * engine.workload.response_tokens
-        self.seconds: dict[str, list[float]] = {"generate": [], "reference": []}
+        self.seconds: dict[str, list[float]] = {"generate": [], "steady": [], "reference": []}
         self.responses: list[list[int]] = []
         """Those of the warm-up."""
         self.fixed: dict[str, float] = {}
@@ -48,16 +48,19 @@ class Served:
             raise self.failure(f"{self.engine.name} gave {tokens} tokens, and was asked for {self.tokens}.")
         self.seconds["generate"].append(seconds)
 
-    def reference(self) -> None:
-        self.seconds["reference"].append(self._call("reference")[1])
-
-    def warm_up_reference(self) -> None:
-        self._call("reference")
+    def steady(self) -> None:
+        """A round for the gate on a shared processor: by `clock.own_seconds`, between reference workloads."""
+        if not self.seconds["reference"]:
+            self._call("reference")  # It warms up too.
+            self.seconds["reference"].append(self._call("reference")[0])
+        for call in ("steady", "reference"):
+            self.seconds[call].append(self._call(call)[0])
 
     def figures(self) -> dict[str, float]:
-        rounds, references = self.seconds["generate"], self.seconds["reference"]
-        found = {"tokens_per_s": self.tokens / median(rounds), **self.fixed}
-        return found | ({"relative": self.tokens * relative(rounds, references)} if references else {})
+        found = {"tokens_per_s": self.tokens / median(self.seconds["generate"]), **self.fixed}
+        if self.seconds["steady"]:
+            found["relative"] = self.tokens * relative(self.seconds["steady"], self.seconds["reference"])
+        return found
 
     def failure(self, message: str) -> process.Failed:
         cause = Cause(kind="other", message=message, fix="A time for other work would mean nothing.")

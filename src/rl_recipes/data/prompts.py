@@ -1,5 +1,6 @@
 """Prompts as the model will see them: in its chat template, and counted in its tokens."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -11,10 +12,8 @@ from rl_recipes.data.examples import Example
 
 def token_counts(examples: Sequence[Example], model_folder: Path) -> list[int] | None:
     """None if the folder has no tokenizer.json, or no chat template that renders these prompts."""
-    from tokenizers import Tokenizer
-
     try:
-        tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+        tokenizer = _tokenizer((model_folder / "tokenizer.json").read_bytes())
         render = template(model_folder)
         texts = [render(example.prompt) for example in examples]
     except Exception:  # Both tokenizers and templates raise plain exceptions; the caller warns.
@@ -22,6 +21,14 @@ def token_counts(examples: Sequence[Example], model_folder: Path) -> list[int] |
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return [len(encoding) for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer(description: bytes) -> Any:
+    """A run counts twice, before and after its downloads, and parsing is most of the time."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_buffer(description)
 
 
 def word_counts(examples: Sequence[Example]) -> list[int]:

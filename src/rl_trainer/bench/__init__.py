@@ -12,6 +12,7 @@ tunix       Tunix's sampler
 import itertools
 import resource
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +54,12 @@ class Base:
         raise NotImplementedError
 
     def reference(self) -> None:
-        """Fixed work that runs none of the engine's code, and that a busy processor slows about as much."""
+        """Fixed work that runs none of the engine's code, and that another processor speeds up about as much."""
         raise NotImplementedError
+
+    def on_one_thread(self) -> AbstractContextManager[None]:
+        """Threads that wait for each other at every kernel lose far more than their share to a neighbour."""
+        return nullcontext()
 
     def peak_bytes(self) -> int | None:
         """On one device; on a CPU, of this process. None if only the driver can tell."""

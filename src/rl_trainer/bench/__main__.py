@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any
 
-from rl_trainer.bench import Base, Batch
+from rl_trainer.bench import Base, Batch, clock
 
 
 def answer(engine: Base, call: str) -> Any:
@@ -14,7 +14,10 @@ def answer(engine: Base, call: str) -> Any:
         return [[int(token) for token in response] for response in engine.generate()]
     if call == "count":  # A GPU's batch would take long enough to send to distort the time.
         return sum(map(len, engine.generate()))
-    return getattr(engine, call)()
+    if call == "peak_bytes":
+        return engine.peak_bytes()
+    with engine.on_one_thread():
+        return clock.own_seconds({"steady": engine.generate, "reference": engine.reference}[call])
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """verl's CPU rollout."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,11 +28,18 @@ class Engine(Base):
     def generate(self) -> list[list[int]]:
         return [each.tokens for batch in self.batches for each in self.library.generate(self.model, batch)]
 
+    @contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        yield
+        torch.set_num_threads(threads)
+
     @torch.inference_mode()
     def reference(self) -> None:
-        """Like decoding, it streams more weights than a cache holds through short parallel kernels."""
-        rows = torch.ones(8, 512)
-        for _ in range(12):
+        """Like a rollout, one wide pass and many narrow ones over more weights than a cache holds."""
+        for count in [64, *[4] * 8]:
+            rows = torch.ones(count, 512)
             for up, down in _layers():
                 hidden = torch.nn.functional.silu(_product(rows, up))
                 rows = torch.nn.functional.rms_norm(rows + _product(hidden, down), [512])
