@@ -31,6 +31,10 @@ def has_token() -> bool:
 
 
 def cached(repo: str, revision: str | None, name: str, kind: str = "model") -> Path | None:
+    # The cache's layout is documented, and the function that reads it takes a quarter of a second to import.
+    pinned = cache() / f"{kind}s--{repo.replace('/', '--')}" / "snapshots" / (revision or "") / name
+    if re.fullmatch(r"[0-9a-f]{40}", revision or "") and pinned.is_file():
+        return pinned
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -86,10 +90,10 @@ def cached_model(repo: str, revision: str | None, *, weights: bool = True) -> Pa
 
 
 def fetch_model(repo: str, revision: str | None, *, weights: bool = True) -> Path:
-    from huggingface_hub import snapshot_download
-
     if folder := cached_model(repo, revision, weights=weights):
         return folder
+    from huggingface_hub import snapshot_download
+
     patterns = MODEL_FILES if weights else TOKENIZER_FILES
     try:
         return Path(
