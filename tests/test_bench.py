@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from rl_recipes.bench.results import Comparison
 from rl_recipes.frameworks import verl
 from rl_recipes.problems import Refused, has_errors
 from rl_recipes.selection import Selection
+from rl_trainer.bench import clock
 from support import ROOT
 from support.bench import result
 
@@ -217,3 +219,14 @@ def test_the_workflow_keeps_results_on_a_branch_of_their_own(tmp_path):
     call("reader", ROOT / "ci/results", "fetch")
     assert results.read(tmp_path / "reader" / results.FOLDER) == [result(0), result(1)]
     assert call("reader", "git", "status", "--short") == "?? benchmarks/\n"
+
+
+def test_the_gates_clock_counts_sleep_and_not_the_wait_for_a_core(monkeypatch):
+    def took(elapsed, cpu, *waits):
+        readings = {"perf_counter": iter([0, elapsed]), "process_time": iter([0, cpu])}
+        monkeypatch.setattr(clock, "time", SimpleNamespace(**{k: v.__next__ for k, v in readings.items()}))
+        monkeypatch.setattr(clock, "_waited", iter([{0: 100}, dict(enumerate(waits))]).__next__)
+        return clock.own_seconds(lambda: None)
+
+    assert took(10, 4, 105) == 5  # One second of it was sleep.
+    assert took(10, 6, 107, 7) == 6

@@ -54,7 +54,7 @@ class Base:
         raise NotImplementedError
 
     def reference(self) -> None:
-        """Fixed work that runs none of the engine's code, and that another processor speeds up about as much."""
+        """Fixed work of the engine's kind that runs none of its code, and so measures the processor."""
         raise NotImplementedError
 
     def on_one_thread(self) -> AbstractContextManager[None]:

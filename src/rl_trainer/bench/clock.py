@@ -19,7 +19,7 @@ def own_seconds(work: Callable[[], object]) -> float:
 
 
 def _waited() -> dict[str, float]:
-    """By thread: the seconds for which it was ready to run and did not. Empty if the kernel keeps no count."""
+    """By thread: the seconds for which it could have run and did not. Empty if the kernel keeps no count."""
     found = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):
