@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,20 +27,23 @@ from rl_trainer import supervise
 class Failed(Exception):
     """What was being measured died. That is a result."""
 
-    def __init__(self, cause: Cause, log: Path) -> None:
+    def __init__(self, cause: Cause, folder: Path) -> None:
         super().__init__(f"{cause.kind}: {cause.message}")
         self.cause = cause
-        self.log = machine.cache() / "bench" / f"{log.parent.name}.log"
-        if log.exists():
-            shutil.copyfile(log, self.log)
+        self.log = folder.with_suffix(".log")
 
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """In the cache, because a checkpoint may be too large for /tmp."""
+    """In the cache, as a checkpoint may be too large for /tmp. After a failure or Ctrl-C, its log stays."""
     (parent := machine.cache() / "bench").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="run-", dir=parent) as name:
-        yield Path(name)
+        try:
+            yield Path(name)
+        except BaseException:
+            with suppress(OSError):
+                Path(name, supervise.LOG).rename(f"{name}.log")
+            raise
 
 
 @contextmanager
@@ -68,7 +71,7 @@ def supervised(planned: Plan, stdin: socket.socket | None = None) -> Iterator["s
 def failure(folder: Path) -> Failed:
     """Why the process that was supervised in `folder` ended."""
     report, log = supervise.read_report(folder), folder / supervise.LOG
-    return Failed(causes.explain(log, 0, Exit(report.exit_code or 1, report.oom_killed)), log)
+    return Failed(causes.explain(log, 0, Exit(report.exit_code or 1, report.oom_killed)), folder)
 
 
 class GpuPeak:

@@ -64,7 +64,7 @@ class Served:
 
     def failure(self, message: str) -> process.Failed:
         cause = Cause(kind="other", message=message, fix="A time for other work would mean nothing.")
-        return process.Failed(cause, self._folder / supervise.LOG)
+        return process.Failed(cause, self._folder)
 
     def _call(self, message: Any) -> tuple[Any, float]:
         started, line = time.perf_counter(), ""

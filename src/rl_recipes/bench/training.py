@@ -63,7 +63,7 @@ def ours(job: Job) -> Run:
             said = (folder / "runner.log").read_text(errors="replace").strip()
             raise refusal("run", f"It did not start: {said}", "Mend that, and run the benchmark again.")
         if cause := record.load(folder).cause:
-            raise process.Failed(cause, folder / supervise.LOG)
+            raise process.Failed(cause, folder)
         if runner.returncode:
             raise process.failure(folder)
         return _with_timeline(_read(job, folder, total_s, gpu.gib), timeline)

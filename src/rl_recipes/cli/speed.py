@@ -73,7 +73,14 @@ def _pytest(session: "Session", suites: list[str]) -> int:
         *(str(folder / f"test_{suite}.py") for suite in dict.fromkeys(suites)),
         *("-c", os.devnull, f"--rootdir={folder}", f"--confcutdir={folder}", "--import-mode=importlib"),
         *("--disable-plugin-autoload", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
-        *("-v", "-s", "--no-header", "--tb=short", "--benchmark-columns=median,min,max,rounds"),
+        *(
+            "-v",
+            "--disable-warnings",
+            "-s",
+            "--no-header",
+            "--tb=short",
+            "--benchmark-columns=median,min,max,rounds",
+        ),
         f"--benchmark-storage={machine.cache() / 'bench'}",
     ]
     with redirect_stdout(sys.stderr):

@@ -5,6 +5,7 @@ worker and reward worker are Ray actors, and its trainer polls at its own pace. 
 correct, quiet and on loopback stay.
 """
 
+import gc
 import importlib
 from typing import Any
 
@@ -29,6 +30,7 @@ def served_replica(replica: Any) -> None:
 patches.EVERYWHERE = tuple(each for each in patches.EVERYWHERE if each[1] not in TUNING)
 patches.ON_CPU = tuple(each for each in patches.ON_CPU if each[1] not in TUNING)
 importlib.import_module("rl_trainer.verl.plugin")
+gc.unfreeze()
 patches.install(
     [
         ("rl_trainer.verl.cpu.kernels", stock_kernels),

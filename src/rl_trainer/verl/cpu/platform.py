@@ -1,6 +1,7 @@
 """The CPU as a verl platform, through verl's public registries."""
 
 import ctypes
+import gc
 import os
 import resource
 from contextlib import AbstractContextManager, nullcontext
@@ -82,6 +83,8 @@ class Platform(PlatformCUDA):
 
 
 def register() -> None:
+    # What has been imported by now lasts as long as the process, and every full collection would walk it.
+    gc.freeze()
     PlatformRegistry.register(platform="cpu")(Platform)
     wrapt.register_post_import_hook(register_engines, patches.FSDP)
     wrapt.register_post_import_hook(register_replica, "verl.workers.rollout.replica")
