@@ -41,7 +41,7 @@ def memory(target: Known) -> Chart:
     longest = max([limit, *(size for trace in traces for size in trace["x"])])
     layout = {
         "shapes": [line | {"line": {"color": _ALARM, "width": 1.5, "dash": "dash"}}],
-        "xaxis": {"range": [0, 1.12 * longest], "ticksuffix": " GiB", "nticks": 5},
+        "xaxis": {"range": [0, 1.05 * longest]},
         "yaxis": {"autorange": "reversed", "showgrid": False},
     }
     return {"data": traces, "layout": layout}
