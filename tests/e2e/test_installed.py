@@ -57,6 +57,7 @@ def test_the_commands_work_in_a_users_own_repository(installed, repository):
     assert installed("lock", "--check")["ok"]
     assert installed("affected", "sums.csv")["recipes"] == ["mine@v1"]
     assert installed("try", "mine")["ok"]
+    assert installed("dashboard")["results"] == 0
 
 
 @pytest.mark.full
