@@ -45,7 +45,7 @@ def trial(name: str, source: Path, results: Path) -> str:
     print(
         f"{name:<10} {result['state']:<10} {result['figures']['tokens_per_s']:6.1f} tokens/s,",
         f"ratio {result['figures']['relative']:6.2f} ({changes.get('relative', 0):+.1%}),",
-        f"memory {changes.get('device_gib', 0):+.1%} and {changes.get('host_gib', 0):+.1%},",
+        f"memory {changes.get('device_gib', 0):+.1%},",
         f"{len(result['rounds']['steady'])} rounds;{result['method'].rpartition(';')[2]}",
         flush=True,
     )

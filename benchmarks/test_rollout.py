@@ -30,7 +30,9 @@ def test_rollout(benchmark, session, runnable, measuring):
         if session.would_regress(runnable, "rollout", engine.workload, served.figures()):
             for _ in range(2 * rounds):
                 served.steady() if shared else served.generate()
-        found.figures = {"device_gib": gpu.gib} | served.figures()
+        # On a CPU the engine's own exact peak is the host's too.
+        sampled = {} if shared else {"device_gib": gpu.gib, "host_gib": served.host_gib()}
+        found.figures = sampled | served.figures()
         found.rounds = served.seconds
         found.method = f"{engine.name}, median of {len(served.seconds['generate'])} rounds after a warm-up"
         if shared:

@@ -40,7 +40,6 @@ class Served:
         self.responses, self.fixed["warmup_s"] = self._call("generate")
         peak, _ = self._call("peak_bytes")  # Before the reference workload adds its own.
         self.fixed |= {"device_gib": peak / GIB} if peak else {}
-        self.fixed["host_gib"] = supervise.read_report(self._folder).peak_memory_gib
 
     def generate(self) -> None:
         tokens, seconds = self._call("count")
@@ -61,6 +60,9 @@ class Served:
         if self.seconds["steady"]:
             found["relative"] = self.tokens * relative(self.seconds["steady"], self.seconds["reference"])
         return found
+
+    def host_gib(self) -> float:
+        return supervise.read_report(self._folder).peak_memory_gib
 
     def failure(self, message: str) -> process.Failed:
         cause = Cause(kind="other", message=message, fix="A time for other work would mean nothing.")
