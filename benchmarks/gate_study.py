@@ -1,6 +1,6 @@
 """Whether the throughput gate is quiet on unchanged code, and catches a slowdown that is put into it.
 
-Usage: hatch run python benchmarks/gate_study.py
+Usage: hatch run python benchmarks/gate_study.py [options of `recipe bench`]
 
 Each trial is a whole `recipe bench` of the CPU rollout, in a history of its own that starts empty. The slowed
 trials run a copy of the source in which `generate` takes 30% longer.
@@ -25,15 +25,17 @@ _generate = generate
 
 
 def generate(model, requests):
-    started = _time.perf_counter()
+    started = _time.thread_time()
     completions = _generate(model, requests)
-    _time.sleep(0.3 * (_time.perf_counter() - started))
+    end = started + 1.3 * (_time.thread_time() - started)
+    while _time.thread_time() < end:
+        pass
     return completions
 """
 
 
 def trial(name: str, source: Path, results: Path) -> str:
-    command = [sys.executable, "-m", "rl_recipes", *BENCH, "--results", str(results)]
+    command = [sys.executable, "-m", "rl_recipes", *BENCH, *sys.argv[1:], "--results", str(results)]
     done = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": str(source)}, capture_output=True, text=True
     )

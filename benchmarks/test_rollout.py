@@ -37,7 +37,7 @@ def test_rollout(benchmark, session, runnable, measuring):
         found.method = f"{engine.name}, median of {len(served.seconds['generate'])} rounds after a warm-up"
         if shared:
             found.method += (
-                f", and of {len(served.seconds['steady'])} between reference workloads for the ratio"
+                f", and of {len(served.seconds['steady'])} beside the reference workload for the ratio"
             )
 
 

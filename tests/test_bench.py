@@ -1,6 +1,7 @@
 """The throughput gate, stored results, and what each framework asks to have measured."""
 
 import json
+import signal
 import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_recipes import bench, catalog, check, recipe, selection
-from rl_recipes.bench import Goal, gate, results, rollout, training
+from rl_recipes.bench import Goal, gate, results, training
 from rl_recipes.bench.results import Comparison
 from rl_recipes.frameworks import verl
 from rl_recipes.problems import Refused, has_errors
@@ -83,9 +84,22 @@ def test_a_failure_is_never_a_baseline():
     assert states(result(), failed, result(2, figures={"relative": 1})) == ["first", "failed", "regressed"]
 
 
-def test_the_ratio_is_unmoved_by_a_busy_spell():
-    quiet = rollout.relative([2] * 5, [1] * 6)
-    assert rollout.relative([2, 3, 6, 6, 6], [1, 1, 3, 3, 3, 3]) == quiet == 0.5
+def test_the_reference_runs_inside_the_work_and_is_taken_out_of_its_time(monkeypatch):
+    spent = []
+
+    def own_seconds(work):
+        before = sum(spent)
+        work()
+        return sum(spent) - before
+
+    def work():
+        spent.append(10)
+        signal.raise_signal(signal.SIGALRM)
+
+    monkeypatch.setattr(clock, "own_seconds", own_seconds)
+    monkeypatch.setattr(clock, "SLICE_EVERY_S", 1000)
+    assert clock.beside_reference(work, lambda: spent.append(2), interrupt=True) == (10, 2)
+    assert (len(spent), signal.getitimer(signal.ITIMER_REAL)) == (2 + 2 * clock.SLICES_AROUND, (0, 0))
 
 
 def test_a_comparison_says_when_its_goal_is_missed_or_its_rival_failed():

@@ -48,17 +48,15 @@ class Served:
         self.seconds["generate"].append(seconds)
 
     def steady(self) -> None:
-        """A round for the gate on a shared processor: by `clock.own_seconds`, between reference workloads."""
-        if not self.seconds["reference"]:
-            self._call("reference")  # It warms up too.
-            self.seconds["reference"].append(self._call("reference")[0])
-        for call in ("steady", "reference"):
-            self.seconds[call].append(self._call(call)[0])
+        """A round for the gate on a shared processor: by `clock.beside_reference`."""
+        (own, reference), _ = self._call("steady")
+        self.seconds["steady"].append(own)
+        self.seconds["reference"].append(reference)
 
     def figures(self) -> dict[str, float]:
         found = {"tokens_per_s": self.tokens / median(self.seconds["generate"]), **self.fixed}
-        if self.seconds["steady"]:
-            found["relative"] = self.tokens * relative(self.seconds["steady"], self.seconds["reference"])
+        if pairs := list(zip(self.seconds["steady"], self.seconds["reference"], strict=True)):
+            found["relative"] = median(self.tokens * reference / own for own, reference in pairs)
         return found
 
     def host_gib(self) -> float:
@@ -78,11 +76,6 @@ class Served:
             self._child.wait()
             raise process.failure(self._folder)
         return json.loads(line), seconds
-
-
-def relative(rounds: list[float], references: list[float]) -> float:
-    """Rounds per reference workload. `references` has one before each round, and one after the last."""
-    return median((references[index] + references[index + 1]) / 2 / each for index, each in enumerate(rounds))
 
 
 @contextmanager

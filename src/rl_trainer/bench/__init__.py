@@ -49,6 +49,9 @@ class Batch:
 
 
 class Base:
+    is_synchronous = False
+    """Whether all its work stops while Python handles a signal."""
+
     def generate(self) -> Sequence[Sequence[int]]:
         """One step's responses. It returns once the device has finished."""
         raise NotImplementedError

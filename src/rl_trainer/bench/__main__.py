@@ -17,7 +17,8 @@ def answer(engine: Base, call: str) -> Any:
     if call == "peak_bytes":
         return engine.peak_bytes()
     with engine.on_one_thread():
-        return clock.own_seconds({"steady": engine.generate, "reference": engine.reference}[call])
+        engine.reference()  # Its first call allocates and compiles.
+        return clock.beside_reference(engine.generate, engine.reference, interrupt=engine.is_synchronous)
 
 
 def main() -> None:

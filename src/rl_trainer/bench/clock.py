@@ -1,9 +1,44 @@
 """Time that other programs on the machine do not add to."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
+
+SLICE_EVERY_S = 0.15
+SLICES_AROUND = 3
+
+
+def beside_reference(
+    work: Callable[[], object], reference: Callable[[], object], *, interrupt: bool
+) -> tuple[float, float]:
+    """The own seconds of `work`, and the mean ones of `reference`, which runs before and after it.
+
+    With `interrupt` it also runs all through the work, so that both meet the same caches and memory traffic.
+    """
+    before = [own_seconds(reference) for _ in range(SLICES_AROUND)]
+    during: list[float] = []
+
+    def take_slice(*_: object) -> None:
+        during.append(own_seconds(reference))
+        signal.setitimer(signal.ITIMER_REAL, SLICE_EVERY_S)
+
+    handler = signal.signal(signal.SIGALRM, take_slice)
+
+    def interrupted() -> None:
+        signal.setitimer(signal.ITIMER_REAL, SLICE_EVERY_S * interrupt)
+        try:
+            work()
+        finally:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    seconds = own_seconds(interrupted) - sum(during)
+    signal.signal(signal.SIGALRM, handler)
+    after = [own_seconds(reference) for _ in range(SLICES_AROUND)]
+    return seconds, fmean(before + during + after)
 
 
 def own_seconds(work: Callable[[], object]) -> float:

@@ -12,6 +12,7 @@ from rl_trainer.verl.cpu import generate
 
 
 class Engine(Base):
+    is_synchronous = True
     library: Any = generate
 
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
@@ -37,10 +38,10 @@ class Engine(Base):
 
     @torch.inference_mode()
     def reference(self) -> None:
-        """Like a rollout, one wide pass and many narrow ones over more weights than a cache holds."""
-        for count in [64, *[4] * 8]:
+        """Like a rollout, a little wide work and a narrow pass over more weights than a cache holds."""
+        for count, layers in [(64, 6), (4, None)]:
             rows = torch.ones(count, 512)
-            for up, down in _layers():
+            for up, down in _layers()[:layers]:
                 hidden = torch.nn.functional.silu(_product(rows, up))
                 rows = torch.nn.functional.rms_norm(rows + _product(hidden, down), [512])
 
