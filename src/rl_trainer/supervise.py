@@ -28,6 +28,7 @@ REPORT = "process.json"
 GRACE_S = 10
 """Between SIGTERM and SIGKILL."""
 
+_SAMPLE_S = 2.0
 _PR_SET_CHILD_SUBREAPER = 36
 LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
 _MAX_LINE_BYTES = 2**20
@@ -65,7 +66,7 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
 
-    report, oom_kills, next_sample = Report(), _oom_kills(), 0.0
+    report, memory, oom_kills, next_sample = Report(), Memory(), _oom_kills(), 0.0
     argv = [sys.executable, *command[1:]] if command[0] == "python" else command
     with suppress(OSError):
         _RESERVE.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a compressing disk.
@@ -77,12 +78,10 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
     copier.start()
     while trainer.poll() is None and not stop.is_set() and parent in (None, os.getppid()):
         if (now := time.monotonic()) >= next_sample:
-            cpu_time = time.process_time()
-            report.memory_gib = _memory_gib()
+            report.memory_gib = memory.gib()
             report.peak_memory_gib = max(report.peak_memory_gib, report.memory_gib)
             _save(report)
-            # Reading page tables is slow; spend at most 1% of a core on it.
-            next_sample = now + max(1.0, 100 * (time.process_time() - cpu_time))
+            next_sample = now + _SAMPLE_S
         time.sleep(0.1)
 
     code = trainer.poll()
@@ -133,12 +132,42 @@ def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]], unwritten: by
             del unwritten[_RESERVE_BYTES // 2 :]
 
 
-def _memory_gib() -> float:
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return round(total / 2**30, 3)
+class Memory:
+    """The proportional set size of this process's descendants.
+
+    Reading it walks their page tables, which takes 0.2 s for 8 GiB, so that gets 0.1% of a core. In between, each
+    process's share follows the kernel's count of its anonymous pages, which is free to read.
+    """
+
+    def __init__(self) -> None:
+        self._offsets: dict[psutil.Process, int] = {}
+        self._next_walk = 0.0
+
+    def gib(self) -> float:
+        living, now, cpu_time = (
+            psutil.Process().children(recursive=True),
+            time.monotonic(),
+            time.process_time(),
+        )
+        walks_all, total = now >= self._next_walk, 0
+        offsets = {} if walks_all else {each: self._offsets[each] for each in living if each in self._offsets}
+        for new in set(living) - offsets.keys():
+            with suppress(psutil.Error):
+                if parent := new.parent():
+                    offsets.pop(parent, None)  # If that was a fork, the two now share its pages.
+        for process in living:
+            with suppress(psutil.Error):
+                if process in offsets:
+                    counts = process.memory_info()
+                    total += max(0, counts.rss - counts.shared + offsets[process])
+                else:
+                    full = process.memory_full_info()
+                    offsets[process] = full.pss - (full.rss - full.shared)
+                    total += full.pss
+        self._offsets = offsets
+        if walks_all:
+            self._next_walk = now + 1000 * (time.process_time() - cpu_time)
+        return round(total / 2**30, 3)
 
 
 def _oom_kills() -> int:
