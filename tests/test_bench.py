@@ -58,7 +58,7 @@ def test_a_processor_is_judged_by_its_ratio_and_an_accelerator_by_its_speed():
     [
         ({"device_gib": 1.04, "host_gib": 2.2}, []),
         ({"device_gib": 1.06}, ["device_gib"]),
-        ({"host_gib": 2.6}, ["host_gib"]),
+        ({"host_gib": 2.4}, ["host_gib"]),
     ],
 )
 def test_measured_memory_may_not_grow(figures, expected):

@@ -9,8 +9,8 @@ from rl_recipes.bench.results import FIGURES, Result
 
 SLOWDOWN = 0.13
 """Between noise and the 23% of throughput that is lost when a round takes 30% longer."""
-GROWTH = {"device_gib": 0.05, "host_gib": 0.25}
-"""The host's peak is sampled, as seldom as every 20 s, and so varies more."""
+GROWTH = {"device_gib": 0.05, "host_gib": 0.15}
+"""The host's peak is sampled, and so varies more."""
 WINDOW = 5
 
 

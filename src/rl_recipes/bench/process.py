@@ -1,6 +1,5 @@
 """Trainer-side processes for benchmarks: in a scratch run's folder, under the supervisor, and watched."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -98,18 +97,29 @@ class GpuPeak:
 
 
 class Neighbours:
-    """How many cores other programs kept busy since this was made."""
+    """How many cores other programs kept busy meanwhile."""
 
-    def __init__(self) -> None:
-        self._started, self._busy = time.monotonic(), self._others_seconds()
+    def __enter__(self) -> "Neighbours":
+        self._own: dict[psutil.Process, float] = {}
+        self._done = threading.Event()
+        self._started, self._before = time.monotonic(), self._others_seconds()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self._sampler.start()
+        return self
 
-    def __str__(self) -> str:
-        cores = (self._others_seconds() - self._busy) / (time.monotonic() - self._started)
-        return f"other programs kept {max(0.0, cores):.1f} cores busy"
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        self.cores = max(0.0, self._others_seconds() - self._before) / (time.monotonic() - self._started)
 
-    @staticmethod
-    def _others_seconds() -> float:
-        """Counts as ours only the processes that have ended, so read it when all of ours have."""
-        everything, own = psutil.cpu_times(), os.times()
-        busy = everything.user + everything.nice + everything.system + everything.steal
-        return float(busy - sum(own[:4]))
+    def _sample(self) -> None:
+        """Ray does not wait for its workers, so their time is known only while they live."""
+        while not self._done.wait(1):
+            self._others_seconds()
+
+    def _others_seconds(self) -> float:
+        for each in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.Error):
+                self._own[each] = sum(each.cpu_times()[:2])
+        every = psutil.cpu_times()
+        return float(every.user + every.nice + every.system + every.steal - sum(self._own.values()))

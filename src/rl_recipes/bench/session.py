@@ -66,11 +66,11 @@ class Session:
         found = Measurement()
         try:
             launch.prepare(job)  # So that no round includes a download or a build.
-            neighbours = process.Neighbours()
-            yield found
+            with process.Neighbours() as neighbours:
+                yield found
             result = replace(
                 self._blank(job, benchmark, workload),
-                method=f"{found.method}; {neighbours}",
+                method=f"{found.method}; other programs kept {neighbours.cores:.1f} cores busy",
                 figures={name: rounded(value) for name, value in found.figures.items() if value},
                 phases={name: rounded(value) for name, value in found.phases.items()},
                 rounds={name: list(map(rounded, times)) for name, times in found.rounds.items() if times},
