@@ -135,8 +135,8 @@ def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]], unwritten: by
 class Memory:
     """The proportional set size of this process's descendants.
 
-    Reading it walks their page tables, which takes 0.2 s for 8 GiB, so that gets 0.1% of a core. In between, each
-    process's share follows the kernel's count of its anonymous pages, which is free to read.
+    Reading it walks their page tables, at 0.2 s for 8 GiB, so that gets 0.1% of a core. In between,
+    each process's share follows the kernel's count of its anonymous pages, which is free to read.
     """
 
     def __init__(self) -> None:

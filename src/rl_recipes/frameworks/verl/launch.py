@@ -59,8 +59,8 @@ CPU_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "-1",  # CUDA finds no GPU, and Ray finds a name for its logical one.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_enable_metrics_collection": "0",
-    # OpenMP's threads spin while they wait for each other. A busy machine, and even an idle virtual one, wakes
-    # both on one core, where each spin only holds up the other. A decoding step has hundreds of those.
+    # OpenMP's threads spin while they wait for each other. A busy machine, and even an idle virtual one,
+    # wakes both on one core, where each spin only holds up the other. A decoding step has hundreds.
     "GOMP_SPINCOUNT": "0",
     # Large tensors would fragment glibc's heap by a gigabyte. Map each on its own, in huge pages for speed.
     "MALLOC_MMAP_THRESHOLD_": str(2 * 2**20),
