@@ -33,7 +33,7 @@ class Figure:
 
 FIGURES = {
     "tokens_per_s": Figure("rollout", "tokens/s", True),
-    "relative": Figure("rollout over reference", "tokens per reference workload", True),
+    "relative": Figure("rollout over reference", "tokens", True),
     "steps_per_hour": Figure("training", "steps/h", True),
     "total_s": Figure("whole run", "s"),
     "startup_s": Figure("start-up", "s"),
