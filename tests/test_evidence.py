@@ -34,6 +34,9 @@ def folder(cli, repository, monkeypatch, trained):
     (repository / "run").mkdir()
     for name, text in trained.items():
         (repository / "run" / name).write_text(text)
+    # The stand-in is gone before its memory is sampled.
+    (attempt,) = json.loads(trained["run.json"])["attempts"]
+    change(repository / "run/run.json", attempts=[attempt | {"peak_host_memory_gib": 7.5}])
     metrics.log_validation(4, {"reward": 0.5, "strict": 0.25}, repository / "run")
     return folder
 
@@ -62,7 +65,7 @@ def test_a_run_becomes_evidence_with_its_curve_and_peak(cli, folder):
     facts = json.loads((folder / "evidence.json").read_text())["runs"]["cpu"]
     assert facts["curve"] == {"reward": {"1": 0.1, "2": 0.2, "3": 0.3, "4": 0.4}}
     assert facts["validation"]["strict"] == {"4": 0.25}
-    assert facts["host_gib"] > 0
+    assert facts["host_gib"] == 7.5
     change(folder / "hparams.yaml", **{"actor_rollout_ref.actor.optim.lr": 0.5})
     assert level(cli) == ("ran", True)
 
@@ -157,7 +160,7 @@ def test_new_evidence_reaches_both_readmes(cli, folder, readme):
     for page in pages:
         page.write_text(f"{BEGIN}\n{END}\n")
     assert len(cli(*ADD, "--json").json["written"]) == 3
-    assert all("| ran | 0." in page.read_text() for page in pages)
+    assert all("| ran | 7.5 GiB of RAM |" in page.read_text() for page in pages)
     assert "[`tiny`](recipes/tiny/README.md)" in readme.read_text()
     assert cli("lock", "--check").status == 0
 

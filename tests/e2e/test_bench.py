@@ -8,7 +8,7 @@ import pytest
 from rl_recipes.bench import results
 from support import bench, real, stand_in, tiny
 
-SLOW_STEPS = {"STAND_IN": "time.sleep(0.2)"}
+SLOW_STEPS = {"STAND_IN": "time.sleep(0.7)"}  # Long enough for its memory to be sampled.
 
 
 def run(repository, *arguments, status=0, env=None):
