@@ -49,6 +49,8 @@ class Image:
     accelerator: Kind
     python: str
     needs: Needs
+    overrides: tuple[str, ...]
+    """Versions that the lock takes whatever its packages ask for."""
     schema_path: Path
     container: Container
     prebuilt: str | None
@@ -114,6 +116,7 @@ def load(reference: str, origin: str | None = None) -> Image:
         accelerator=tree["accelerator"],
         python=tree["python"],
         needs=Needs(**tree.get("needs", {})),
+        overrides=tuple(tree.get("overrides", ())),
         schema_path=tree["schema_from"] / "schema.json",
         prebuilt=tree.get("prebuilt"),
         container=Container(
@@ -151,7 +154,7 @@ def _read(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], dic
             fix = "Add it, or name an image to add to, as in `extends: verl-cuda@v1`."
             raise refusal(key, "It is missing.", fix, document.origin(key))
     if "prebuilt" in tree:
-        added = [key for key in ("base", "system", "source_packages", "environment") if key in own]
+        added = own.keys() & {"base", "system", "source_packages", "overrides", "environment"}
         if added or not lineage or (entry.folder / requirements.WANTED).exists():
             fix = "Give only `prebuilt` and `extends`, the image that it is like, and no requirements.in."
             raise refusal("prebuilt", "A prebuilt image is used as it is.", fix, document.origin("prebuilt"))

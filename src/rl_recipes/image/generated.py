@@ -110,7 +110,7 @@ def _stamp(image: Image, path: Path) -> Stamp:
     lock = _text(image.requirements)
     locked = None if lock is None else lock_hash(lock, image.python)
     if path == image.requirements:
-        inputs = [requirements.wanted(image.lineage), image.python, _PLATFORM]
+        inputs = [requirements.wanted(image.lineage), image.python, _PLATFORM, *image.overrides]
         return {"inputs": hashing.of_value(inputs), "content": locked}
     return {
         "inputs": hashing.of_value([locked, bundle.digest(schema_sources(image.framework))]),
@@ -144,6 +144,9 @@ def _resolve(image: Image, released_in: Sequence[str]) -> str:
         Path(scratch, requirements.LOCKED).write_text(_preferred(image))
         options = ["--generate-hashes", "--no-header", "--quiet", "--python", sys.executable]
         options += ["--python-version", image.python, "--python-platform", _PLATFORM]
+        if image.overrides:
+            Path(scratch, "overrides.txt").write_text("\n".join(image.overrides))
+            options += ["--overrides", "overrides.txt"]
         command = ["pip", "compile", *options, requirements.WANTED, "--output-file", requirements.LOCKED]
         _run(
             [environments.uv()[0], "--directory", scratch, *command],
