@@ -1,6 +1,7 @@
 """The code that a run carries: the trainer side of its framework, and its task."""
 
 import shutil
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ _PACKAGE = Path(rl_trainer.__file__).resolve().parent
 def trainer_files(framework: str) -> dict[str, Path]:
     """Path on PYTHONPATH -> source file."""
     packages = (path for name in ("remote", framework) for path in (_PACKAGE / name).rglob("*.py"))
-    paths = sorted([*_PACKAGE.glob("*.py"), *packages])
+    paths = sorted([*_PACKAGE.glob("*.py"), *packages, *(_PACKAGE / framework).rglob("*.yaml")])
     return {path.relative_to(_PACKAGE.parent).as_posix(): path for path in paths}
 
 
@@ -31,3 +32,5 @@ def write(bundle: Mapping[str, Path], folder: Path) -> None:
     for name, source in bundle.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / name)
+        if source.stat().st_mode & stat.S_IXUSR:  # A task may hold programs.
+            (folder / name).chmod(0o755)

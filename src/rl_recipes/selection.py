@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import catalog, frameworks, hardware, image, machine, models, overrides, recipe
-from rl_recipes.data import modules
-from rl_recipes.data.sources import Files
+from rl_recipes.data import modules, sources
+from rl_recipes.data.folders import TaskFolders
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.models import Model
@@ -60,7 +60,7 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         hardware=wanted,
         image=locked,
         model=target.model,
-        data=Files(selection.data.expanduser().resolve()) if selection.data else target.data,
+        data=sources.at(selection.data) if selection.data else target.data,
         declared=loaded.hparams | target.overrides,
         settings=Settings(),
         typed=_typed(replace(selection, name=str(loaded), target=target.name)),
@@ -104,6 +104,7 @@ def _bare(selection: Selection) -> Job:
         raise refusal(
             "hardware", f"{selection.framework} has no image for {wanted}.", f"Use a {either(kinds)}."
         )
+    suited.sort(key=lambda each: len(each.lineage))  # Not one that adds packages to another.
     newest = [each for each in suited if each.entry.name == suited[0].entry.name][-1]
     job = Job(
         framework=selection.framework,
@@ -159,7 +160,11 @@ def _with_own_files(job: Job, selection: Selection) -> Job:
     if named.reward.file and named.reward.file.is_file():
         carried = {**modules.carried(named.reward.file), f"{named.reward.module}.py": named.reward.file}
         loaded = replace(loaded, task_files={**loaded.task_files, **carried})
-    return replace(job, recipe=loaded, data=named.data or job.data)
+    data = named.data or job.data
+    if isinstance(data, TaskFolders):
+        loaded = replace(loaded, task_files={**loaded.task_files, **data.files()})
+    loaded = replace(loaded, secrets=tuple(dict.fromkeys([*loaded.secrets, *named.secrets])))
+    return replace(job, recipe=loaded, data=data)
 
 
 def command_line(texts: Sequence[str]) -> Settings:

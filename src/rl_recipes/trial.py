@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
+from types import ModuleType
 from typing import Any
 
 from rl_recipes import bundle, check, environments, frameworks, hub, own_files
-from rl_recipes.data import examples, prompts
+from rl_recipes.data import examples, prompts, tasks
 from rl_recipes.data.examples import Example
 from rl_recipes.documents import short
 from rl_recipes.job import Job
@@ -67,8 +68,9 @@ def run(job: Job, rows: int, responses: Sequence[str] = ()) -> Trial:
     render = prompts.template(tokenizer) if tokenizer and tokens else _plain
     # As the trainer will pass them: through JSON, and with the columns of all rows made alike.
     as_rows = [row for index, row in enumerate(examples.as_rows(loaded.train)) if index in indices]
+    task = tasks.load(job.recipe.task_files)
     calls = [
-        {"row": row, "responses": [*responses, *_probes(each)]}
+        {"row": row, "responses": [*responses, *_probes(each, task)]}
         for row, each in zip(as_rows, chosen, strict=True)
     ]
     results, unscored = _score(job, calls)
@@ -109,9 +111,14 @@ def _plain(messages: list[dict[str, Any]]) -> str:
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
 
 
-def _probes(example: Example) -> list[str]:
+def _probes(example: Example, task: ModuleType) -> list[str]:
     """The truth in the usual answer formats, a wrong answer, and the empty text that a model can emit."""
     truth = example.ground_truth
+    if hasattr(task, "probes"):
+        try:
+            return [*map(str, task.probes(truth, example.extra)), ""]
+        except Exception as error:
+            raise tasks.failure(error, Path(str(task.__file__)), "Mend the task's `probes`.") from None
     text = truth if isinstance(truth, str) else json.dumps(truth, default=str)
     return [text, f"#### {text}", f"\\boxed{{{text}}}", "I do not know.", ""]
 

@@ -11,6 +11,7 @@ from typing import Any
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 SAMPLES = "samples.jsonl"
+EPISODES = "episodes.jsonl"
 
 _SAMPLE_CHARACTERS = 4000
 
@@ -58,12 +59,22 @@ def log_samples(
     ranked = sorted(range(len(rewards)), key=lambda index: -rewards[index])
     samples = []
     for index in dict.fromkeys([ranked[0], ranked[len(ranked) // 2], ranked[-1]] if ranked else []):
-        prompt, response = map(_shortened, texts(index))
+        prompt, response = map(shortened, texts(index))
         samples.append({"prompt": prompt, "response": response, "reward": rewards[index]})
     _append(folder / SAMPLES, {"step": step, "samples": samples})
 
 
-def _shortened(text: str) -> str:
+def log_episodes(step: int, split: str, summary: Mapping[str, Any], folder: Path = Path()) -> None:
+    """A multi-turn batch's counts and transcripts. It is written before its step's update."""
+    _append(folder / EPISODES, {"step": step, "split": split, **summary})
+
+
+def rewind_episodes(step: int, folder: Path = Path()) -> None:
+    kept = [line for line in read(folder / EPISODES) if line["step"] <= step]
+    write_atomically(folder / EPISODES, "".join(json.dumps(line) + "\n" for line in kept))
+
+
+def shortened(text: str) -> str:
     """Without its middle: the question is at the end of a prompt, and the answer at the end of a response."""
     half = _SAMPLE_CHARACTERS // 2
     return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"

@@ -12,8 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from rl_recipes.data import tables, tasks
-from rl_recipes.data.sources import Generated, Listed, Source
+from rl_recipes.data.folders import TaskFolders
+from rl_recipes.data.sources import Generated, Listed, Source, Splits
 from rl_recipes.data.tables import Row, canonical
+from rl_recipes.documents import short
 from rl_recipes.problems import Problem, Refused, either, refusal
 
 HOLD_OUT_EVERY = 10
@@ -48,11 +50,17 @@ def _load(source: Source, task: ModuleType) -> Examples:
     if isinstance(source, Generated):
         examples = _convert(_generated(task, source.validation + source.train), task)
         return Examples(examples[source.validation :], examples[: source.validation])
-    splits = source.splits()
+    splits = Splits(**source.by_split) if isinstance(source, TaskFolders) else source.splits()
     known = {name for names in _columns(task).values() for name in names}
     prompt = source.prompt_column if isinstance(source, Listed) else "prompt"
+
+    def read(path: Path) -> Iterable[Row]:
+        if isinstance(source, TaskFolders):
+            return [Row(source.cells(path), short(path))]
+        return tables.read(path, known)
+
     train, validation = (
-        _convert((_renamed(row, prompt) for path in paths for row in tables.read(path, known)), task)
+        _convert((_renamed(row, prompt) for path in paths for row in read(path)), task)
         for paths in (splits.train, splits.validation)
     )
     if len(train) < (1 if validation else 2) or (splits.validation and not validation):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import hashing, hub
+from rl_recipes.data.folders import TaskFolders, holds_tasks
 from rl_recipes.documents import short
 from rl_recipes.problems import either, refusal
 
@@ -130,7 +131,7 @@ class Generated:
         return {"generate": [self.train, self.validation]}
 
 
-Source = Hub | Files | Listed | Generated
+Source = Hub | Files | Listed | Generated | TaskFolders
 
 
 def parse(tree: Mapping[str, Any], folder: Path) -> Source:
@@ -138,7 +139,12 @@ def parse(tree: Mapping[str, Any], folder: Path) -> Source:
         return Hub(**tree["hub"])
     if "generate" in tree:
         return Generated(**tree["generate"])
-    return Files((folder / Path(tree["path"]).expanduser()).resolve())
+    return at(folder / Path(tree["path"]).expanduser())
+
+
+def at(path: Path) -> Files | TaskFolders:
+    path = path.expanduser().resolve()
+    return TaskFolders(path) if holds_tasks(path) else Files(path)
 
 
 def _is_in_row_format(path: Path) -> bool:

@@ -17,6 +17,7 @@ def load(files: Mapping[str, Path]) -> ModuleType:
     if "task.py" not in files:  # The settings name the reward, and the rows are taken as they are.
         return task
     path = files["task.py"]
+    files = {name: file for name, file in files.items() if "/" not in name}  # The rest is data.
     saved_path, saved_bytecode = list(sys.path), sys.dont_write_bytecode
     task.__file__ = str(path)
     sys.path[:0] = dict.fromkeys(str(file.parent) for file in reversed(list(files.values())))
@@ -35,7 +36,7 @@ def load(files: Mapping[str, Path]) -> ModuleType:
         for name, file in files.items():
             if getattr(sys.modules.get(Path(name).stem), "__file__", None) == str(file):
                 del sys.modules[Path(name).stem]
-    if not callable(getattr(task, "compute_score", None)):
+    if not any(callable(getattr(task, name, None)) for name in ("compute_score", "Environment")):
         fix = "Define compute_score(data_source, solution_str, ground_truth, extra_info=None)."
         raise refusal("task", "It has no compute_score function.", fix, short(path))
     return task

@@ -58,6 +58,7 @@ class Named:
     data: "Listed | None" = None
     output: Path | None = None
     """The folder that holds the runs, in place of ./runs."""
+    secrets: tuple[str, ...] = ()
 
 
 class Framework(Protocol):

@@ -88,6 +88,7 @@ def standalone(package: str, **values: Any) -> str:
 def _summary(run: History, index: int) -> dict[str, Any]:
     plan = run.record.plan if run.record else None
     facts = {"state": run.state}
+    samples = metrics.EPISODES if run.episodes else metrics.SAMPLES
     if plan:
         facts |= {
             "recipe": f"{plan.recipe} --target {plan.target}",
@@ -101,7 +102,7 @@ def _summary(run: History, index: int) -> dict[str, Any]:
         "colour": _COLOURS[index % len(_COLOURS)],
         "verdict": health.judge(run),
         "facts": facts,
-        "samples": _samples(run.record.folder / metrics.SAMPLES) if run.record else [],
+        "samples": _samples(run.record.folder / samples) if run.record else [],
     }
 
 

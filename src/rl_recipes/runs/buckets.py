@@ -17,7 +17,7 @@ from rl_trainer.durable import Store, retried
 
 RECORD = "run.json"
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
-_INPUTS = ["inputs/*.jsonl", "inputs/*.parquet", "inputs/requirements.txt", "inputs/code/**/*.py"]
+_INPUTS = ["inputs/*.jsonl", "inputs/*.parquet", "inputs/requirements.txt", "inputs/code/**/*"]
 # In the order of upload. The record comes last, so that it never tells of more than the bucket holds.
 _RESULTS = ["*.jsonl", "*.log", "*.html", RECORD]
 
@@ -104,6 +104,8 @@ def push(store: Store, folder: Path, sent: dict[Path, Any], *, inputs: bool = Fa
     """Upload the record, the series and the log, where they changed since `sent` noted them."""
     for pattern in (_INPUTS if inputs else []) + _RESULTS:
         for path in sorted(folder.glob(pattern)):
+            if path.is_dir() or "__pycache__" in path.parts:
+                continue
             if sent.get(path) != (state := (path.stat().st_mtime_ns, path.stat().st_size)):
                 # Read whole, because the trainer may be appending to it.
                 name = path.relative_to(folder).as_posix()
@@ -115,7 +117,9 @@ def pull(store: Store, folder: Path, stored: bytes, *, checkpoint: bool, inputs:
     """Make `folder` a copy of the bucket's run. The record is written last, to mark the copy as whole."""
     clear(folder)
     for pattern in (_INPUTS if checkpoint or inputs else []) + _RESULTS[:-1]:
-        for path in retried(partial(store.fs.glob, f"{store.root}/{pattern}")):
+        found = retried(partial(store.fs.glob, f"{store.root}/{pattern}"))
+        folders = {path.rpartition("/")[0] for path in found}
+        for path in sorted(set(found) - folders):
             target = folder / path.removeprefix(f"{store.root}/")
             if ".." not in target.parts:
                 target.parent.mkdir(parents=True, exist_ok=True)

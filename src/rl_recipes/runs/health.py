@@ -66,13 +66,14 @@ def document(run: History, verdict: Verdict) -> dict[str, Any]:
         "total_steps": run.total_steps,
         "last_reward": finite(last.get("reward")),
         "last_validation": {name: finite(value) for name, value in validation.items()} or None,
+        **({"episodes": asdict(history.episodes)} if history.episodes else {}),
         "cause": asdict(verdict.cause) if verdict.cause else None,
         "findings": [asdict(finding) for finding in verdict.findings],
     }
 
 
 def judge(run: History, patience_s: float | None = None) -> Verdict:
-    findings = (_progress(run, patience_s), _signal(run), _numbers(run), *_checkpoint(run))
+    findings = (_progress(run, patience_s), *_episodes(run), _signal(run), _numbers(run), *_checkpoint(run))
     health = min((finding.health for finding in findings), key=_WORST_FIRST.index)
     if run.state in ("failed", "interrupted"):
         # NaN weights end in some unrelated-looking error of the sampler's.
@@ -112,6 +113,14 @@ def _progress(run: History, patience_s: float | None) -> Finding:
         return Finding("progress", "healthy" if last else "unknown", f"{evidence}.")
     fix = "See where it waits with `py-spy dump`, then cancel and resume it. Give the reward a timeout."
     return Finding("progress", "stalled", f"{evidence}, where {duration(patience_s)} is allowed.", fix)
+
+
+def _episodes(run: History) -> Iterator[Finding]:
+    """A reward counts only if an episode was played to its end and scored."""
+    if run.episodes:
+        yield Finding(
+            "episodes", "healthy" if run.episodes.last["used"] else "unknown", run.episodes.describe()
+        )
 
 
 def _signal(run: History) -> Finding:

@@ -11,9 +11,10 @@ from typing import Any
 
 from rl_recipes import frameworks
 from rl_recipes.launchers import CLUSTERS, Exit
-from rl_recipes.runs import buckets, causes, record
+from rl_recipes.runs import buckets, causes, episodes, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.curves import Curve
+from rl_recipes.runs.episodes import Episodes
 from rl_recipes.runs.record import Record
 from rl_recipes.settings import flatten
 from rl_trainer import metrics, supervise
@@ -45,6 +46,7 @@ class History:
     save_every: int | None = None
     saved_step: int | None = None
     record: Record | None = None
+    episodes: Episodes | None = None
 
 
 def of_run(found: Record) -> History:
@@ -72,6 +74,7 @@ def of_run(found: Record) -> History:
         save_every=save_every if isinstance(save_every, int) and save_every > 0 else None,
         saved_step=frameworks.step_of(Path(checkpoint)) if checkpoint else None,
         record=found,
+        episodes=episodes.of(series(folder / metrics.EPISODES)),
     )
 
 
@@ -113,7 +116,7 @@ def _idle_seconds(found: Record) -> float:
     """The log does not count: a stuck trainer often keeps printing."""
     started = found.attempts[-1].started if found.attempts else found.created
     moments = [datetime.fromisoformat(started).timestamp()]
-    series_files = (found.folder / name for name in (metrics.METRICS, metrics.VALIDATION))
+    series_files = (found.folder / name for name in (metrics.METRICS, metrics.VALIDATION, metrics.EPISODES))
     for path in (*series_files, *(found.folder / "checkpoints").rglob("*")):
         with suppress(OSError):
             moments.append(path.stat().st_mtime)

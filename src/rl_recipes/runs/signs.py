@@ -40,6 +40,12 @@ _LOG_PROB = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gp
 
 # The first match wins, so a sign that knows the phase comes before one that knows only the kind.
 SIGNS = [
+    # First, because it quotes an error of the environment's, which may be of any kind.
+    Sign(
+        "reward-function",
+        "Mend the environment or what it calls, test it with `recipe try`, and resume.",
+        r"TooManyFailuresError",
+    ),
     Sign(
         "gpu-oom",
         f"Raise {_ROLLOUT}.gpu_memory_utilization, or lower {_ROLLOUT}.max_model_len.",

@@ -15,7 +15,7 @@ from typing import Any
 from rl_trainer import metrics, remote, supervise
 from rl_trainer.durable import Store, retried, step_of
 
-SERIES = (metrics.METRICS, metrics.VALIDATION, metrics.SAMPLES)
+SERIES = (metrics.METRICS, metrics.VALIDATION, metrics.SAMPLES, metrics.EPISODES)
 MODEL = "inputs/model"
 
 

@@ -41,6 +41,8 @@ class Logger:
     def step(self, data: Mapping[str, Any], step: int) -> metrics.Step:
         """verl files the task's score under `critic/score`, with or without a critic."""
         length, seconds = data["response_length/mean"], data["timing_s/gen"]
+        # In a multi-turn run, a response holds the environment's words too.
+        sampled = data.get("episodes/sampled_tokens", length * self.responses)
         return metrics.Step(
             step=step,
             total_steps=self.total_steps,
@@ -52,7 +54,7 @@ class Logger:
             learning_rate=data.get("actor/lr"),
             kl=data.get("actor/reward_kl_penalty", data.get("actor/kl_loss")),
             response_tokens=length,
-            rollout_tokens_per_s=length * self.responses / seconds,
+            rollout_tokens_per_s=sampled / seconds,
             rollout_seconds=seconds,
             step_seconds=data["timing_s/step"],
             peak_memory_gib=data.get("actor/perf/max_memory_allocated_gb"),

@@ -65,6 +65,8 @@ UNREAD = (
 
 # Keys that verl's code looks up although nothing declares them.
 UNDECLARED: dict[str, dict[str, Any]] = {
+    # Read by `agents`. Its keys are the task's, and `recipe check` holds them to the task's own schema.
+    "environment": OPEN,
     # Hydra's own, which it takes without a plus.
     "hydra": {
         **closed(

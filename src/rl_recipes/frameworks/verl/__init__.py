@@ -5,7 +5,7 @@ from typing import Any
 
 from rl_recipes import schema
 from rl_recipes.frameworks import DataLimits
-from rl_recipes.frameworks.verl import config, launch, paths, rules
+from rl_recipes.frameworks.verl import agents, config, launch, paths, rules
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
@@ -66,7 +66,8 @@ def effective(job: Job) -> Config:
 
 def check(job: Job) -> list[Problem]:
     values, problems = _load(job)
-    return [*problems, *_unspellable(job), *_overwritten(job), *rules.check(Layout(job, values))]
+    problems += [*_unspellable(job), *_overwritten(job), *agents.check(job, values)]
+    return [*problems, *rules.check(Layout(job, values))]
 
 
 def data_limits(job: Job) -> DataLimits | None:
@@ -106,7 +107,7 @@ def _wired(job: Job) -> Settings:
 def _load(job: Job) -> tuple[Config, list[Problem]]:
     engine = job.settings.get("model_engine")
     if str(engine) not in OTHER_ENGINES:
-        return config.load(_wired(job), job.image.schema)
+        return config.load(_wired(job), job.image.schema, [agents.LOOP] if agents.applies(job) else [])
     # Another engine replaces these sections with its own, which the schema does not describe.
     sections = (ACTOR, REF, CRITIC)
     values, problems = config.load(_wired(job), job.image.schema, unchecked=sections)

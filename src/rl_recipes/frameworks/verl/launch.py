@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from rl_recipes.frameworks.verl import agents
 from rl_recipes.job import Job
 
 ACTOR = "actor_rollout_ref.actor"
@@ -75,7 +76,7 @@ def machine_settings(job: Job) -> dict[str, Any]:
 
 
 def environment(job: Job) -> dict[str, str]:
-    variables = dict(VARIABLES)
+    variables = VARIABLES | (agents.VARIABLES if agents.applies(job) else {})
     if job.hardware.kind == "cpu":
         variables |= CPU_VARIABLES
     if job.hardware.nodes == 1:
@@ -103,4 +104,4 @@ def wiring(job: Job) -> dict[str, Any]:
         "reward.custom_reward_function.path": "pkg://task",
         "trainer.default_local_dir": "checkpoints",
         "hydra.run.dir": "hydra",
-    }
+    } | (agents.wiring(job) if agents.applies(job) else {})

@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_recipes.data.sources import Listed
 from rl_recipes.frameworks import CARRIED_REWARD, Named, Reward
+from rl_recipes.frameworks.verl import agents
 from rl_recipes.frameworks.verl.config import MODEL, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
@@ -29,7 +30,10 @@ HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
 def named(job: Job) -> Named:
     output = _value(job, OUTPUT) if OUTPUT in job.declared else None
     return Named(
-        data=_data(job), reward=_reward(job), output=Path(output) if isinstance(output, str) else None
+        data=_data(job),
+        reward=agents.reward(job) if agents.applies(job) else _reward(job),
+        output=Path(output) if isinstance(output, str) else None,
+        secrets=agents.secrets(job),
     )
 
 

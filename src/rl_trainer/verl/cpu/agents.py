@@ -48,6 +48,17 @@ class Client:
             self.sessions -= 1
             self.schedule()
 
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """For a session that cannot make a request until another has ended."""
+        self.sessions -= 1
+        self.schedule()
+        try:
+            yield
+        finally:
+            self.sessions += 1
+            self.schedule()
+
     async def generate(
         self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any
     ) -> Any:

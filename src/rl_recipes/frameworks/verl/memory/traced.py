@@ -51,9 +51,10 @@ def _matches(key: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _lightest(own: Image) -> Image:
-    """The shipped CUDA image's twin for the CPU has the same torch and verl, without vLLM's gigabytes."""
-    if own.entry.name == "verl-cuda" and own.entry.folder.is_relative_to(catalog.SHIPPED):
-        twin = image.load(f"verl-cpu@{own.entry.version}")
+    """A shipped CUDA image's twin for the CPU has the same torch and verl, without vLLM's gigabytes."""
+    root = own.lineage[0]
+    if root.parent.name == "verl-cuda" and own.entry.folder.is_relative_to(catalog.SHIPPED):
+        twin = image.load(f"verl-cpu@{root.name}")
         if all(twin.packages.get(name) == own.packages.get(name) for name in _TRACED_PACKAGES):
             return twin
     return own

@@ -1,0 +1,194 @@
+"""Multi-turn recipes: those with settings under `environment`, and an `Environment` in their task."""
+
+import inspect
+import re
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import MISSING, fields, is_dataclass, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from rl_recipes import schema
+from rl_recipes.data import tasks
+from rl_recipes.data.folders import TaskFolders
+from rl_recipes.documents import short
+from rl_recipes.frameworks import Reward
+from rl_recipes.frameworks.verl.config import ROLLOUT, Config
+from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.job import Job
+from rl_recipes.problems import Problem, Refused, show
+from rl_recipes.settings import Settings
+from rl_trainer.verl.agents import environment
+
+SECTION = "environment"
+LOOP = f"{ROLLOUT}.agent.default_agent_loop"
+"""The runner sets it to a choice that verl's schema does not know."""
+
+_PACKAGE = "rl_trainer.verl.agents"
+_WORKERS = f"{ROLLOUT}.agent.num_workers"
+_SAMPLER = "trainer.v1.sampler"
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", NoneType: "null"}
+
+VARIABLES = {
+    "HARBOR_TELEMETRY": "0",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # Harbor and ADK can import it, and it would fetch a price list.
+}
+
+# Key -> the only value that works with an environment, and why.
+_REQUIRED = {
+    "trainer.use_v1": (True, "Failed episodes are taken out of verl's queue, which the old trainer lacks."),
+    "trainer.v1.trainer_mode": ("sync", "Episodes are played and counted one step at a time."),
+    "algorithm.filter_groups.enable": (False, "verl filters groups only in its own sampler."),
+    f"{_SAMPLER}.sync_refill_failed_groups": (False, "environment.max_failure_rate does that job here."),
+}
+
+
+def applies(job: Job) -> bool:
+    return job.recipe is not None and any(key.partition(".")[0] == SECTION for key in job.declared)
+
+
+def reward(job: Job) -> Reward:
+    """What `recipe try` calls. In a run, the environment scores its own episodes."""
+    return Reward(module=f"{_PACKAGE}.replay", kwargs=_tree(Config(job.declared, job.image.schema)))
+
+
+def secrets(job: Job) -> tuple[str, ...]:
+    names = job.declared.get(f"{SECTION}.secrets")
+    return tuple(filter(_is_a_variable, names)) if isinstance(names, list) else ()
+
+
+def _is_a_variable(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Z_][A-Z0-9_]*", name))
+
+
+def wiring(job: Job) -> dict[str, Any]:
+    rate = f"{SECTION}.max_failure_rate"
+    return {
+        LOOP: "environment",
+        f"{ROLLOUT}.agent.agent_loop_config_path": f"inputs/code/{_PACKAGE.replace('.', '/')}/loops.yaml",
+        f"{_SAMPLER}.custom_sampler.path": f"pkg://{_PACKAGE}.sampler",
+        f"{_SAMPLER}.custom_sampler.name": "Sampler",
+        f"{_SAMPLER}.sampler_kwargs.max_failure_rate": (
+            f"${{{rate}}}" if rate in job.declared else environment.Settings.max_failure_rate
+        ),
+        f"{SECTION}.workers": 1 if job.hardware.kind == "cpu" else f"${{{_WORKERS}}}",
+        "reward.custom_reward_function.path": None,
+    }
+
+
+def check(job: Job, config: Config) -> Iterator[Problem]:
+    if job.recipe is None:
+        return
+    try:
+        task = tasks.load(job.recipe.task_files)
+    except Refused:  # The check of the data reports it.
+        return
+    kind = getattr(task, "Environment", None)
+    is_playable = isinstance(kind, type) and issubclass(kind, environment.Environment)
+    if not applies(job):
+        if is_playable and not hasattr(task, "compute_score"):
+            message = "The task has an Environment, and nothing is set under `environment`."
+            yield job.settings.problem(SECTION, message, "Set environment.max_turns in hparams.yaml.")
+        return
+    if not is_playable or inspect.isabstract(kind):
+        fix = f"Define Environment in task.py: a subclass of {_PACKAGE}.Environment with step and score."
+        yield job.settings.problem(
+            SECTION, "These settings are for an environment, and the task has none.", fix
+        )
+        return
+    for rule in (_trainer_suits, _checkpoints_survive):
+        with suppress(Unknown):
+            yield from rule(config)
+    sys.modules["task"] = task  # Annotations that are text are looked up there.
+    try:
+        with suppress(Unknown, Broken):
+            yield from _own_settings(job, config, task.Environment, Path(str(task.__file__)))
+    finally:
+        del sys.modules["task"]
+
+
+def _trainer_suits(config: Config) -> Iterator[Problem]:
+    for key, (value, why) in _REQUIRED.items():
+        if config.get(key, value) != value:
+            yield config.problem(key, why, f"Set it to {show(value)}.")
+
+
+def _checkpoints_survive(config: Config) -> Iterator[Problem]:
+    """Episodes cost sandboxes' or another model's time, and too many failures stop a run on purpose."""
+    if config["trainer.save_freq"] <= 0 and not config["trainer.val_only"]:
+        message = "The run would save no checkpoint, so an outage of its environment would lose all of it."
+        yield config.problem(
+            "trainer.save_freq", message, "Set it to the steps that you can afford to repeat."
+        )
+    if config[key := "trainer.resume_mode"] == "disable":
+        message = "A run that is started again would ignore its checkpoints."
+        yield config.problem(key, message, "Set it to auto.", "warning")
+
+
+def _own_settings(
+    job: Job, config: Config, kind: type[environment.Environment], file: Path
+) -> Iterator[Problem]:
+    assert job.recipe
+    tree = _tree(config)
+    written = Settings.of({SECTION: tree}, lambda key: job.settings.origins.get(key, "the runner"))
+    keys = {"title": "The task", "properties": {SECTION: _schema(kind.Settings)}}
+    if problems := schema.validate(written, keys):
+        yield from problems
+        return
+    if not all(map(_is_a_variable, tree.get("secrets", ()))):
+        key, message = f"{SECTION}.secrets", "These must be names of variables."
+        problem = job.settings.problem(key, message, "Give a secret's name, never its value.")
+        yield replace(problem, value=None)
+    context = environment.Context(
+        packages=job.image.packages,
+        secrets=job.recipe.secrets,
+        task_folders=job.data.folders if isinstance(job.data, TaskFolders) else (),
+    )
+    try:
+        settings = environment.build(kind.Settings, tree)
+        mistakes = [*settings.too_few("concurrency", settings.concurrency), *kind.check(settings, context)]
+    except Exception as error:
+        yield from tasks.failure(error, file, "Mend the environment's Settings or check.").problems
+        return
+    for mistake in mistakes:
+        severity: Literal["error", "warning"] = "warning" if mistake.is_warning else "error"
+        problem = job.settings.problem(f"{SECTION}.{mistake.key}", mistake.message, mistake.fix, severity)
+        yield (
+            replace(problem, key="data", value=None, origin=short(mistake.file)) if mistake.file else problem
+        )
+    if settings.turn_tokens > (response := config[f"{ROLLOUT}.response_length"]):
+        message = f"All of an episode's turns and observations share the response's {response} tokens."
+        fix = "Lower it, or raise data.max_response_length."
+        yield job.settings.problem(f"{SECTION}.turn_tokens", message, fix, "warning")
+
+
+def _tree(config: Config) -> dict[str, Any]:
+    with suppress(Unknown, Broken):  # The framework's check reports these.
+        if isinstance(tree := config.get(SECTION), dict):
+            return tree
+    return {}
+
+
+def _schema(hint: Any) -> dict[str, Any]:
+    """The JSON Schema of a settings class, or of one field's type."""
+    if isinstance(hint, type) and is_dataclass(hint):
+        hints = get_type_hints(hint)
+        properties = {
+            each.name: _schema(hints[each.name])
+            | dict(each.metadata)
+            | ({} if each.default is MISSING or is_dataclass(each.default) else {"default": each.default})
+            for each in fields(hint)
+        }
+        return {"type": "object", "additionalProperties": False, "properties": properties}
+    if hint in _JSON_TYPES:
+        return {"type": _JSON_TYPES[hint]}
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin in (Union, UnionType) and set(arguments) <= _JSON_TYPES.keys():
+        return {"type": [_JSON_TYPES[each] for each in arguments]}
+    if isinstance(origin, type) and issubclass(origin, Mapping):
+        return {"type": "object"}
+    if isinstance(origin, type) and issubclass(origin, Collection):
+        return {"type": "array", "items": _schema(arguments[0]) if arguments else {}}
+    return {}

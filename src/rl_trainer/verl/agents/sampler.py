@@ -1,0 +1,52 @@
+"""For `trainer.v1.sampler.custom_sampler`: verl's own, less the episodes whose environment failed.
+
+verl then fills the batch with rows that carry no loss and count in no metric.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import transfer_queue
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+from rl_trainer import metrics
+from rl_trainer.verl.agents import tally
+
+_COUNTS = ("completed", "failed", "used", "sampled_tokens")
+
+
+class Sampler(ReplayBuffer):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.max_failure_rate = options["sampler_kwargs"]["max_failure_rate"]
+        self.is_fresh = True
+        self.ended = 0
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        training = partition_id == "train"
+        if self.is_fresh:  # An earlier attempt may have got further than the checkpoint that this one has.
+            metrics.rewind_episodes(global_steps - training)
+            self.is_fresh = False
+        batch, measured = super().sample(
+            global_steps=global_steps, partition_id=partition_id, batch_size=batch_size
+        )
+        data = transfer_queue.kv_batch_get(batch.keys, partition_id, select_fields=["extra_fields"])
+        outcomes = [fields["episode"] for fields in data.pop("extra_fields").tolist()]
+        used = tally.usable(outcomes, [key.partition("_")[0] for key in batch.keys], training=training)
+
+        line = tally.summary(outcomes, len(used))
+        metrics.log_episodes(global_steps, "train" if training else "validation", line)
+        tally.require_enough(line, self.max_failure_rate)
+
+        keys, tags = [batch.keys[place] for place in used], [batch.tags[place] for place in used]
+        if left_out := sorted(set(batch.keys) - set(keys)):
+            transfer_queue.kv_clear(keys=left_out, partition_id=partition_id)
+        counts = {f"episodes/{name}": line[name] for name in _COUNTS}
+        return transfer_queue.KVBatchMeta(partition_id=partition_id, keys=keys, tags=tags), measured | counts
+
+    def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
+        """A step can take an hour. `recipe status` takes each episode that ends in it for progress."""
+        if len(self.partitions[partition_id]) != self.ended:
+            self.ended = len(self.partitions[partition_id])
+            Path(metrics.EPISODES).touch()
+        return super()._wait_for_next_poll(partition_id, last_debug_time)
