@@ -13,7 +13,7 @@ from rl_trainer.verl import agents
 from rl_trainer.verl.agents.user import User, UserSettings
 
 DATA_SOURCE = "distinct-numbers"
-COLUMNS = {"numbers": []}
+COLUMNS: dict[str, list[str]] = {"numbers": []}
 
 RULES = (
     "You are playing a game. The user has a hidden list of whole numbers, and you must find how many "

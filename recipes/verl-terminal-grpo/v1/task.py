@@ -10,7 +10,7 @@ from rl_trainer.verl import agents
 from rl_trainer.verl.agents import terminal
 
 DATA_SOURCE = "terminal"
-COLUMNS = {"instruction": [], "task": []}
+COLUMNS: dict[str, list[str]] = {"instruction": [], "task": []}
 
 RULES = (
     "You work in a Linux terminal. In each turn, write one command in a block like this:\n"
