@@ -9,8 +9,9 @@ from statistics import fmean
 
 import pytest
 
+from rl_recipes import hub
 from rl_recipes.frameworks.verl import agents as wiring
-from support import ROOT, agents, real
+from support import ROOT, agents, clusters, real
 
 INSIDE = ROOT / "tests/trainer/agents"
 QUICK = [
@@ -138,12 +139,30 @@ def test_a_tiny_model_learns_to_look_and_then_act_on_what_it_saw(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["verl-simuser-grpo", "verl-terminal-grpo"])
-def test_the_cpu_target_trains_as_shipped(name, tmp_path):
-    status = status_of(run := train(tmp_path, name))
+def test_the_games_cpu_target_trains_as_shipped(tmp_path):
+    status = status_of(run := train(tmp_path, "verl-simuser-grpo"))
     assert (status["state"], status["steps"], status["episodes"]["failed"]) == ("succeeded", 3, 0)
     assert any(step["grad_norm"] > 0 for step in real.series(run))
     assert (run / "checkpoints/global_step_3/actor").is_dir()
+
+
+@pytest.mark.full
+def test_the_terminal_cpu_target_trains_as_shipped_on_iris(repository, tmp_path_factory):
+    real.python_of("verl-harbor-cpu@v1")
+    models = {"HF_HUB_CACHE": str(hub.cache()), "HF_HUB_OFFLINE": "1"}
+    with clusters.lab(tmp_path_factory.mktemp("lab")) as lab:
+        lab.variables |= {
+            "RECIPE_ADDRESS": clusters.serve_iris(lab),
+            **models,
+        }
+        clusters.write_site(repository, lab, environment=models)
+        run = lab.json("verl-terminal-grpo", "--target", "cpu", "--on", "iris")
+        status = lab.json("status", run["id"])
+        stored = lab.bucket.evaluate(f"fs.find({run['plan']['output']!r})")
+    assert (run["state"], run["checkpoint"]) == ("succeeded", "checkpoints/global_step_3")
+    assert (status["steps"], status["episodes"]["completed"], status["episodes"]["failed"]) == (3, 26, 0)
+    assert "verifier" in status["last_validation"]
+    assert "uploads/3/complete" in stored
 
 
 def test_conversations():

@@ -66,7 +66,7 @@ def document(run: History, verdict: Verdict) -> dict[str, Any]:
         "total_steps": run.total_steps,
         "last_reward": finite(last.get("reward")),
         "last_validation": {name: finite(value) for name, value in validation.items()} or None,
-        **({"episodes": asdict(history.episodes)} if history.episodes else {}),
+        **({"episodes": asdict(run.episodes)} if run.episodes else {}),
         "cause": asdict(verdict.cause) if verdict.cause else None,
         "findings": [asdict(finding) for finding in verdict.findings],
     }
