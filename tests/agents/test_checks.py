@@ -2,10 +2,13 @@
 
 import shutil
 
+import fsspec
 import pytest
 
 from rl_recipes import bundle, fingerprint, selection
+from rl_recipes.runs import buckets
 from rl_recipes.selection import Selection
+from rl_trainer.durable import Store
 from support import ROOT
 from support.agents import GAME, TASK_TOML, TERMINAL, write_task
 
@@ -141,3 +144,13 @@ def test_the_manuals_own_environment_works(cli, repository):
     tried = cli("try", *mine, "environment.prize=2", "--rows", 1, "--response", "9<next>5", "--json").json
     first = tried["samples"][0]["scores"][0]
     assert (first["reward"], first["details"]["observations"]) == (2, ["Lower."])
+
+
+def test_a_runs_tasks_come_back_from_its_bucket(tmp_path):
+    job = selection.resolve(Selection(name="verl-terminal-grpo", target="cpu"))
+    bundle.write(files := bundle.files(job), tmp_path / "run/inputs/code")
+    store = Store(fsspec.filesystem("file", auto_mkdir=True), str(tmp_path / "bucket"))
+    buckets.push(store, tmp_path / "run", {}, inputs=True)
+    (copy := tmp_path / "copy").mkdir()
+    buckets.pull(store, copy, b"{}", checkpoint=False, inputs=True)
+    assert bundle.digest({name: copy / "inputs/code" / name for name in files}) == bundle.digest(files)

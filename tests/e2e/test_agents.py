@@ -151,10 +151,7 @@ def test_the_terminal_cpu_target_trains_as_shipped_on_iris(repository, tmp_path_
     real.python_of("verl-harbor-cpu@v1")
     models = {"HF_HUB_CACHE": str(hub.cache()), "HF_HUB_OFFLINE": "1"}
     with clusters.lab(tmp_path_factory.mktemp("lab")) as lab:
-        lab.variables |= {
-            "RECIPE_ADDRESS": clusters.serve_iris(lab),
-            **models,
-        }
+        lab.variables |= {"RECIPE_ADDRESS": clusters.serve_iris(lab), **models}
         clusters.write_site(repository, lab, environment=models)
         run = lab.json("verl-terminal-grpo", "--target", "cpu", "--on", "iris")
         status = lab.json("status", run["id"])
