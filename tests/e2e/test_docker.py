@@ -130,6 +130,7 @@ def test_a_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
     assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
 
 
+@pytest.mark.full
 def test_the_pinned_base_comes_from_a_mirror(small, engine):
     mirror, _, base = os.environ["RECIPE_BASE_IMAGE"].partition("/")
     images.write(small[0], "mirrored", extends="small@v1", base=f"origin.invalid/{base}")

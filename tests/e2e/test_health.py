@@ -103,6 +103,7 @@ def test_a_constant_reward_and_then_a_hang(write, patience):
     assert (found["state"], found["health"], found["cause"]) == ("cancelled", "not-learning", None)
 
 
+@pytest.mark.full
 def test_a_full_disk(write):
     commands = ["recipe tiny --output disk/run --force", "recipe status disk/run --json"]
     found = json.loads(disks.on_small_disk(write("tunix"), 2500, *commands))

@@ -16,7 +16,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.full)])
 def installed(request, tmp_path_factory):
     """Calls `recipe` from a new virtual environment, offline, and returns the JSON that it prints."""
     folder = tmp_path_factory.mktemp(request.param)

@@ -126,6 +126,7 @@ def test_a_run_survives_being_killed_at_random_moments(server, repository, frame
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.mark.full
 def test_a_bucket_is_tried_before_training_and_never_overwritten(server, repository, monkeypatch):
     stand_in.install(repository, monkeypatch)
     for uri, variables, words in [

@@ -61,6 +61,7 @@ def series(stored):
     return [json.loads(line) for line in stored["metrics.jsonl"].splitlines()]
 
 
+@pytest.mark.full
 def test_shards_of_two_disks_make_one_checkpoint_that_outlives_a_node(lab, cluster, repository, monkeypatch):
     ray_cluster.install_sharded_stand_in(repository, monkeypatch)
     hold = "print(os.environ['JUDGE_KEY'])\nwhile step == 3 and not done: time.sleep(0.05)"

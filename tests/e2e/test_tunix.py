@@ -102,6 +102,7 @@ def test_the_shipped_cpu_target_trains(tmp_path):
     assert record["checkpoint"] == "checkpoints/actor/3"
 
 
+@pytest.mark.full
 def test_inside_the_trainer_environment(tmp_path):
     model = selection.resolve(Selection(NAME, "cpu")).model
     tests = ROOT / "tests" / "trainer" / "tunix"

@@ -93,6 +93,7 @@ def test_every_gpu_target_passes_verls_own_validation(run_folder):
         assert_same_values(job, answer)
 
 
+@pytest.mark.full
 def test_what_we_accept_verl_accepts_with_the_same_values(run_folder):
     jobs = [verl_jobs.job(*verl_jobs.random_case(seed), recipe=True) for seed in range(70)]
     answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)

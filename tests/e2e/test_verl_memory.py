@@ -74,10 +74,15 @@ def test_the_trace_lists_its_substitutes_and_agrees_with_the_estimate_on_vllm(re
     "regression",
     [
         [f"{ACTOR}.ppo_micro_batch_size_per_gpu=8"],
-        [f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=2048"],
-        [f"{MODEL}.enable_gradient_checkpointing=false"],
-        ["data.max_response_length=192"],
-        [f"{MODEL}.lora_rank=0"],
+        *(
+            pytest.param(overrides, marks=pytest.mark.full)
+            for overrides in [
+                [f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=2048"],
+                [f"{MODEL}.enable_gradient_checkpointing=false"],
+                ["data.max_response_length=192"],
+                [f"{MODEL}.lora_rank=0"],
+            ]
+        ),
     ],
     ids=["micro-batch", "token budget", "checkpointing", "responses", "LoRA"],
 )
@@ -109,10 +114,8 @@ BFLOAT16 = [
 ]
 
 
-@pytest.mark.parametrize(
-    "precision",
-    [pytest.param(FLOAT32, id="float32"), pytest.param(BFLOAT16, id="bfloat16", marks=pytest.mark.full)],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("precision", [FLOAT32, BFLOAT16], ids=["float32", "bfloat16"])
 def test_the_trace_is_within_five_percent_of_the_real_step(repository, tmp_path, monkeypatch, precision):
     """With the settings under which a CPU takes a GPU's path: FSDP2, a fused optimizer, and no compiler."""
     overrides = [

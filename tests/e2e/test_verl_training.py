@@ -84,14 +84,8 @@ def test_one_seed_gives_the_same_run(train, ppo):
     assert figures(train("trainer.total_training_steps=8")) == figures(ppo)[:8]
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        pytest.param(GRPO + LORA, id="grpo-lora"),
-        pytest.param(GRPO, id="grpo", marks=pytest.mark.full),
-        pytest.param(LORA, id="ppo-lora", marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("overrides", [GRPO + LORA, GRPO, LORA], ids=["grpo-lora", "grpo", "ppo-lora"])
 def test_other_algorithms_learn(train, overrides):
     assert_learns(train(*overrides))
 
