@@ -180,6 +180,18 @@ def test_a_copy_can_be_for_other_hardware_and_another_model(cli, repository):
     assert models == {"h200x2": "Qwen3-0.6B", "cpu": "SmolLM2-135M-Instruct"}
 
 
+def test_a_copy_of_targets_that_share_settings_by_merge_keys_changes_only_the_named_one(cli, repository):
+    assert cli("new", "first", "--from", "verl-gsm8k-ppo", "--target", "l4x1").status == 0
+    path = Path("recipes/first/v1/recipe.yaml")
+    shared = path.read_text().replace("  l4x1:\n", "  l4x1: &small\n")
+    path.write_text(shared + "  l40sx1:\n    <<: *small\n    hardware: l40sx1\n")
+    made = cli("new", "second", "--from", "first", "--target", "l40sx1", "--model", "Qwen/Qwen3-0.6B")
+    assert made.status == 0, made.text
+    first, second = (plan(cli, name, "--target", "l40sx1")["hparams"] for name in ("first", "second"))
+    assert first["actor_rollout_ref"]["rollout"] == second["actor_rollout_ref"]["rollout"]
+    assert recipe.load("second").targets["l40sx1"].model.name == "Qwen3-0.6B"
+
+
 def test_a_reward_that_the_trainer_could_not_call_is_refused_by_check(cli, repository):
     assert cli("new", "mine", "--from", "verl-gsm8k-ppo", "--target", "cpu").status == 0
     Path("recipes/mine/v1/task.py").write_text(tiny.TASK.replace(", **credits", ""))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.comments import Comment, CommentedMap, Format
 
 from rl_recipes import catalog, console, documents, formats, hub, recipe
 from rl_recipes.data import modules
@@ -62,7 +62,19 @@ def _yaml() -> YAML:
 def read(path: Path) -> CommentedMap:
     """With its comments, which explain the settings that the user is about to change."""
     lines = documents.decode(path.read_bytes(), path).splitlines(keepends=True)
-    return _yaml().load("".join(line for line in lines if not line.startswith(_MODELINE))) or CommentedMap()
+    tree = _yaml().load("".join(line for line in lines if not line.startswith(_MODELINE)))
+    return _spelled_out(tree or CommentedMap())
+
+
+def _spelled_out(tree: CommentedMap) -> CommentedMap:
+    """Without aliases and `<<`, so that a change to one section changes no other."""
+    copy = CommentedMap(
+        (name, _spelled_out(branch) if isinstance(branch, CommentedMap) else branch)
+        for name, branch in tree.items()
+    )
+    setattr(copy, Comment.attrib, tree.ca)
+    setattr(copy, Format.attrib, tree.fa)
+    return copy
 
 
 def relative(path: Path, folder: Path) -> str:
