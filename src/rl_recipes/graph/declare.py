@@ -7,7 +7,7 @@ from pathlib import Path
 from rl_recipes import bundle, catalog, fingerprint, frameworks, hashing, image, recipe, selection
 from rl_recipes.data.sources import Files, Listed
 from rl_recipes.graph import Node
-from rl_recipes.image import Image, digests, dockerfile, generated, requirements
+from rl_recipes.image import Image, digests, dockerfile, generated, requirements, variants
 from rl_recipes.job import Job
 
 _RUNNER = Path(__file__).resolve().parents[1]
@@ -66,8 +66,20 @@ class Graph:
                 "secrets": [job.recipe.secrets, job.model.gated],
                 "expect": asdict(target.expect) if target.expect else None,
             },
-            needs=(results, self._image(job.image), self._runner, *self._framework(job)),
+            needs=(results, self._image(job.image), self._variants(job), self._runner, *self._framework(job)),
         )
+
+    def _variants(self, job: Job) -> Node:
+        """The layers that some clusters need on top of the image."""
+        name = f"{job.image} variants"
+        if name not in self._images:
+            files = {
+                f"{variant}/{file}": path
+                for variant in variants.NAMES
+                for file, path in variants.context(job.image, variant).items()
+            }
+            self._images[name] = _code(name, files)
+        return self._images[name]
 
     def _memory_benchmark(self, job: Job, results: Node) -> Node:
         assert job.recipe
