@@ -10,7 +10,7 @@ from rl_recipes.runs import buckets
 from rl_recipes.selection import Selection
 from rl_trainer.durable import Store
 from support import ROOT
-from support.agents import GAME, TASK_TOML, TERMINAL, write_task
+from support.agents import TASK_TOML, TERMINAL, write_task
 
 GAME_ON_GPUS = ["verl-simuser-grpo", "--target", "h100x8"]
 ADK = ["verl-simuser-grpo", "--target", "cpu-adk"]
@@ -75,6 +75,8 @@ def tasks(repository):
         ({"task.toml": TASK_TOML + "gpus = 1"}, "needs a GPU"),
         ({"task.toml": TASK_TOML + 'env = {KEY = "${HF_TOKEN}"}'}, "the host's HF_TOKEN"),
         ({"task.toml": TASK_TOML + '[[steps]]\nname = "one"'}, "several steps"),
+        ({"task.toml": TASK_TOML + '[agent]\ntimeout_sec = "2m"'}, "timeout_sec that is not a number"),
+        ({"task.toml": None}, "has no task.toml"),
     ],
 )
 def test_a_flawed_task_is_refused(cli, tasks, files, expected):
@@ -111,6 +113,37 @@ def test_a_link_in_a_task_is_refused(cli, tasks):
     assert "cannot carry a link" in errors(cli, *SHELL, "--data", tasks)[0]
 
 
+@pytest.mark.parametrize(("name", "expected"), [("out", "an empty folder"), (".git/refs", "a .git folder")])
+def test_a_folder_that_would_not_reach_the_sandbox_is_refused(cli, tasks, name, expected):
+    (tasks / "a/environment" / name).mkdir(parents=True)
+    assert f"cannot carry {expected}" in errors(cli, *SHELL, "--data", tasks)[0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_refused"),
+    [
+        ("\n      - T=${HF_TOKEN}", True),
+        ("\n      A: b\n      T: $HF_TOKEN", True),
+        ("\n    - A=b\n    - HF_TOKEN", True),
+        ("\n      HF_TOKEN:", True),
+        (" [A=b, HF_TOKEN]", True),
+        ("\n      - A=$$HF_TOKEN\n      - B=${CONTEXT_DIR}", False),
+    ],
+)
+def test_a_compose_file_takes_no_variable_of_the_hosts(cli, tasks, variables, is_refused):
+    compose = f"services:\n  main:\n    environment:{variables}\n    cap_add:\n      - SYS_PTRACE\n"
+    write_task(tasks / "b", files={"environment/docker-compose.yaml": compose})
+    found = errors(cli, *SHELL, "--data", tasks, "environment.provider=docker")
+    assert ["the host's HF_TOKEN." in each for each in found] == [True] * is_refused
+
+
+def test_validation_tasks_may_be_called_test(repository):
+    for name in ("train/a", "train/b", "test/c"):
+        write_task(repository / "tasks" / name)
+    job = selection.resolve(Selection(name="verl-terminal-grpo", target="cpu", data=repository / "tasks"))
+    assert [folder.name for folder in job.data.by_split["validation"]] == ["c"]
+
+
 def test_the_environments_secrets_are_the_plans(cli, monkeypatch):
     monkeypatch.setenv("GOOGLE_API_KEY", "a-secret-value")
     result = cli(*ADK, "--dry-run", "--json")
@@ -136,9 +169,9 @@ def test_try_plays_the_turns_of_a_response(cli):
 
 def test_the_manuals_own_environment_works(cli, repository):
     source = (ROOT / "docs/agents.md").read_text().partition("```python\n")[2].partition("```")[0]
-    (shutil.copytree(GAME, repository / "recipes/mine/v1") / "task.py").write_text(
-        f"from __future__ import annotations\n{source}"
-    )
+    (repository / "guess.py").write_text(f"from __future__ import annotations\n{source}")
+    made = cli("new", "mine", "--from", "verl-simuser-grpo", "--target", "cpu", "--task", "guess.py")
+    assert made.status == 0, made.text
     mine = ["mine", "--target", "cpu"]
     assert "must be at least 0" in errors(cli, *mine, "environment.prize=-1")[0]
     tried = cli("try", *mine, "environment.prize=2", "--rows", 1, "--response", "9<next>5", "--json").json

@@ -158,10 +158,22 @@ def test_the_games_rewards(action, reward):
 
 
 def test_the_scripted_user_tells_one_number_at_a_time():
-    said, figures = play("Answer: 2", "number 2 and number 1", "number 4", "Answer: 2", min_questions=1)
+    said, figures = play("Answer: 2", "number 1 and number 2", "number 4", "Answer: 2", min_questions=1)
     assert said[:2] == ["Ask for more of my numbers first.", "Number 2 is 9."]
     assert said[2].startswith("Ask for a number from 1 to 3")
     assert (said[3], figures["questions"], figures["score"]) == (None, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "So far number 1 is 4, number 3 is 4. What is number 2?",
+        "As number 1 is 4, what is number 2, please? Then number 3.",
+        "What is number 2? What is number 3?",
+    ],
+)
+def test_the_scripted_user_answers_the_question_and_not_a_recap(action):
+    assert play(action)[0][0] == "Number 2 is 9."
 
 
 @given(st.text() | st.from_regex(r"(number|Answer:) \d+", fullmatch=True))

@@ -29,7 +29,8 @@ PERSONA = (
 )
 
 _ANSWER = re.compile(r"\banswer\b(?: is)?[\s:*]*(\d{1,6})(?![.,]?\d)", re.IGNORECASE)
-_QUESTION = re.compile(r"\bnumber\s*#?(\d{1,6})\b", re.IGNORECASE)
+# The second group is there if the sentence is a question, and not a recap of earlier replies.
+_PLACE = re.compile(r"\bnumber\s*#?(\d{1,6})\b(?=((?:(?!number\s*#?\d)[^.!\n?])*\?)?)", re.IGNORECASE)
 
 
 def generate() -> Iterator[dict[str, str]]:
@@ -94,7 +95,9 @@ class Environment(agents.Environment):
                 return "Ask for more of my numbers first."
             self.answer = int(answers[-1])
             return None
-        place = int(asked[1]) if (asked := _QUESTION.search(action)) else 0
+        named = _PLACE.findall(action)
+        asked = [place for place, question in named if question] or [place for place, _ in named[-1:]]
+        place = int(asked[0]) if asked else 0
         is_valid = 1 <= place <= len(self.numbers)
         self.questions += is_valid
         if self.player and self.turns < self.settings.max_turns:  # Nobody reads a reply to the last turn.

@@ -19,14 +19,14 @@ RULES = (
     "When the task is done, reply without a block."
 )
 
-_COMMAND = re.compile(r"```(?:bash|sh|shell)?[ \t]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_BLOCK = re.compile(r"```([^\s`]*)[ \t]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_SHELLS = ("bash", "sh", "shell", "")
 
 
 def example(row: Mapping[str, Any]) -> tuple[list[dict[str, str]], str]:
     """The prompt, and the task's folder beside this file."""
-    return [{"role": "system", "content": RULES}, {"role": "user", "content": row["instruction"]}], row[
-        "task"
-    ]
+    prompt = [{"role": "system", "content": RULES}, {"role": "user", "content": row["instruction"]}]
+    return prompt, row["task"]
 
 
 def probes(ground_truth: str, extra_info: Mapping[str, Any]) -> list[str]:
@@ -59,9 +59,10 @@ class Environment(agents.Environment):
     async def step(self, action: str) -> str | None:
         if "```" not in action:
             return None
-        if not (command := _COMMAND.search(action)):
+        commands = [text for language, text in _BLOCK.findall(action) if language in _SHELLS]
+        if not commands:
             return "That holds no whole ```bash block, so nothing was run."
-        output = await self.sandbox.run(command[1])
+        output = await self.sandbox.run(commands[0])
         self.exit_codes.append(output.exit_code)
         if self.sandbox.seconds_left <= 0:
             return None

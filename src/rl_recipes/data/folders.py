@@ -15,15 +15,18 @@ from rl_recipes.problems import refusal
 CARRIED = "tasks"
 """Where the tasks lie beside a run's task.py."""
 
+VALIDATION_NAMES = ("validation", "val", "valid", "dev", "eval", "test")
+"""What a file or a folder of validation data may be called, best first."""
+
 _MARK = "task.toml"
-_SPLITS = ("train", "validation")
+_SPLITS = {"train": ("train",), "validation": VALIDATION_NAMES}
 _IGNORED = {".git", "__pycache__", ".DS_Store"}
 # Benchmarks begin a file with a marker for finding it in training data. Harbor does not show it either.
 _CANARY = re.compile(r"\A(?:(?:<!--|#).*canary.*\n\s*)+", re.IGNORECASE)
 
 
 def holds_tasks(path: Path) -> bool:
-    return any(_tasks(folder) for folder in (path, *(path / split for split in _SPLITS)))
+    return any(_tasks(path / name) for name in (".", "train", *VALIDATION_NAMES))
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,18 @@ class TaskFolders:
     @cached_property
     def by_split(self) -> dict[str, list[Path]]:
         if tasks := _tasks(self.path):
-            return {"train": tasks, "validation": []}
-        return {split: _tasks(self.path / split) for split in _SPLITS}
+            found = {"train": tasks, "validation": []}
+        else:
+            found = {
+                split: next(filter(None, (_tasks(self.path / name) for name in names)), [])
+                for split, names in _SPLITS.items()
+            }
+        for parent in {folder.parent for folders in found.values() for folder in folders}:
+            for instruction in parent.glob("[!.]*/instruction.md"):
+                if not instruction.with_name(_MARK).exists():
+                    fix = "Write one, or move the folder away."
+                    raise refusal("data", f"This task has no {_MARK}.", fix, short(instruction.parent))
+        return found
 
     @property
     def folders(self) -> list[Path]:
@@ -80,6 +93,8 @@ def _tasks(folder: Path) -> list[Path]:
 
 def _files(folder: Path) -> Iterator[Path]:
     for parent, subfolders, names in os.walk(folder):
+        if Path(parent).is_relative_to(folder / "environment"):
+            _refuse_what_is_not_carried(Path(parent), folder, {*subfolders, *names})
         subfolders[:] = sorted(set(subfolders) - _IGNORED)
         for path in (Path(parent, name) for name in (*subfolders, *sorted(set(names) - _IGNORED))):
             if path.is_symlink():
@@ -87,6 +102,15 @@ def _files(folder: Path) -> Iterator[Path]:
                 raise refusal("data", "A run cannot carry a link in a task.", fix, short(path))
             if path.is_file():
                 yield path
+
+
+def _refuse_what_is_not_carried(folder: Path, task: Path, entries: set[str]) -> None:
+    if ".git" in entries:
+        fix = "Store it as an archive or a git bundle, which the task unpacks."
+        raise refusal("data", "A run cannot carry a .git folder in a task.", fix, short(folder))
+    if not entries and folder.parent != task:
+        fix = "Put a file in it, such as .keep."
+        raise refusal("data", "A run cannot carry an empty folder in a task.", fix, short(folder))
 
 
 def _programs(folder: Path) -> list[str]:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import hashing, hub
-from rl_recipes.data.folders import TaskFolders, holds_tasks
+from rl_recipes.data.folders import VALIDATION_NAMES, TaskFolders, holds_tasks
 from rl_recipes.documents import short
 from rl_recipes.problems import either, refusal
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TRAIN = ("train", "training")
-_VALIDATION = ("validation", "val", "valid", "dev", "eval", "test")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Files:
             found = ", ".join(path.name for path in files) or "no data file"
             fix = f"Call the files train and test, ending in {either(SUFFIXES)}, or name one file."
             raise refusal("data", f"{self} holds {found}, so the training file is unknown.", fix)
-        return Splits(train, _named([path for path in files if path not in train], _VALIDATION))
+        return Splits(train, _named([path for path in files if path not in train], VALIDATION_NAMES))
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,28 @@ def test_the_policy_sees_no_tests_and_its_own_reward_does_not_count(run):
     assert result["score"] == 0
 
 
+@pytest.mark.parametrize(
+    ("command", "score"),
+    [
+        ("mkdir out; ln -s /tests/answer out/answer", 0),
+        ("ln -s ../tests out", 0),
+        ("ln -s /proc/self/cwd out", 0),
+        ("mkdir out; ln -s /tests/answer out/answer; chmod 100 out", 0),
+        ("mkdir out; echo 42 >mine; ln -s ../mine out/answer", 1),
+    ],
+)
+def test_a_link_cannot_pass_the_tests_answer_off_as_the_policys(tmp_path, command, score):
+    test = "cd /tests; cmp -s /app/out/answer answer; echo $((!$?)) >/logs/verifier/reward.txt"
+    folder = write_task(tmp_path / "task", test=test, files={"tests/answer": "42\n"})
+    assert asyncio.run(play(folder, command))["score"] == score
+
+
+def test_the_command_is_the_first_block_for_a_shell(tmp_path):
+    reply = "```text\nthe plan\n```\nSo I run:\n```bash\ntouch done\n```"
+    folder = write_task(tmp_path / "task", test=NEEDS_A_FILE)
+    assert asyncio.run(replay.compute_score("terminal", reply, str(folder), {}))["score"] == 1
+
+
 def test_whatever_the_policy_writes_is_an_observation_and_no_failure(run):
     result = run("echo \0", "#" * 200_000, r"printf '\xff\xfe'", "if", "kill $$", "chmod 0 /app", "ls")
     assert len(result["observations"]) == 7

@@ -13,6 +13,18 @@ from harbor.environments.capabilities import EnvironmentCapabilities
 from rl_trainer.verl.agents.terminal import jail
 
 _TRANSFER_S = 120
+# Through a link to /tests, a verifier would compare its expected answer with itself. A folder that can be
+# entered but not listed would hide one.
+_REMOVE_OUTWARD_LINKS = r"""
+find "$WORK" -type d -perm -u=x ! -perm -u=r -exec chmod u+r {} \; -o -type l -exec bash -c '
+    for link; do
+        case $(realpath -m -- "$link")/ in
+            "$WORK"/* | /usr/*) ;;
+            *) chmod u+w "${link%/*}"; rm -f -- "$link" ;;
+        esac
+    done' - {} +
+true
+"""
 
 
 class BubblewrapEnvironment(BaseEnvironment):
@@ -62,6 +74,7 @@ class BubblewrapEnvironment(BaseEnvironment):
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         if target_dir == jail.TESTS:  # This is how Harbor's verifier begins.
+            await self._transfer(f"cd /; export WORK={quote(self.jail.workdir)}{_REMOVE_OUTWARD_LINKS}")
             self.jail.is_verifying = True
         await self._upload({path.name: path for path in Path(source_dir).iterdir()}, target_dir)
 

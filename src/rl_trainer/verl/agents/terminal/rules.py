@@ -18,6 +18,13 @@ _PLAIN_IMAGE = re.compile(r"(docker\.io/)?(library/)?(debian|ubuntu)([:@].*)?")
 _OWN_WORKDIR = re.compile(
     r"/(?!(bin|dev|etc|lib\w*|logs|proc|root|sbin|tests|tmp|usr)\b)\w[\w-]*(/\w[\w-]*)*"
 )
+# In a Compose file, $NAME and a variable with no value both take the host's, unless Harbor sets the name.
+_SUBSTITUTED = re.compile(r"\$\$|\$\{?([A-Za-z_]\w*)")
+_VARIABLES = re.compile(r"^( *)environment:(.*(?:\n\1[ -].*)*)", re.MULTILINE)
+_WITHOUT_VALUE = re.compile(
+    r"""(?:^ *-? *|^ *\[(?:.*, *)?)["']?([A-Za-z_]\w*)["']?:? *(?:$|[],])""", re.MULTILINE
+)
+_SET_BY_HARBOR = re.compile(r"(MAIN|PREBUILT)_IMAGE_NAME|CONTEXT_DIR|CPUS|MEMORY|(ENV|HOST)_\w+_PATH")
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 _ANOTHER_PROVIDER = "Set environment.provider to docker or daytona, or remove the task."
 _MAX_REPORTED = 10
@@ -76,7 +83,7 @@ def flaws(folder: Path, settings: TerminalSettings) -> list[Flaw]:
     """Each message goes on from "The task NAME"."""
     try:
         config = tomllib.loads((folder / "task.toml").read_text(encoding="utf-8"))
-        found = [*_parts(folder, config), *_needs(config, settings)]
+        found = [*_parts(folder, config), *_needs(config, settings), *_compose(folder, config)]
         return found + list(_beyond_bubblewrap(folder, config) if settings.provider == BUBBLEWRAP else ())
     except (OSError, ValueError) as error:
         return [(f"cannot be read: {error}", "Correct it.")]
@@ -124,9 +131,20 @@ def _needs(config: Mapping[str, Any], settings: TerminalSettings) -> Iterator[Fl
         yield "needs a GPU, and the trainer holds this machine's", "Use daytona, or remove the task."
     if inherited := _inherited(wanted):
         yield f"would show the policy the host's {inherited}", "Write the value itself in task.toml."
+    if not isinstance(config.get("agent", {}).get("timeout_sec", 0), int | float):
+        yield "has an agent.timeout_sec that is not a number", "Write the seconds, as in 120."
     timeout_s = max(wanted.get("build_timeout_sec", 0), config.get("verifier", {}).get("timeout_sec", 0))
     if timeout_s > settings.timeout_s:
         yield f"may build or verify for {timeout_s:g} s", "Raise environment.timeout_s to that."
+
+
+def _compose(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
+    text = (folder / COMPOSE).read_text(encoding="utf-8") if (folder / COMPOSE).exists() else ""
+    names = {*filter(None, _SUBSTITUTED.findall(text))}
+    names.update(name for _, block in _VARIABLES.findall(text) for name in _WITHOUT_VALUE.findall(block))
+    names -= config.get("environment", {}).get("env", {}).keys()
+    if inherited := ", ".join(sorted(name for name in names if not _SET_BY_HARBOR.fullmatch(name))):
+        yield f"would show the policy the host's {inherited}", f"Write the value itself in {COMPOSE}."
 
 
 def _beyond_bubblewrap(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
