@@ -78,6 +78,13 @@ def test_the_matrix_takes_only_figures_of_the_target_as_it_is_now(page):
     assert "1.20 × verl's quickstart settings (6 against 5 steps/h); goal at least 1.5, missed" in body
 
 
+def test_a_regression_stands_when_another_machine_reports_later(page):
+    now = {"fingerprint": fingerprint.of(job("cpu"))}
+    history = [replace(result(0), **now), replace(result(1, figures={"relative": 25}), **now)]
+    body = page(*history, replace(result(2), machine="another", **now))
+    assert "◆ failing" in body and "on another</div>" in body
+
+
 def test_a_run_shows_with_its_curve(page):
     evidence.record_run(job("cpu"), {"curve": {"reward": {"1": 0.25, "2": 0.5}}})
     body = page()

@@ -63,7 +63,7 @@ jobs:
       - uses: ./.github/actions/setup
       - run: |
           gh run download "$GITHUB_RUN_ID" --pattern 'results-*' --dir "$RUNNER_TEMP/results"
-          cp "$RUNNER_TEMP"/results/*/*.jsonl benchmarks/results
+          for runner in "$RUNNER_TEMP"/results/*; do cp "$runner"/*.jsonl benchmarks/results; done
           ci/results push
           ci/results fetch
         env:

@@ -29,7 +29,7 @@ class Known:
     results: list[Result]
     """Of the target as it is now, oldest first."""
     is_failing: bool
-    """Whether the newest result of one of its benchmarks failed or regressed."""
+    """Whether the newest result of one of its benchmarks, on any machine, failed or regressed."""
 
     @property
     def limit_gib(self) -> float | None:
@@ -49,7 +49,8 @@ class Known:
     @property
     def measured(self) -> Peak | None:
         """Of a device, or for a CPU target of the host."""
-        gib = self.latest("training", "device_gib" if self.limit_gib else "host_gib")
+        figure = "device_gib" if self.limit_gib else "host_gib"
+        gib = result.figures[figure] if (result := self.latest("training", figure)) else None
         if gib is None and self.run and not self.run.stale:
             gib = self.run.facts.get("peak_gib" if self.limit_gib else "host_gib")
         return Peak(gib, "measured") if gib else None
@@ -69,9 +70,9 @@ class Known:
         # A CPU comparison is of the plugin, so one target's stands for the others.
         return [(name, compared.get(name)) for name in names if name in compared or self.limit_gib]
 
-    def latest(self, benchmark: str, figure: str) -> float | None:
+    def latest(self, benchmark: str, figure: str) -> Result | None:
         found = [each for each in self.results if each.benchmark == benchmark and figure in each.figures]
-        return found[-1].figures[figure] if found else None
+        return found[-1] if found else None
 
 
 def every(verdicts: Sequence[Verdict]) -> list[Known]:
@@ -84,7 +85,7 @@ def _known(job: Job, verdicts: Sequence[Verdict]) -> Known:
     refuse_errors(check.check_settings(job))
     subject, levels = (str(job.recipe), job.target, fingerprint.of(job)), evidence.every(job)
     own = [each for each in verdicts if (*each.result.series[:2], each.result.fingerprint) == subject]
-    newest = {each.result.benchmark: each.state for each in own}
+    newest = {(each.result.benchmark, each.result.machine): each.state for each in own}
     return Known(
         job=job,
         evidence=levels,
