@@ -39,7 +39,7 @@ def reported(nodes):
 EDITS = [
     ("recipe.yaml", r"(revision: )\w{8}", r"\1abcdefff"),
     ("hparams.yaml", r"\Z", "\nan_added_key: 1\n"),
-    ("image.yaml", r'python: "3.12"', 'python: "3.13"'),
+    ("image.yaml", r'python: "3.12"|(extends: .*)', '\\1\npython: "3.13"'),
     ("requirements.txt", r"sha256:.{8}", "sha256:00000000"),
     ("*.json", r"\A\{", '{"added": 1,'),
     ("*", r"\Z", "\nadded\n"),
