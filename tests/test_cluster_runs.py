@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -18,6 +19,7 @@ from rl_recipes.launchers import ray
 from rl_recipes.problems import refusal
 from rl_recipes.runs import remote
 from rl_trainer.remote import files
+from rl_trainer.remote import node as program
 from rl_trainer.remote.uploads import Checkpoints
 from rl_trainer.verl.checkpoints import latest_checkpoint
 from support import git, stand_in
@@ -136,6 +138,23 @@ def test_a_run_that_began_on_this_machine_goes_on_from_its_checkpoint(jobs, cli,
     assert cli("tiny", "--output", "shared/run").status == 1
     run = cli("tiny", "--output", "shared/run", "--on", "ray", "--json").json
     assert (run["state"], run["attempts"][1]["resumed_from"]) == ("succeeded", "checkpoints/global_step_2")
+
+
+def test_a_run_resumes_through_a_mount_that_is_a_link_here(jobs, cli, repository, monkeypatch):
+    (repository / "runs/real").mkdir(parents=True)
+    (repository / "shared").symlink_to("runs/real")
+    monkeypatch.setenv("STAND_IN", "assert (attempt, step) != (0, 3)")
+    failed = cli("tiny", "--on", "ray", "--allow-dirty", "--json").json
+    resumed = cli("resume", failed["id"], "--json").json
+    assert resumed["state"] == "succeeded"
+    assert resumed["plan"]["output"].startswith(str(repository / "shared"))
+
+
+def test_the_last_checkpoint_outlasts_an_outage(monkeypatch):
+    monkeypatch.setattr(program, "_NOTES_EVERY_S", 0)
+    checkpoints = Mock(nodes=1, drain=Mock(side_effect=[OSError("down"), OSError("down"), False, True]))
+    program._upload_the_rest(Mock(must_stop=False), checkpoints, 0)
+    assert checkpoints.drain.call_count == 4
 
 
 def test_a_node_fetches_a_hubs_model_itself_and_a_rerun_lands_beside_the_run(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from rl_recipes import api, cluster, site
-from rl_recipes.cluster import Seen, pods
+from rl_recipes.cluster import Seen, kube, pods
 from rl_recipes.launchers import CLUSTERS, kuberay, ray
 from rl_recipes.plan import Plan, parse_tags
 from rl_recipes.problems import Refused
@@ -119,6 +119,42 @@ def test_a_wrong_site_file_is_refused_without_repeating_a_secret(write_site, set
 def test_an_output_that_would_lose_the_checkpoints_is_refused(write_site, mounts, words):
     write_site(mounts=mounts)
     assert words in refusal("tiny", on="kuberay", nodes=2, output="/mnt/all/run")
+
+
+@pytest.mark.parametrize(
+    "variable", [{"OPENAI_KEY": CANARY}, {"hf_token": CANARY}, {"INDEX": f"https://{CANARY}@example.com"}]
+)
+def test_a_secret_among_the_sites_variables_is_refused(write_site, variable):
+    write_site(environment=variable)
+    assert "looks like a secret" in (said := refusal("tiny", on="ray")) and CANARY not in said
+
+
+def test_a_run_that_moves_leaves_its_address_and_its_leave_for_plain_secrets_behind(repository):
+    recorded = {"address": "http://old:1", "plain_secrets": True, "zone": "kept"}
+    assert site.load({"address": "http://old:1"}, recorded).plain_secrets
+    moved = site.load({"cluster": "new"}, recorded)
+    assert (moved.address, moved.plain_secrets, moved.zone) == (None, False, "kept")
+
+
+def test_a_rayjob_is_looked_for_in_the_context_that_it_was_submitted_to(monkeypatch):
+    monkeypatch.setattr(kube, "contexts", lambda: ["a", "b"])
+    planned = kuberay.settle(site.Site(namespace="team"))
+    for theirs, expected in [(["b", "a"], "a"), (["a-colleagues-name"], None)]:
+        monkeypatch.setattr(kube, "contexts", lambda theirs=theirs: theirs)
+        assert kuberay._server(planned).context == expected
+
+
+@pytest.mark.parametrize(("mount", "words"), [({"read_only": True}, "read-only"), ({}, "shared")])
+def test_scratch_is_each_nodes_own(write_site, mount, words):
+    write_site(scratch="/mnt/team/scratch", mounts=[{"path": "/mnt/team", **mount}])
+    assert f"which is {words}" in refusal("verl-toolcall-grpo", on="ray", target="2xh100x2")
+
+
+@pytest.mark.parametrize(
+    "option", [{"nodes": "2"}, {"retries": -1}, {"tags": ["a=b"]}, {"address": "http://[:::]"}, {"bucket": 3}]
+)
+def test_a_wrong_option_of_the_python_call_is_refused(write_site, option):
+    assert next(iter(option)) in refusal("tiny", on="iris", **option)
 
 
 def test_an_output_cannot_climb_out_of_its_mount(write_site):

@@ -89,6 +89,11 @@ def _planned(
     **site: Any,
 ) -> tuple[Job, plan.Plan, list[Problem]]:
     launchers.load(on)
+    for name, value, least in [("nodes", 1 if nodes is None else nodes, 1), ("retries", retries, 0)]:
+        if not isinstance(value, int) or value < least:
+            raise refusal(name, f"It is {value!r}.", f"Give a whole number of at least {least}.")
+    if not isinstance(tags, Mapping | None):
+        raise refusal("tags", "It is not a mapping.", 'Write it like {"campaign": "tools"}.')
     chosen = selection.Selection(
         recipe,
         target,

@@ -36,7 +36,7 @@ SETTINGS = {
     ),
     "address": Setting(
         "Ray's dashboard, or Iris's controller.",
-        r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[\w./~-]*)?",
+        r"https?://([\w.-]+|\[(?!.*:::)[0-9a-f]*:[0-9a-f:]+\])(:\d{1,5})?(/[\w./~-]*)?",
         "http://127.0.0.1:8265",
     ),
     "bucket": Setting(
@@ -47,6 +47,8 @@ SETTINGS = {
 }
 SWITCHES = ("allow_dirty", "plain_secrets")
 FLAGS = (*SETTINGS, "site", *SWITCHES)
+_OF_ONE_CLUSTER = ("address", "cluster", "context", "plain_secrets")
+"""A run that moves to another cluster leaves these behind."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,8 @@ class Site:
     file: str | None = None
     user: str | None = None
     """Iris files jobs under a user's name. A run keeps it, so that a colleague finds the same job."""
+    context: str | None = None
+    """The kubeconfig's current one when a RayJob was planned, so that a later switch loses no job."""
 
     # From a flag alone, so that nobody's file can grant them.
     allow_dirty: bool = False
@@ -129,7 +133,7 @@ def scalar(name: str, setting: Setting, flag: str | None, file: Document | None)
     sources = [(flag, f"--{name.replace('_', '-')}", None), (os.environ.get(variable), variable, None)]
     sources += [(file.tree.get(name), name, file.origin(name))] if file else []  # type: ignore[list-item]
     for value, key, origin in sources:
-        if value := (value or "").rstrip("/"):
+        if value := str(value or "").rstrip("/"):
             if not re.fullmatch(setting.pattern, value):
                 fix = f"Write it like {setting.example}, with no credentials."
                 raise refusal(key, "This value is not valid.", fix, origin)
@@ -140,22 +144,22 @@ def scalar(name: str, setting: Setting, flag: str | None, file: Document | None)
 def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Site:
     """`recorded` is the site of a run that is being resumed, and holds wherever nothing else is said."""
     file = document(flags.get("site"))
-    tree = dict(recorded or {}) | (_file_settings(file) if file else {})
-    for name, setting in SETTINGS.items():
-        tree[name] = scalar(name, setting, flags.get(name), file) or tree.get(name)
+    told = {name: scalar(name, setting, flags.get(name), file) for name, setting in SETTINGS.items()}
+    tree = dict(recorded or {})
+    if any(told[name] not in (None, tree.get(name)) for name in ("address", "cluster")):
+        tree = {name: value for name, value in tree.items() if name not in _OF_ONE_CLUSTER}
+    tree |= (_file_settings(file) if file else {}) | {name: value for name, value in told.items() if value}
     return Site.from_json(tree | {name: True for name in SWITCHES if flags.get(name)})
 
 
 def _file_settings(file: Document) -> dict[str, Any]:
     tree = {name: value for name, value in file.tree.items() if name not in SETTINGS}
     for name, value in tree.get("environment", {}).items():
-        names_a_file = name.endswith(("_FILE", "_PATH", "_DIR"))
-        has_password = re.search(r"://[^/@]*:[^/@]*@", str(value))
-        if (
-            (LOOKS_SECRET.search(name) and not names_a_file)
-            or has_password
-            or name in tree.get("secrets", ())
-        ):
+        upper = name.upper()
+        names_a_file = upper.endswith(("_FILE", "_PATH", "_DIR"))
+        names_a_secret = (LOOKS_SECRET.search(upper) or upper.endswith("_KEY")) and not names_a_file
+        has_credentials = re.search(r"https?://[^/@]*@|://[^/@]*:[^/@]*@", str(value))
+        if names_a_secret or has_credentials or name in tree.get("secrets", ()):
             key = f"environment.{name}"
             message = "This looks like a secret, and these variables are stored and sent in plain text."
             raise refusal(key, message, "List its name under `secrets` instead.", file.origin(key))

@@ -28,6 +28,8 @@ PATIENCE_S = 15
 UNPUSHED = "unpushed"
 """The key of `plan.image` that stands in for `reference` in a dry run."""
 
+OF_KUBERNETES = ("queue", "tolerations", "node_selector", "service_account")
+
 T = TypeVar("T")
 
 

@@ -188,6 +188,17 @@ def _denied(name: str, error: Any) -> Denied:
     return denied
 
 
+def contexts() -> list[str]:
+    """Those of this machine's kubeconfig, the current one first."""
+    try:
+        from kubernetes import config
+
+        every, current = config.list_kube_config_contexts()
+        return [each["name"] for each in (current, *every)]
+    except Exception:  # A call to the server reports a missing client or a broken file.
+        return []
+
+
 @functools.cache
 def _connect(context: str | None) -> Any:
     from kubernetes import client, config

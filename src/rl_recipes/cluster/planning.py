@@ -29,7 +29,11 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
         resources=_resources(job, here),
         image=plan.image | _image(job, here, plan.launcher),
     ).at(output or _default_output(plan, here))
-    return plan, refuse_errors([*durability(plan), *_saving(plan), *launcher.check(plan)])
+    problems = [*durability(plan), *_scratch(plan), *_saving(plan), *launcher.check(plan)]
+    if not output and (own := frameworks.load(job.framework).named(job).output):
+        message = f"The settings name {own} for runs, and on a cluster this one goes to {plan.output}."
+        problems.append(Problem(key="--output", message=message, fix="Pass --output.", severity="warning"))
+    return plan, refuse_errors(problems)
 
 
 def unready(job: Job, plan: Plan) -> Iterator[Problem]:
@@ -114,6 +118,16 @@ def durability(plan: Plan) -> Iterator[Problem]:
         return
     fix = f"Name s3://… or gs://…, or a folder under a shared, writable mount in {site.FILE}."
     yield Problem(key="--output", message=f"The checkpoints would be lost: {plan.output} {reason}.", fix=fix)
+
+
+def _scratch(plan: Plan) -> Iterator[Problem]:
+    here = cluster.site_of(plan)
+    mount = here.mount_of(here.scratch) if here.scratch else None
+    if mount and (mount.read_only or (plan.nodes > 1 and not mount.host_path)):
+        message = (
+            f"{here.scratch} is on {mount.path}, which is {'read-only' if mount.read_only else 'shared'}."
+        )
+        yield Problem(key="scratch", message=message, fix="Name a writable folder on each node's own disk.")
 
 
 def _saving(plan: Plan) -> Iterator[Problem]:

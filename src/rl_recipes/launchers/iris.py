@@ -47,12 +47,15 @@ def check(plan: Plan) -> Iterator[Problem]:
     site = cluster.site_of(plan)
     url = urlsplit(site.address or "")
     is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
-    if plan.secrets and is_open and not site.plain_secrets:
-        message = f"{', '.join(plan.secrets)} would travel to {site.address} unencrypted."
+    if (names := manifest(plan, "")["secrets"]) and is_open and not site.plain_secrets:
+        message = f"{', '.join(names)} would travel to {site.address} unencrypted."
         yield Problem(
             key="secrets", message=message, fix="Use https, a tunnel or --cluster, or pass --plain-secrets."
         )
-    yield from cluster.unused(plan, "tolerations", "node_selector", "service_account")
+    if site.address and site.cluster:
+        message = f"The job goes to the address {site.address}, and not to the cluster {site.cluster}."
+        yield Problem(key="--cluster", message=message, fix="Give only one of them.", severity="warning")
+    yield from cluster.unused(plan, *cluster.OF_KUBERNETES)
 
 
 def manifest(plan: Plan, job: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -38,7 +39,9 @@ _PROBES = {"readinessProbe": _ALIVE, "livenessProbe": _ALIVE | {"failureThreshol
 
 def settle(site: Site) -> Site:
     site.require("kuberay", "namespace")
-    return site
+    return (
+        site if site.cluster else replace(site, context=_context(site) or next(iter(kube.contexts()), None))
+    )
 
 
 def container(site: Site, image: Image) -> str:
@@ -182,4 +185,9 @@ def cancel(site: Site, job: str) -> None:
 
 
 def _server(site: Site) -> kube.Server:
-    return kube.Server("kuberay", site.cluster, str(site.namespace))
+    return kube.Server("kuberay", site.cluster or _context(site), str(site.namespace))
+
+
+def _context(site: Site) -> str | None:
+    """A colleague's kubeconfig may call the cluster something else, and then their current context counts."""
+    return site.context if site.context and site.context in kube.contexts() else None

@@ -36,7 +36,7 @@ def container(site: Site, image: Image) -> None:
 
 
 def check(plan: Plan) -> Iterator[Problem]:
-    return cluster.unused(plan, "tolerations", "node_selector", "service_account")
+    return cluster.unused(plan, *cluster.OF_KUBERNETES)
 
 
 def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rl_recipes import check, console, launchers, plan, preflight, selection, site
+from rl_recipes import check, cluster, console, launchers, plan, preflight, selection, site
 from rl_recipes.cluster import jobs, planning
 from rl_recipes.cluster import launch as on_cluster
 from rl_recipes.documents import short
@@ -94,7 +94,13 @@ def resume(
         )
         return run(job, planned, [], force=force, detach=detach)
     console.say(f"{before.recipe} is not here, so the run goes on from its own copy of its code and data.")
+    if before.launcher in launchers.CLUSTERS:
+        here = cluster.load(before.launcher).settle(site.load(site_flags or {}, before.site))
+        before = replace(before, site=here.to_json())
+        refuse_errors(cluster.load(before.launcher).check(before))
     _require_secrets(before)
+    if jobs.is_live(found):  # Only now that another cluster has answered.
+        remote.give_up(found)
     return _start(before.at(before.output), _link_model, detach)
 
 

@@ -77,9 +77,12 @@ def load(folder: Path) -> Record:
     try:
         # The folder may have been moved, or fetched from a bucket, since the record was written.
         plan, here = Plan.from_json(tree["plan"]), folder.resolve()
-        stands_in = buckets.is_uri(plan.output) and here.name == buckets.local_folder(plan.output).name
+        if buckets.is_uri(plan.output):
+            is_output = here.name == buckets.local_folder(plan.output).name
+        else:  # A cluster's nodes know it only by the path as it was written.
+            is_output = Path(plan.output).resolve() == here
         return Record(
-            plan=replace(plan, folder=here, output=plan.output if stands_in else str(here)),
+            plan=replace(plan, folder=here, output=plan.output if is_output else str(here)),
             state=tree["state"],
             created=tree["created"],
             attempts=tuple(Attempt(**each | {"cause": _cause(each["cause"])}) for each in tree["attempts"]),

@@ -141,7 +141,8 @@ def cancel(found: Record) -> Record:
 
 def _submit(current: Record) -> Record:
     plan, launcher = current.plan, cluster.load(current.plan.launcher)
-    site, number = cluster.site_of(plan), len(current.attempts) + 1
+    used = [int(each.handle["job"].rpartition("-")[2]) for each in current.attempts if "job" in each.handle]
+    site, number = cluster.site_of(plan), max([len(current.attempts), *used]) + 1
     # An engine remembers the names of an earlier run whose output has since been deleted.
     while (seen := launcher.status(site, job := cluster.job_name(plan, number))).state != "absent":
         if seen.is_live:

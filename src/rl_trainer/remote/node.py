@@ -34,6 +34,8 @@ _JOIN_S = 3600
 """For the slowest node to fetch the model."""
 _LAST_UPLOAD_S = 3 * 3600
 _LAST_UPLOAD_AFTER_FAILURE_S = 120
+_OUTAGE_S = 1800
+"""How long a finished trainer's results wait for an output that cannot be reached."""
 _BRING_UP_TO_DATE = "Check the output and the nodes' credentials for it, and resume."
 
 
@@ -150,12 +152,13 @@ def _train(node: Node, folder: Path) -> int:
     with _uploading(checkpoints):
         code = _supervise(node, folder, command, lambda: send(now=False))
         if is_first and nodes > 1:
-            node.write(remote.ENDED, {"start": node.start, "code": code})
-        send()
+            _patiently(node, code, lambda: node.write(remote.ENDED, {"start": node.start, "code": code}))
+        _patiently(node, code, send)
     _upload_the_rest(node, checkpoints, code)
     if not is_first:
         return 0 if node.read(remote.ENDED) == {"start": node.start, "code": code} else 1
-    node.write(remote.REPORT, asdict(replace(supervise.read_report(folder), exit_code=code)))
+    report = asdict(replace(supervise.read_report(folder), exit_code=code))
+    _patiently(node, code, lambda: node.write(remote.REPORT, report))
     return code if code >= 0 else 128 - code
 
 
@@ -279,14 +282,25 @@ def _uploading(checkpoints: Checkpoints) -> Iterator[None]:
 def _upload_the_rest(node: Node, checkpoints: Checkpoints, code: int) -> None:
     if code < 0 and checkpoints.nodes > 1:  # A node is gone, and its shards with it.
         return
+    seconds = _LAST_UPLOAD_AFTER_FAILURE_S if code else _LAST_UPLOAD_S
     try:
-        done = _until(checkpoints.drain, _LAST_UPLOAD_AFTER_FAILURE_S if code else _LAST_UPLOAD_S)
+        done = _until(lambda: _patiently(node, code, checkpoints.drain), seconds)
     except OSError as error:
         if code:  # The trainer's own error is the one to report.
             return
         raise _NotUploaded(error) from None
     if not done and not code:
         raise _NotUploaded("another node's shards of the last checkpoint never arrived")
+
+
+def _patiently(node: Node, code: int, action: Callable[[], Any]) -> Any:
+    """After a trainer has succeeded, this node's disk holds the only copy of its last checkpoint."""
+    deadline = time.monotonic() + _OUTAGE_S
+    while code == 0 and not node.must_stop and time.monotonic() < deadline:
+        with _tolerated():
+            return action()
+        time.sleep(_NOTES_EVERY_S)
+    return action()
 
 
 @contextmanager
