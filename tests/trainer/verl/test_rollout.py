@@ -20,11 +20,12 @@ PROMPTS = [tuple(row.tolist()) for row in sequences(7, 1, 12, 3)]
 
 
 def test_greedy_tokens_are_those_of_transformers(folder):
-    """With a repeated prompt, and rows that finish at different times."""
+    """With a repeated prompt, prompts that share a beginning, and rows that finish at different times."""
     stock = AutoModelForCausalLM.from_pretrained(folder)
+    related = [PROMPTS[0], PROMPTS[2][:5], PROMPTS[2][:8] + PROMPTS[0], PROMPTS[0] + PROMPTS[3]]
     requests = [
         Request(prompt=prompt, max_tokens=limit, temperature=0, stop_tokens=frozenset([2]))
-        for prompt, limit in zip([*PROMPTS, PROMPTS[0]], [3, 16, 9, 1, 12], strict=True)
+        for prompt, limit in zip([*PROMPTS, *related], [3, 16, 9, 1, 12, 6, 7, 8], strict=True)
     ]
     for request, completion in zip(requests, generate(load(folder), requests), strict=True):
         expected = stock.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens)
@@ -77,9 +78,9 @@ def test_a_model_with_recurrent_state_is_refused(tmp_path):
         load(str(tmp_path))
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_onednn_gives_torchs_outputs_and_gradients(bias):
-    layer, rows = torch.nn.Linear(24, 40, bias), torch.randn(3, 24, 5).mT.requires_grad_()
+@pytest.mark.parametrize(("bias", "length"), [(True, 5), (False, 5), (True, 1)])
+def test_onednn_gives_torchs_outputs_and_gradients(bias, length):
+    layer, rows = torch.nn.Linear(24, 40, bias), torch.randn(3, 24, length).mT.requires_grad_()
 
     def run():
         output = layer(rows)

@@ -3,8 +3,9 @@
 The model's own code runs every layer. We supply only its attention function, which keeps the KV cache.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -76,29 +77,48 @@ def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
 
 
 def prefill(model: Any, cache: "Cache", prompts: list[tuple[int, ...]]) -> Tensor:
-    """Each prompt's next-token logits. Distinct prompts run end to end in one row, each once."""
+    """Each prompt's next-token logits. They run end to end in one row, a shared beginning only once."""
     distinct = list(dict.fromkeys(prompts))
     cache.lengths = [len(prompt) for prompt in distinct]
+    computed, source = shared_beginnings(distinct)
+
+    def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        whole = (each[:, :, source] for each in (query, key, value))
+        return cache.fill(layer, *whole, *options)[:, computed]
+
     logits: Tensor = model(
-        input_ids=torch.tensor([[token for prompt in distinct for token in prompt]]),
-        position_ids=torch.cat([torch.arange(length) for length in cache.lengths])[None],
-        logits_to_keep=torch.tensor(list(accumulate(cache.lengths))) - 1,
+        input_ids=torch.tensor([token for prompt in distinct for token in prompt])[None, computed],
+        position_ids=torch.cat([torch.arange(length) for length in cache.lengths])[None, computed],
+        logits_to_keep=source[torch.tensor(list(accumulate(cache.lengths))) - 1],
         use_cache=False,
-        attention=cache.fill,
+        attention=attention,
     ).logits
     rows = [distinct.index(prompt) for prompt in prompts]
     cache.select(rows)
     return logits[0, rows]
 
 
+def shared_beginnings(prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
+    """With the prompts end to end: the places to compute, and for every place which of those it equals."""
+    known: dict[tuple[int, int], int] = {}
+    computed: list[int] = []
+    source: list[int] = []
+    for prompt in prompts:
+        previous = -1
+        for token in prompt:
+            previous = known.setdefault((previous, token), len(known))
+            if previous == len(computed):
+                computed.append(len(source))
+            source.append(previous)
+    return torch.tensor(computed), torch.tensor(source)
+
+
 def decode(model: Any, cache: "Cache", tokens: list[int]) -> Tensor:
-    positions = torch.tensor(cache.lengths)[:, None]
-    cache.lengths = [length + 1 for length in cache.lengths]
     logits: Tensor = model(
         input_ids=torch.tensor(tokens)[:, None],
-        position_ids=positions,
+        position_ids=torch.tensor(cache.lengths)[:, None],
         use_cache=False,
-        attention=cache.extend,
+        attention=cache.extend(),
     ).logits
     return logits[:, 0]
 
@@ -135,22 +155,29 @@ class Cache:
         query, key, value = (packed[0].transpose(0, 1) for packed in (query, key, value))
         return one_by_one(query, key, value, self.lengths, scale, window)[None]
 
-    def extend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """Store and attend from one new token in each row."""
-        rows, heads, _, dim = key.shape
-        newest, longest = torch.tensor(self.lengths) - 1, max(self.lengths)
-        keys, values = self.layers[layer][..., :longest, :]
-        keys[torch.arange(rows), :, newest] = key[:, :, 0]
-        values[torch.arange(rows), :, newest] = value[:, :, 0]
-        age = newest[:, None, None, None] - torch.arange(longest)
-        visible = (age >= 0) & (age < (window or longest))
-        # Query heads that share a KV head go in as that head's tokens, so the cache is read once, uncopied.
-        grouped = query.reshape(rows, heads, -1, dim)
-        return F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(
-            rows, 1, -1, dim
-        )
+    def extend(self) -> Callable[..., Tensor]:
+        """The attention of one more token in each row. What all layers share is worked out once."""
+        rows, newest = torch.arange(len(self.lengths)), torch.tensor(self.lengths)
+        self.lengths = [length + 1 for length in self.lengths]
+        longest = max(self.lengths)
+
+        @functools.cache
+        def mask(window: int | None) -> Tensor:
+            age = newest[:, None, None, None] - torch.arange(longest)
+            return torch.where((age >= 0) & (age < (window or longest)), 0, -math.inf)
+
+        def attention(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            count, heads, _, dim = key.shape
+            keys, values = self.layers[layer].narrow(3, 0, longest).unbind()
+            keys[rows, :, newest], values[rows, :, newest] = key.squeeze(2), value.squeeze(2)
+            # Query heads that share a KV head go in as its tokens, so the cache is read once, uncopied.
+            grouped = query.reshape(count, heads, -1, dim)
+            output = F.scaled_dot_product_attention(grouped, keys, values, mask(window), scale=scale)
+            return output.reshape(count, 1, -1, dim)
+
+        return attention
 
 
 def sample(logits: Tensor, request: Request, uniform: float) -> tuple[int, float]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_FEW_ROWS = 4
+
 
 def use_onednn(model: Any) -> Any:
     if torch.backends.mkldnn.is_available() and platform.machine() == "x86_64":
@@ -29,7 +31,9 @@ class Linear(nn.Linear):
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`."""
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    if left.numel() <= _FEW_ROWS * left.size(-1):  # This way round, MKL streams the weights uncopied.
+        return (right @ left.reshape(-1, left.size(-1)).T).T.contiguous().view(*left.shape[:-1], -1)
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
     return output
 
 
