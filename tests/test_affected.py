@@ -69,8 +69,24 @@ def own_fingerprints():
     return found
 
 
-@pytest.mark.parametrize("quarter", range(4))  # So that several processes share the work.
-def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, monkeypatch, quarter):
+def one_of_each_kind(paths):
+    """One module stands for those in its folder, and one terminal task's file for those of its type."""
+    kinds = {
+        path.parent if path.suffix == ".py" else path.suffix if "tasks" in path.parts else path: path
+        for path in paths
+    }
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        pytest.param(lambda paths: one_of_each_kind(paths)[0::2], id="even"),  # Two processes share the work.
+        pytest.param(lambda paths: one_of_each_kind(paths)[1::2], id="odd"),
+        pytest.param(list, id="every", marks=pytest.mark.full),
+    ],
+)
+def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, monkeypatch, choose):
     for module in (documents, formats):  # Parsing the same YAML hundreds of times would take minutes.
         monkeypatch.setattr(module, "load", by_content(module.load))
     nodes = declare.Graph().nodes()
@@ -86,7 +102,7 @@ def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, m
     assert reported(graph.changed(declare.Graph().nodes(), before)) == set()
     assert own_fingerprints() == own_before
 
-    for path in sorted(declared & set(tracked))[quarter::4]:
+    for path in choose(sorted(declared & set(tracked))):
         path.write_text(edited(path), errors="surrogateescape")
         changed, named = (
             reported(graph.changed(declare.Graph().nodes(), before)),
