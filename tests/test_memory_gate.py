@@ -105,6 +105,13 @@ def test_growth_passes_once_it_is_accepted(cli, probe):
     assert cli(*GATE, "--recompute").status == 0
 
 
+def test_accepting_rewrites_the_readmes_table(cli, probe, repository):
+    readme = repository / "README.md"
+    readme.write_text("<!-- evidence -->\n<!-- /evidence -->\n")
+    assert cli(*GATE, "--accept").status == 0
+    assert "| traced |" in readme.read_text()
+
+
 def test_figures_over_the_limit_cannot_be_accepted(cli, probe, repository):
     before = (repository / BASELINE).read_text()
     probe.sizes["actor update"] = 30

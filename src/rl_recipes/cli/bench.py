@@ -7,6 +7,7 @@ import click
 
 from rl_recipes import console
 from rl_recipes.cli import options, speed
+from rl_recipes.evidence import table
 from rl_recipes.memory import gate
 from rl_recipes.memory.gate import Outcome
 from rl_recipes.memory.usage import GIB
@@ -65,6 +66,8 @@ def bench(
             "--accept", "It takes only recipes in ./recipes.", "Copy the recipe there with `recipe new`."
         )
     outcomes = [(gate.accept if accept else gate.judge)(job, fresh=recompute) for job in jobs]
+    if accept:
+        table.write()
     problems = [problem for outcome in outcomes for problem in outcome.problems]
     if as_json:
         options.emit({**options.problems_json(problems), "targets": [_to_json(each) for each in outcomes]})
