@@ -62,7 +62,9 @@ def inside(image_name, *arguments, env=None, cwd=ROOT, stdin=None, timeout=1200)
 def pytest_inside(image_name, *arguments, env=None):
     """Run tests from tests/trainer in an image's environment, which need not have pytest itself."""
     path = os.pathsep.join(map(str, [ROOT / "src", _pytest_folder()]))
-    variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | (env or {})
+    variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""} | (
+        env or {}
+    )
     return inside(image_name, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, env=variables)
 
 
