@@ -107,7 +107,9 @@ def _wired(job: Job) -> Settings:
 def _load(job: Job) -> tuple[Config, list[Problem]]:
     engine = job.settings.get("model_engine")
     if str(engine) not in OTHER_ENGINES:
-        return config.load(_wired(job), job.image.schema, [agents.LOOP] if agents.applies(job) else [])
+        return config.load(
+            _wired(job), job.image.schema, trusted=[agents.LOOP] if agents.applies(job) else []
+        )
     # Another engine replaces these sections with its own, which the schema does not describe.
     sections = (ACTOR, REF, CRITIC)
     values, problems = config.load(_wired(job), job.image.schema, unchecked=sections)

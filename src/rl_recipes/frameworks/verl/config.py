@@ -1,6 +1,6 @@
 """The config that verl will really run with: settings over its defaults, with references resolved."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -86,9 +86,12 @@ class Config:
 
 
 def load(
-    settings: Settings, keys: schema.Schema, unchecked: Iterable[str] = ()
+    settings: Settings, keys: schema.Schema, unchecked: Iterable[str] = (), trusted: Container[str] = ()
 ) -> tuple[Config, list[Problem]]:
-    """Check settings against the schema, except in the `unchecked` sections, and hide what it refuses."""
+    """Check settings against the schema, and hide what it refuses.
+
+    The `unchecked` sections are hidden too. The `trusted` keys are taken as they are.
+    """
     unknown = list(unchecked)
     draft = Config(settings, keys, unknown)
     resolved: dict[str, Any] = {}
@@ -101,6 +104,7 @@ def load(
         except Broken as error:
             fix = "Write ${other.key} for a setting or ${oc.env:NAME} for a variable, and no other ${."
             problems.append(settings.problem(key, str(error), fix))
-    problems += schema.validate(Settings(resolved, settings.origins), keys)
+    refused = schema.validate(Settings(resolved, settings.origins), keys)
+    problems += [problem for problem in refused if problem.key not in trusted]
     unknown += [problem.key for problem in problems]
     return Config(settings, keys, unknown), problems
