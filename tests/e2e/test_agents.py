@@ -82,10 +82,12 @@ def assert_beats(run, constant):
     assert fmean(step["reward"] for step in real.series(run)[-3:]) >= constant + 0.3
 
 
+@pytest.mark.full
 def test_a_tiny_model_learns_to_ask_and_then_answer_by_the_reply(played):
     assert_beats(played, constant=0.5)
 
 
+@pytest.mark.full
 def test_failed_episodes_are_counted_and_in_no_update(played):
     batches = [line for line in real.series(played, "episodes") if line["split"] == "train"]
     for step, batch in zip(real.series(played), batches, strict=True):
@@ -100,6 +102,7 @@ def test_failed_episodes_are_counted_and_in_no_update(played):
         assert "away" not in json.dumps(batch["transcripts"])
 
 
+@pytest.mark.full
 def test_status_counts_episodes_and_the_report_shows_transcripts(played):
     status = status_of(played)
     assert status["health"] == "healthy"

@@ -166,6 +166,7 @@ def test_a_runner_gives_way_when_another_machine_takes_its_run_over(server, repo
     assert (stored["state"], len(stored["attempts"])) == ("succeeded", 2)
 
 
+@pytest.mark.full
 def test_ctrl_c_stops_all_of_ray_and_nothing_else(repository):
     write_recipe(repository, "verl", 1000)
     run = repository / "run"

@@ -45,7 +45,7 @@ def ours(config, key):
         return ours(config, parent)[name]
 
 
-@pytest.mark.parametrize("name", ["verl-cpu", "verl-cuda"])
+@pytest.mark.parametrize("name", ["verl-cpu", pytest.param("verl-cuda", marks=pytest.mark.full)])
 def test_committed_schema_is_what_the_pinned_verl_generates(name):
     assert real.inside(name, "-m", "rl_trainer.verl.schema") == image.load(name).schema_path.read_text()
 
@@ -78,6 +78,7 @@ def test_overrides_are_read_and_spelt_as_hydra_does():
     assert agreed > 500
 
 
+@pytest.mark.full
 def test_every_gpu_target_passes_verls_own_validation(run_folder):
     recipes = [recipe.load(str(entry)) for entry in catalog.entries("recipe")]
     jobs = [
@@ -104,6 +105,7 @@ def test_what_we_accept_verl_accepts_with_the_same_values(run_folder):
     assert sum("error" in answer for answer in answers) >= 5, "the cases must include some that verl refuses"
 
 
+@pytest.mark.full
 def test_every_key_in_the_schema_is_one_that_verl_takes(run_folder):
     """Sets each key to its default, so that one with a wrong `+`, or that no dataclass has, would fail."""
     base = verl_jobs.job(recipe=True)

@@ -132,6 +132,7 @@ def test_inside_the_trainer_environment():
     real.pytest_inside("verl-cpu@v1", TRAINER_TESTS)
 
 
+@pytest.mark.full
 def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
     path = {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}
     script, model = TRAINER_TESTS / "gpu_imports.py", tiny.write_model(tmp_path)

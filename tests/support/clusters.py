@@ -59,7 +59,9 @@ class Lab:
         (home := self.folder / "home").mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud this is.
         own = {"HOME": str(home), "NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        # ci/with-docker's registry would win over the site file's.
+        dropped = ("PYTHONDONTWRITEBYTECODE", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE")
+        inherited = {name: value for name, value in os.environ.items() if name not in dropped}
         return inherited | own | {name: str(value) for name, value in more.items()}
 
     def serve(self, name, *command, **variables):
