@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from rl_trainer.verl.agents import environment, episode, replay, terminal
+from rl_trainer.verl.agents.terminal.jail import Jail
 from support.agents import TASK_TOML, TERMINAL, task_module, write_task
 
 TASKS = sorted(path.parent for path in TERMINAL.glob("tasks/*/*/task.toml"))
@@ -231,6 +232,19 @@ def test_200_episodes_leave_no_process_folder_mount_or_descriptor(tmp_path):
     assert asyncio.run(all_of_them()) == [number % 2 if number % 20 else None for number in range(200)]
     assert not running("7005")
     assert (Path("/proc/mounts").read_text().count("files /tmp"), psutil.Process().num_fds()) == before
+
+
+def test_a_command_that_is_cancelled_while_it_starts_leaves_nothing():
+    async def cancel_early():
+        jail = Jail(workdir="/app", memory_mb=64, storage_mb=1, processes=16)
+        await jail.open()
+        for number in range(60):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(jail.run("sleep 30.07", keep=10, seconds=None), number / 5000)
+            assert not running("30.07")
+        await jail.close()
+
+    asyncio.run(asyncio.wait_for(cancel_early(), 25))
 
 
 def test_a_killed_trainer_leaves_no_sandbox():

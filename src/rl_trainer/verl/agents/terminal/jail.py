@@ -162,11 +162,13 @@ async def _talk(process: Process, stdin: bytes, keep: int) -> tuple[int, bytes]:
 
 
 def _kill(process: Process) -> None:
-    """Ending process 1 of a namespace ends them all, and bubblewrap then collects it and exits."""
+    """Ending process 1 of a namespace ends them all, and bubblewrap then collects it and exits.
+
+    Before there is one, this does nothing: to kill bubblewrap as it forks would leave that process an orphan.
+    """
     with suppress(psutil.NoSuchProcess):
         if process.returncode is None:
-            outer = psutil.Process(process.pid)
-            for each in outer.children() or [outer]:
+            for each in psutil.Process(process.pid).children():
                 each.kill()
 
 
