@@ -105,6 +105,12 @@ def test_growth_passes_once_it_is_accepted(cli, probe):
     assert cli(*GATE, "--recompute").status == 0
 
 
+def test_a_copy_of_the_shipped_images_needs_no_new_probe(cli, probe, repository):
+    shutil.copytree(ROOT / "images", repository / "images")
+    assert cli(*GATE).status == 0
+    assert not probe.calls
+
+
 def test_accepting_rewrites_the_readmes_table(cli, probe, repository):
     readme = repository / "README.md"
     readme.write_text("<!-- evidence -->\n<!-- /evidence -->\n")

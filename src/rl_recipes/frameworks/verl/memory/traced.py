@@ -53,7 +53,9 @@ def _matches(key: str, patterns: tuple[str, ...]) -> bool:
 def _lightest(own: Image) -> Image:
     """A shipped CUDA image's twin for the CPU has the same torch and verl, without vLLM's gigabytes."""
     root = own.lineage[0]
-    if root.parent.name == "verl-cuda" and own.entry.folder.is_relative_to(catalog.SHIPPED):
+    # By content, because a clone's images come before those of a runner that was installed from it.
+    shipped = catalog.SHIPPED.joinpath(*own.requirements.parts[-4:])
+    if root.parent.name == "verl-cuda" and shipped.is_file() and shipped.read_text() == own.lock:
         twin = image.load(f"verl-cpu@{root.name}")
         if all(twin.packages.get(name) == own.packages.get(name) for name in _TRACED_PACKAGES):
             return twin
