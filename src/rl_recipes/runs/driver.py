@@ -28,7 +28,7 @@ RUNNER_LOG = "runner.log"
 
 # Anything else, such as an OOM or a wrong setting, would only fail again.
 WORTH_RETRYING = ("preempted", "network")
-_POLL_S = 0.25
+_POLL_S = 0.5
 
 
 def drive(current: Record) -> Record:

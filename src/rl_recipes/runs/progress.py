@@ -39,7 +39,7 @@ def display(folder: Path) -> Iterator[Callable[[], None]]:
             Text(f"{phase}  {console.duration(time.monotonic() - started)}  host {memory_gib:.1f} GiB")
         )
 
-    with terminal.status("") as status:
+    with terminal.status("", refresh_per_second=2) as status:
         yield update
         update()
 
