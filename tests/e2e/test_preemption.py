@@ -93,16 +93,15 @@ def test_a_run_survives_being_killed_at_random_moments(server, repository, frame
             return json.loads((folder / "run.json").read_text())["attempts"]
         return []
 
+    seen = set()  # Kept here, because the folder is deleted and then restored with its earlier attempts.
     try:
         for kill in range(kills):
-            durable, before = (
-                max(complete_steps(server, name), default=0),
-                [each["id"] for each in attempts()],
-            )
+            durable = max(complete_steps(server, name), default=0)
             command = ["resume", uri] if kill else ["tiny", "--output", uri]
             variables = os.environ | server.variables | {"DAWDLE": "0.25"}
             runner = subprocess.Popen(server.beside(real.RECIPE, *command), env=variables)
-            last = wait_for(lambda: [each for each in attempts()[-1:] if each["id"] not in before])[0]  # noqa: B023
+            last = wait_for(lambda: [each for each in attempts()[-1:] if each["id"] not in seen])[0]
+            seen.add(last["id"])
             resumed = int((last["resumed_from"] or "0").replace("_", "/").rpartition("/")[2])
             assert resumed >= durable
             wait_for(lambda: len(stand_in.steps(folder)) > resumed or runner.poll(), 600)  # noqa: B023
