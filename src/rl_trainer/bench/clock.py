@@ -1,5 +1,6 @@
 """Time that other programs on the machine do not add to."""
 
+import faulthandler
 import signal
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from statistics import fmean
 
 SLICE_EVERY_S = 0.15
 SLICES_AROUND = 3
+_STDERR = 2
 
 
 def beside_reference(
@@ -25,6 +27,9 @@ def beside_reference(
         during.append(own_seconds(reference))
         signal.setitimer(signal.ITIMER_REAL, SLICE_EVERY_S)
 
+    # oneDNN's AVX kernels point the stack at a heap buffer, so a signal's frame would overwrite what lies
+    # before it. This gives the thread a separate stack for signals, which Python's handlers then use.
+    faulthandler.enable(_STDERR)
     handler = signal.signal(signal.SIGALRM, take_slice)
 
     def interrupted() -> None:
