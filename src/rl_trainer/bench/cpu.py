@@ -17,6 +17,7 @@ class Engine(Base):
 
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
         self.model = self.library.load(MODEL)
+        generate.receive(self.model, options["dtype"])
         requests = [
             generate.Request(
                 prompt=tuple(row), max_tokens=batch.response_tokens, seed=seed, **options["sampling"]

@@ -7,27 +7,30 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 from verl.workers.config import RolloutConfig
 
 from rl_trainer.verl.cpu import agents, kernels
-from rl_trainer.verl.cpu.generate import Request, generate, load, sample
-from rl_trainer.verl.cpu.rollout import Rollout
+from rl_trainer.verl.cpu.generate import Request, generate, load, receive, sample
+from rl_trainer.verl.cpu.rollout import Rollout, sleep
 from support.verl_engines import build, infer, model_config, sequences, train
 
 PROMPTS = [tuple(row.tolist()) for row in sequences(7, 1, 12, 3)]
 
 
-def test_greedy_tokens_are_those_of_transformers(folder):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_greedy_tokens_are_those_of_transformers(folder, dtype):
     """With a repeated prompt, prompts that share a beginning, and rows that finish at different times."""
-    stock = AutoModelForCausalLM.from_pretrained(folder)
+    stock, model = AutoModelForCausalLM.from_pretrained(folder), load(folder)
+    receive(model, dtype)
     related = [PROMPTS[0], PROMPTS[2][:5], PROMPTS[2][:8] + PROMPTS[0], PROMPTS[0] + PROMPTS[3]]
     requests = [
         Request(prompt=prompt, max_tokens=limit, temperature=0, stop_tokens=frozenset([2]))
         for prompt, limit in zip([*PROMPTS, *related], [3, 16, 9, 1, 12, 6, 7, 8], strict=True)
     ]
-    for request, completion in zip(requests, generate(load(folder), requests), strict=True):
+    for request, completion in zip(requests, generate(model, requests), strict=True):
         expected = stock.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens)
         assert completion.tokens == expected[0, len(request.prompt) :].tolist()
 
@@ -91,6 +94,17 @@ def test_onednn_gives_torchs_outputs_and_gradients(bias, length):
     assert_close(run(), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_packed_layer_rounds_only_its_weights(bias):
+    layer, rows = kernels.Linear(24, 40, bias).requires_grad_(False), 1e6 * torch.randn(3, 24, 5).mT
+    exact, rounded = (F.linear(rows, w, layer.bias) for w in (layer.weight, layer.weight.half().float()))
+    kernels.pack(layer)
+    assert_close(layer(rows), rounded, atol=2, rtol=0)
+    assert (rounded - exact).abs().max() > 100
+    kernels.unpack(layer)
+    assert_close(layer(rows), exact, atol=2, rtol=0)
+
+
 def rollout_of(folder, **options):
     config = RolloutConfig(name="cpu", prompt_length=16, response_length=8, max_num_seqs=3, **options)
     return Rollout(config, model_config(folder), None)
@@ -107,8 +121,10 @@ def rollout_of(folder, **options):
         ({"lora_rank": 4, "lora": {"merge": True}}, False, 0.1),  # verl sends these in bfloat16.
     ],
 )
-def test_the_rollout_follows_the_actor(folders, model, send_base, tolerance):
-    actor, rollout = build(folders["qwen2"], **model), rollout_of(folders["qwen2"], ignore_eos=True)
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 0), ("bfloat16", 0.01)])
+def test_the_rollout_follows_the_actor(folders, model, send_base, tolerance, dtype, rounding):
+    actor = build(folders["qwen2"], **model)
+    rollout = rollout_of(folders["qwen2"], ignore_eos=True, dtype=dtype)
     prompt = list(PROMPTS[0])
 
     def send(step, base_sync_done=True):
@@ -123,14 +139,17 @@ def test_the_rollout_follows_the_actor(folders, model, send_base, tolerance):
         send(step)
         (output,) = rollout.answer([(prompt, {"logprobs": True})])
         expected = infer(actor, [torch.tensor(prompt + output.token_ids)])[len(prompt) - 1 :]
-        assert_close(torch.tensor(output.log_probs), expected, atol=tolerance, rtol=0)
+        assert_close(torch.tensor(output.log_probs), expected, atol=tolerance + rounding, rtol=0)
         assert output.extra_fields["global_steps"] == step
 
 
 @pytest.mark.usefixtures("process_group")
-def test_the_rollout_holds_no_copy_of_the_weights(folders):
+def test_a_sleeping_rollout_holds_no_copy_of_the_weights(folders):
     actor, rollout = build(folders["qwen2"]), rollout_of(folders["qwen2"])
     asyncio.run(rollout.update_weights(actor.get_per_tensor_param()[0]))
+    assert rollout.model.lm_head.packed is not None
+    sleep(None)
+    assert not any(getattr(module, "packed", None) for module in rollout.model.modules())
     ours = {weight.data_ptr() for weight in rollout.model.parameters()}
     assert ours == {weight.to_local().data_ptr() for weight in actor.module.parameters()}
 

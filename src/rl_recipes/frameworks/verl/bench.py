@@ -86,7 +86,7 @@ def engine(job: Job) -> Engine | None:
     sampling = {name: config[f"{ROLLOUT}.{name}"] for name in ("temperature", "top_k", "top_p")}
     options = {"sampling": sampling, "template": config.get("data.apply_chat_template_kwargs") or {}}
     if config[f"{ROLLOUT}.name"] == "cpu":
-        options["max_num_seqs"] = config[f"{ROLLOUT}.max_num_seqs"]
+        options |= {name: config[f"{ROLLOUT}.{name}"] for name in ("max_num_seqs", "dtype")}
         return Engine(module="cpu", name="the CPU rollout", workload=workload, options=options)
     if config[f"{ROLLOUT}.name"] == "vllm":
         sampling["logprobs"] = 0 if config[f"{ROLLOUT}.calculate_log_probs"] else None

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from rl_trainer.verl.attention import is_plain_decoder, one_by_one
-from rl_trainer.verl.cpu.kernels import use_onednn
+from rl_trainer.verl.cpu.kernels import pack, use_onednn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,12 @@ def load(folder: str, **options: Any) -> Any:
     AttentionInterface.register("rollout", attend)
     model.set_attn_implementation("rollout")
     return use_onednn(model).eval().requires_grad_(False)
+
+
+def receive(model: Any, dtype: str) -> None:
+    """After each change of weights. Any 16-bit `rollout.dtype` means float16 weights in the linear layers."""
+    if dtype not in ("float32", "float"):
+        pack(model)
 
 
 @torch.inference_mode()

@@ -1,10 +1,11 @@
-"""Linear layers on oneDNN, which torch ships but does not use for float32.
+"""Linear layers on two libraries that torch ships but does not use for float32.
 
-torch's default, MKL, takes a slow path on AMD processors, and on any processor for the few rows of a decoding
-step. oneDNN is as quick on the weights as they lie as on a packed copy, so the rollout needs no copy.
+torch's default, MKL, takes a slow path on AMD processors, and oneDNN does not. A decoding step is bound by
+reading the weights. FBGEMM reads a float16 copy, half the bytes, and still multiplies in float32.
 """
 
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -21,11 +22,37 @@ def use_onednn(model: Any) -> Any:
     return model
 
 
+def pack(model: Any) -> None:
+    """Give each of our layers a float16 copy of its present weights, to use until `unpack`. For inference."""
+    if torch.backends.quantized.engine in ("x86", "fbgemm"):
+        layers = sorted(_layers(model), key=lambda layer: -layer.weight.numel())
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # FBGEMM packs a matrix on one.
+            list(threads.map(Linear.pack, layers))
+
+
+def unpack(model: Any) -> None:
+    for layer in _layers(model):
+        layer.packed = None
+
+
+def _layers(model: Any) -> list["Linear"]:
+    return [module for module in model.modules() if isinstance(module, Linear)]
+
+
 class Linear(nn.Linear):
+    packed: Any = None
+
+    def pack(self) -> None:
+        self.packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
+
     def forward(self, input: Tensor) -> Tensor:
+        output: Tensor
+        if self.packed is not None:
+            output = torch.ops.quantized.linear_dynamic_fp16.default(input, self.packed)
+            return output
         if self.weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return super().forward(input)
-        output: Tensor = (Product.apply if torch.is_grad_enabled() else product)(input, self.weight)
+        output = (Product.apply if torch.is_grad_enabled() else product)(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 

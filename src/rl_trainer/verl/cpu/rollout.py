@@ -1,5 +1,6 @@
 """The `cpu` rollout engine. It lives in the actor's process and shares the actor's weights."""
 
+import asyncio
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -8,7 +9,8 @@ from torch import Tensor
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
-from rl_trainer.verl.cpu.generate import Request, generate, load
+from rl_trainer.verl.cpu import kernels
+from rl_trainer.verl.cpu.generate import Request, generate, load, receive
 
 Call = tuple[list[int], dict[str, Any]]
 """A prompt's tokens, and sampling parameters under vLLM's names."""
@@ -35,10 +37,10 @@ class Rollout(BaseRollout):
         Rollout.in_this_process = self
 
     async def resume(self, tags: list[str]) -> None:
-        """Nothing was released."""
+        """What was released comes back with the next weights."""
 
     async def release(self) -> None:
-        """The weights are the actor's, and a KV cache lasts for one batch."""
+        sleep(None)
 
     async def update_weights(
         self,
@@ -56,6 +58,8 @@ class Rollout(BaseRollout):
                 name = sent_name.replace(".base_layer", "")
                 if name in self.base:  # Buffers are sent too, and training leaves them as they are.
                     self.base[name] = self.model.get_parameter(name).data = weight.float()
+        if base_sync_done:
+            receive(self.model, self.config.dtype)
         self.step = global_steps
 
     def merge_adapter(self, adapter: dict[str, Tensor], config: dict[str, Any]) -> None:
@@ -119,9 +123,17 @@ def answer(_worker: Any, calls: Sequence[Call]) -> list[TokenOutput]:
     return Rollout.in_this_process.answer(calls)
 
 
+def sleep(_worker: Any) -> None:
+    """Make room for training. The weights themselves are the actor's, and a KV cache lasts for one batch."""
+    kernels.unpack(Rollout.in_this_process.model)
+
+
 class Replica(RolloutReplica):
-    """Has no server to start, put to sleep or wake: its handle is the actor's worker."""
+    """Has no server: its handle is the actor's worker."""
 
     async def launch_servers(self) -> None:
         self._server_handle = self.workers[0]
         self._server_address = f"cpu-{self.replica_rank}"
+
+    async def sleep(self) -> None:
+        await asyncio.gather(*(worker.__ray_call__.remote(sleep) for worker in self.workers))
