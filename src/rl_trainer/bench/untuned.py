@@ -1,8 +1,8 @@
 """Takes the place of `rl_trainer.verl.plugin`: all that verl needs on a CPU, and none of the tuning.
 
 Linear layers use torch's own kernels, and responses come from `transformers.generate`. verl's router, agent
-worker and reward worker are Ray actors, and its trainer polls at its own pace. The patches that keep a run
-correct, quiet and on loopback stay.
+worker and reward worker are Ray actors, and its trainer starts them and polls at its own pace. The patches
+that keep a run correct, quiet and on loopback stay.
 """
 
 import gc
@@ -12,7 +12,12 @@ from typing import Any
 from rl_trainer.verl import patches
 
 ROLLOUT = "rl_trainer.bench.untuned_rollout"
-TUNING = (patches.prompt_polling, patches.no_router, patches.no_reward_workers)
+TUNING = (
+    patches.prompt_polling,
+    patches.no_router,
+    patches.no_reward_workers,
+    patches.queue_starts_meanwhile,
+)
 
 
 def stock_kernels(kernels: Any) -> None:

@@ -9,6 +9,7 @@ import os
 import secrets
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -259,6 +260,28 @@ def no_reward_workers(reward_loop: Any) -> None:
         self.reward_loop_workers = []
 
 
+def queue_starts_meanwhile(base: Any) -> None:
+    """verl waits for its queue's two actors to import torch, one after the other, and only then starts the
+    workers. Nothing uses the queue before the checkpoint is loaded.
+    """
+    starting: list[Future[Any]] = []
+
+    @around(base.tq, "init")
+    def start(init: Any, conf: Any = None) -> None:
+        if conf is None:  # It only connects.
+            once_started(init)
+        else:
+            starting.append(ThreadPoolExecutor(1).submit(init, conf))
+
+    def once_started(original: Any, *args: Any) -> Any:
+        while starting:
+            starting.pop().result()
+        return original(*args)
+
+    around(base.PPOTrainer, "_load_checkpoint")(once_started)
+    around(base.tq, "close")(once_started)
+
+
 def rollout_worker(llm_client: Any) -> Any:
     """The Ray actor that `no_router` left with verl's client."""
     return llm_client._load_balancer
@@ -285,6 +308,7 @@ def cpu_quota() -> int:
 
 
 FSDP = "verl.workers.engine.fsdp.transformer_impl"
+TRAINER = "verl.trainer.ppo.v1.trainer_base"
 REPLAY = "verl.trainer.ppo.v1.replay_buffer"
 
 EVERYWHERE: tuple[Patch, ...] = (
@@ -300,12 +324,13 @@ EVERYWHERE: tuple[Patch, ...] = (
     (REPLAY, batches_in_prompt_order),
     (REPLAY, prompt_polling),
     ("verl.utils.tracking", record_metrics),
-    ("verl.trainer.ppo.v1.trainer_base", record_samples),
+    (TRAINER, record_samples),
 )
 ON_CPU: tuple[Patch, ...] = (
     ("verl.workers.rollout.base", cpu_rollout),
     ("verl.workers.rollout.router", no_router),
     ("verl.experimental.reward_loop.reward_loop", no_reward_workers),
+    (TRAINER, queue_starts_meanwhile),
     (FSDP, cpu_engine),
     (FSDP, rollout_keeps_its_forward),
 )

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,6 +73,11 @@ PREMISES = {
         ("verl.workers.rollout.llm_server:LLMServerManager", "global_load_balancer = get_router_handle("),
         ("verl.workers.rollout.llm_server:LLMServerClient", "self._load_balancer = load_balancer_handle"),
     ],
+    "queue_starts_meanwhile": [
+        ("verl.trainer.main_ppo:", "tq.init(config.transfer_queue)\n        succeeded"),
+        (f"{patches.TRAINER}:PPOTrainer._setup", "self._load_checkpoint()"),
+        ("transfer_queue.interface:init", "ray.get(_TQ_CONTROLLER.store_config.remote("),
+    ],
     "no_reward_workers": [
         ("verl.experimental.reward_loop.reward_loop:RewardLoopManager", "self._init_reward_loop_workers()"),
         (f"{agent_loop.__name__}:AgentLoopWorker._compute_score", "handle.compute_score.remote(data)"),
@@ -136,6 +142,21 @@ def test_the_engines_seed_decides_the_value_head(folders):
     )
     assert torch.equal(one, same)
     assert not torch.equal(one, other)
+
+
+@pytest.mark.parametrize("first_use", ["_load_checkpoint", "close", "init"])
+def test_the_queue_starts_meanwhile_and_its_first_use_hears_of_a_failure(first_use):
+    returned = threading.Event()
+
+    def init(conf):
+        raise OSError(f"{conf} had returned: {returned.wait(10)}")
+
+    both = SimpleNamespace(init=init, close=lambda: None, _load_checkpoint=lambda: None)
+    patches.queue_starts_meanwhile(SimpleNamespace(tq=both, PPOTrainer=both))
+    both.init("the start")
+    returned.set()
+    with pytest.raises(OSError, match="the start had returned: True"):
+        getattr(both, first_use)()
 
 
 @pytest.fixture
