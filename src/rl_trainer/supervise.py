@@ -28,7 +28,7 @@ REPORT = "process.json"
 GRACE_S = 10
 """Between SIGTERM and SIGKILL."""
 
-_SAMPLE_S = 2.0
+_POLL_S, _SAMPLE_S = 0.5, 2.0
 _PR_SET_CHILD_SUBREAPER = 36
 LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
 _MAX_LINE_BYTES = 2**20
@@ -76,15 +76,17 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
         target=_copy_log, args=(trainer.stdout, _masks(secrets, os.environ), unwritten), daemon=True
     )
     copier.start()
-    while trainer.poll() is None and not stop.is_set() and parent in (None, os.getppid()):
+    waiter = threading.Thread(target=trainer.wait, daemon=True)
+    waiter.start()
+    while waiter.is_alive() and not stop.is_set() and parent in (None, os.getppid()):
         if (now := time.monotonic()) >= next_sample:
             report.memory_gib = memory.gib()
             report.peak_memory_gib = max(report.peak_memory_gib, report.memory_gib)
             _save(report)
             next_sample = now + _SAMPLE_S
-        time.sleep(0.1)
+        waiter.join(_POLL_S)
 
-    code = trainer.poll()
+    code = trainer.returncode
     _stop_descendants()
     copier.join(GRACE_S)
     with suppress(OSError):
@@ -142,13 +144,13 @@ class Memory:
     def __init__(self) -> None:
         self._offsets: dict[psutil.Process, int] = {}
         self._next_walk = 0.0
+        self._pids: list[int] = []
+        self._living: list[psutil.Process] = []
 
     def gib(self) -> float:
-        living, now, cpu_time = (
-            psutil.Process().children(recursive=True),
-            time.monotonic(),
-            time.process_time(),
-        )
+        if (pids := psutil.pids()) != self._pids:  # Finding the descendants reads a file for every process.
+            self._pids, self._living = pids, psutil.Process().children(recursive=True)
+        living, now, cpu_time = self._living, time.monotonic(), time.process_time()
         walks_all, total = now >= self._next_walk, 0
         offsets = {} if walks_all else {each: self._offsets[each] for each in living if each in self._offsets}
         for new in set(living) - offsets.keys():

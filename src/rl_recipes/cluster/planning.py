@@ -9,7 +9,6 @@ from typing import Any
 from rl_recipes import cluster, environments, frameworks, hashing, launchers, site
 from rl_recipes.cluster import UNPUSHED, revision
 from rl_recipes.image import site as build_site
-from rl_recipes.image import variants
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, Refused, refusal, refuse_errors
@@ -69,6 +68,8 @@ def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
             raise refusal("environments", f"{job.image} is a prebuilt container, with no lock.", "Unset it.")
         built = environments.folder(job.image.requirements, job.image.python)
         return {"environment": f"{here.environments}/{built.name}"}
+    from rl_recipes.image import variants  # It imports Docker's SDK, which a local run need not wait for.
+
     building = replace(
         build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
     )

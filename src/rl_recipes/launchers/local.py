@@ -69,7 +69,8 @@ def start(plan: Plan, stdin: int = subprocess.DEVNULL) -> subprocess.Popen[bytes
 
 
 def status(handle: Handle) -> Exit | None:
-    if _supervisor(handle):
+    child = _children.get(handle["pid"])
+    if (child and child.poll() is None) or _supervisor(handle):
         return None
     report = supervise.read_report(Path(handle["folder"]))
     return Exit(-signal.SIGKILL) if report.exit_code is None else Exit(report.exit_code, report.oom_killed)
