@@ -69,9 +69,13 @@ def test_sampling_follows_the_distribution(options, weights):
     assert all(math.exp(log_prob) == pytest.approx(shares[token], abs=1e-6) for token, log_prob in draws)
 
 
-def test_nan_logits_are_reported():
+def test_a_nan_weight_is_reported(folders):
+    model = load(folders["llama"])
+    receive(model, "bfloat16")
+    model.model.layers[0].mlp.up_proj.weight[1, 2] = math.nan
+    receive(model, "bfloat16")
     with pytest.raises(FloatingPointError, match="diverged"):
-        sample(torch.tensor([0.0, math.nan]), Request(prompt=(), max_tokens=1), 0.5)
+        generate(model, [Request(prompt=PROMPTS[0], max_tokens=1)])
 
 
 def test_a_model_with_recurrent_state_is_refused(tmp_path):

@@ -53,7 +53,7 @@ def load(folder: str, **options: Any) -> Any:
 
 
 def receive(model: Any, dtype: str) -> None:
-    """After each change of weights. Any 16-bit `rollout.dtype` means float16 weights in the linear layers."""
+    """After each change of weights. Any `rollout.dtype` but float32 gives linear layers float16 weights."""
     if dtype not in ("float32", "float"):
         pack(model)
 

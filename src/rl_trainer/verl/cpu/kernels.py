@@ -24,8 +24,9 @@ def use_onednn(model: Any) -> Any:
 
 def pack(model: Any) -> None:
     """Give each of our layers a float16 copy of its present weights, to use until `unpack`. For inference."""
+    unpack(model)
     if torch.backends.quantized.engine in ("x86", "fbgemm"):
-        layers = sorted(_layers(model), key=lambda layer: -layer.weight.numel())
+        layers = sorted(filter(_fits_float16, _layers(model)), key=lambda layer: -layer.weight.numel())
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # FBGEMM packs a matrix on one.
             list(threads.map(Linear.pack, layers))
 
@@ -33,6 +34,11 @@ def pack(model: Any) -> None:
 def unpack(model: Any) -> None:
     for layer in _layers(model):
         layer.packed = None
+
+
+def _fits_float16(layer: "Linear") -> bool:
+    """FBGEMM clamps what does not, even nan, which would hide a divergence."""
+    return all(abs(end) <= torch.finfo(torch.float16).max for end in layer.weight.aminmax())
 
 
 def _layers(model: Any) -> list["Linear"]:
