@@ -191,5 +191,17 @@ def test_harbors_docker_provider():
 
 
 @pytest.mark.full
+def test_a_tiny_model_learns_from_the_replies_of_adk(tmp_path):
+    real.python_of("verl-adk-cpu@v1")
+    user = [f"environment.user.{each}" for each in ("player=openai", "base_url=http://127.0.0.1:8000/v1")]
+    arguments = [*game(tmp_path), *user, "environment.secrets=[]", "trainer.total_training_steps=20"]
+    command = [real.RECIPE, *arguments, "--target", "cpu-adk", "--output", "run"]
+    served = real.offline(sys.executable, ROOT / "tests/support/chat_endpoint.py", 8000, *command)
+    subprocess.run(served, cwd=tmp_path, check=True, timeout=1200)
+    assert_beats(tmp_path / "run", constant=0.5)
+    assert "The first is 0." in (tmp_path / "run/episodes.jsonl").read_text()
+
+
+@pytest.mark.full
 def test_adk_plays_the_user():
     real.pytest_inside("verl-adk-cpu@v1", INSIDE / "test_adk_user.py", env=wiring.VARIABLES)
