@@ -1,5 +1,7 @@
 """The `recipe` command. Exit status: 0 fine, 1 the run or gate failed, 2 the input was refused."""
 
+import atexit
+import gc
 import importlib
 import signal
 import sys
@@ -70,6 +72,9 @@ def cli() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    # Modules and schemas last to the end. Searching them for garbage takes a fifth of a command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # Until a trainer runs, SIGTERM unwinds like Ctrl-C, which ends any download or build on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
