@@ -1,7 +1,7 @@
 """Takes the place of `rl_trainer.verl.plugin`: all that verl needs on a CPU, and none of the tuning.
 
-Linear layers use torch's own kernels, and responses come from `transformers.generate`. verl's router, agent
-worker and reward worker are Ray actors, and its trainer starts them and polls at its own pace. The patches
+Linear layers use torch's own kernels, and responses come from `transformers.generate`. verl's trainer,
+router, agent worker and reward worker are Ray actors, which start and poll at verl's own pace. The patches
 that keep a run correct, quiet and on loopback stay.
 """
 
@@ -17,6 +17,7 @@ TUNING = (
     patches.no_router,
     patches.no_reward_workers,
     patches.queue_starts_meanwhile,
+    patches.trainer_in_the_driver,
 )
 
 

@@ -5,12 +5,14 @@ pays for a module that it does not use. tests/trainer/verl/test_patches.py fails
 """
 
 import functools
+import logging
 import os
 import secrets
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -260,6 +262,30 @@ def no_reward_workers(reward_loop: Any) -> None:
         self.reward_loop_workers = []
 
 
+def trainer_in_the_driver(actor: Any) -> None:
+    """verl's driver hands the trainer to an actor, which imports all of verl again, and then only waits.
+
+    The actor stays on someone else's cluster, and where the runtime environment is more than variables.
+    """
+
+    @around(actor.ActorClass, "remote")
+    def start(remote: Any, self: Any, *args: Any, **options: Any) -> Any:
+        runner = self.__ray_actor_class__
+        if runner.__name__ != "TaskRunnerV1" or os.environ.get("RAY_ADDRESS") != "local":
+            return remote(self, *args, **options)
+        needs = dict(ray.get_runtime_context().runtime_env)
+        variables = needs.pop("env_vars", {})
+        if any(needs.values()):
+            return remote(self, *args, **options)
+
+        import torch
+
+        os.environ.update(variables)
+        torch.set_num_threads(1)  # As in an actor, which also has none of Hydra's logging.
+        logging.getLogger().setLevel(logging.WARNING)
+        return SimpleNamespace(run=SimpleNamespace(remote=lambda config: ray.put(runner().run(config))))
+
+
 def queue_starts_meanwhile(base: Any) -> None:
     """verl waits for its queue's two actors to import torch, one after the other, and only then starts the
     workers. Nothing uses the queue before the checkpoint is loaded.
@@ -330,6 +356,7 @@ ON_CPU: tuple[Patch, ...] = (
     ("verl.workers.rollout.base", cpu_rollout),
     ("verl.workers.rollout.router", no_router),
     ("verl.experimental.reward_loop.reward_loop", no_reward_workers),
+    ("ray.actor", trainer_in_the_driver),
     (TRAINER, queue_starts_meanwhile),
     (FSDP, cpu_engine),
     (FSDP, rollout_keeps_its_forward),

@@ -73,6 +73,10 @@ PREMISES = {
         ("verl.workers.rollout.llm_server:LLMServerManager", "global_load_balancer = get_router_handle("),
         ("verl.workers.rollout.llm_server:LLMServerClient", "self._load_balancer = load_balancer_handle"),
     ],
+    "trainer_in_the_driver": [
+        ("verl.trainer.main_ppo:", "task_runner_class.remote()\n    ray.get(runner.run.remote(config))"),
+        ("verl.trainer.main_ppo:", "@ray.remote\nclass TaskRunnerV1:"),
+    ],
     "queue_starts_meanwhile": [
         ("verl.trainer.main_ppo:", "tq.init(config.transfer_queue)\n        succeeded"),
         (f"{patches.TRAINER}:PPOTrainer._setup", "self._load_checkpoint()"),
@@ -133,6 +137,28 @@ def test_ray_starts_quietly_and_privately(tmp_path):
     assert started["job"] != "01000000"
     assert 1 <= started["cores"] <= os.cpu_count()
     assert list(tmp_path.iterdir()) == []
+
+
+RUN_A_TRAINER = """
+import json, os, sys, ray, verl
+
+@ray.remote
+class TaskRunnerV1:
+    def run(self, config):
+        return os.getpid(), os.environ["WANTED"]
+
+ray.init(num_cpus=1, object_store_memory=2**27, runtime_env=json.loads(sys.argv[1]))
+process, wanted = ray.get(TaskRunnerV1.remote().run.remote(None))
+print(process == os.getpid(), wanted)
+"""
+
+
+@pytest.mark.parametrize(("more", "in_driver"), [({}, True), ({"py_executable": sys.executable}, False)])
+def test_the_trainer_gets_its_runtime_environment_in_the_driver_or_an_actor(more, in_driver):
+    needs = json.dumps({"env_vars": {"WANTED": "yes"}, "working_dir": None, **more})
+    variables = os.environ | {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"}
+    output = subprocess.check_output([sys.executable, "-c", RUN_A_TRAINER, needs], env=variables, text=True)
+    assert f"{in_driver} yes" in output.splitlines()
 
 
 @pytest.mark.usefixtures("process_group")
