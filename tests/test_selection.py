@@ -161,6 +161,11 @@ def test_every_shipped_recipe_is_listed_and_passes_its_checks(cli):
     assert cli("check", "--json").json["ok"]
 
 
+def test_a_local_run_does_not_import_dockers_sdk():
+    program = "import sys, rl_recipes.cli.run, rl_recipes.launchers.local; sys.exit('docker' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_check_imports_nothing_heavy():
     program = (
         "import atexit, sys; from rl_recipes.cli import main; atexit.register(lambda: print(*sys.modules));"

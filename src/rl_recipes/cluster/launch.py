@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from rl_recipes import cluster, console, machine
 from rl_recipes.cluster import UNPUSHED, jobs, planning, revision
-from rl_recipes.image import presence
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refuse_errors
@@ -43,6 +42,8 @@ def confirm(planned: Plan, *, force: bool = False) -> None:
     """Ask the cluster, the registry and the disk. `force` overrules all but a cluster out of reach."""
     problems = [*cluster.load(planned.launcher).preflight(planned), *_room(planned)]
     if "reference" in planned.image:
+        from rl_recipes.image import presence  # It imports Docker's SDK.
+
         problems += presence.problems(planned.image["reference"])
     console.report(refuse_errors(replace(each, severity="warning") if force else each for each in problems))
 

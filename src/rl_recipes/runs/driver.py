@@ -3,6 +3,7 @@
 A detached run is this module as a process of its own.
 """
 
+import queue
 import signal
 import subprocess
 import sys
@@ -90,12 +91,12 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
         replace(current, attempts=(*earlier, attempt)).save()
         if uploader:
             uploader.start()
-        with progress.display(folder) as update:
+        with progress.display(folder) as update, _pauses() as pause:
             while (ended := launcher.status(attempt.handle)) is None:
                 if stop_requested() or (uploader and uploader.superseded):
                     break
                 update()
-                time.sleep(_POLL_S)
+                pause()
     finally:
         launcher.cancel(attempt.handle)
 
@@ -144,6 +145,22 @@ def stop_leftovers(current: Record) -> None:
         with suppress(Refused):  # That launcher may not exist on this machine.
             if last.launcher not in launchers.CLUSTERS:  # A live job there has been refused by now.
                 launchers.load(last.launcher).cancel(last.handle)
+
+
+@contextmanager
+def _pauses() -> Iterator[Callable[[], None]]:
+    """The wait between two polls, which the end of a child process cuts short."""
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an event, it is safe in a signal handler.
+
+    def pause() -> None:
+        with suppress(queue.Empty):
+            ended.get(timeout=_POLL_S)
+
+    before = signal.signal(signal.SIGCHLD, lambda *_: ended.put(None))
+    try:
+        yield pause
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 @contextmanager
