@@ -1,5 +1,6 @@
 """Real FSDP shards of several ranks are put back together."""
 
+import gc
 import json
 
 import pytest
@@ -30,6 +31,7 @@ def save_shard(rank, folder, shape):
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["sharded", "hybrid"])
 def test_shards_make_the_whole_tensors(tmp_path, monkeypatch, shape):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    gc.freeze()  # A fork that collected an earlier test's process group would wait for threads that it lacks.
     torch.multiprocessing.start_processes(save_shard, (tmp_path, shape), RANKS, start_method="fork")
     (tmp_path / "fsdp_config.json").write_text(json.dumps({"world_size": RANKS}))
     torch.testing.assert_close(export.gather(tmp_path), dict(build().state_dict()), rtol=0, atol=0)
