@@ -100,6 +100,7 @@ def test_onednn_gives_torchs_outputs_and_gradients(bias, length):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_packed_layer_rounds_only_its_weights(bias):
+    torch.manual_seed(0)
     layer, rows = kernels.Linear(24, 40, bias).requires_grad_(False), 1e6 * torch.randn(3, 24, 5).mT
     exact, rounded = (F.linear(rows, w, layer.bias) for w in (layer.weight, layer.weight.half().float()))
     kernels.pack(layer)
