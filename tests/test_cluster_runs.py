@@ -18,10 +18,10 @@ from rl_recipes.image import presence
 from rl_recipes.launchers import ray
 from rl_recipes.problems import refusal
 from rl_recipes.runs import remote
+from rl_trainer.checkpoints import Shelf
 from rl_trainer.remote import files
 from rl_trainer.remote import node as program
 from rl_trainer.remote.uploads import Checkpoints
-from rl_trainer.verl.checkpoints import latest_checkpoint
 from support import git, stand_in
 from support.stand_in import wait_for
 
@@ -150,6 +150,23 @@ def test_a_run_resumes_through_a_mount_that_is_a_link_here(jobs, cli, repository
     assert resumed["plan"]["output"].startswith(str(repository / "shared"))
 
 
+def test_a_damaged_checkpoint_and_a_chosen_step_set_the_later_ones_aside(jobs, cli, repository):
+    run = cli("tiny", "--on", "ray", "--output", "shared/run", "--json").json
+    folder, store = repository / "shared/run", files.connect(run["plan"]["output"])
+    assert (folder / run["checkpoint"] / "sizes.json").exists()
+    # The node may have skipped every step but the last.
+    shutil.copytree(folder / run["checkpoint"], folder / "checkpoints/global_step_3", dirs_exist_ok=True)
+    store.upload(folder, "checkpoints/global_step_3", 3, attempt="test")
+    for arguments in (["--step", "3"], []):
+        again = cli("resume", folder, *arguments, "--json").json
+        assert (again["state"], again["attempts"][-1]["resumed_from"]) == (
+            "succeeded",
+            "checkpoints/global_step_3",
+        )
+        (folder / "checkpoints/global_step_4/actor/weights").write_text("")
+    assert (len(jobs), len(list(folder.glob("set-aside/*/global_step_4")))) == (3, 2)
+
+
 def test_the_last_checkpoint_outlasts_an_outage(monkeypatch):
     monkeypatch.setattr(program, "_NOTES_EVERY_S", 0)
     checkpoints = Mock(nodes=1, drain=Mock(side_effect=[OSError("down"), OSError("down"), False, True]))
@@ -198,10 +215,10 @@ def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this
         "job": "job",
         "start": "a",
         "nodes": 2,
-        "latest": latest_checkpoint,
         "uploaded": 0,
+        "send_series": lambda: None,
     }
-    nodes = [Checkpoints(folder=tmp_path / str(n), node=n, send_series=lambda: None, **fixed) for n in (0, 1)]
+    nodes = [Checkpoints(shelf=Shelf.of("verl", tmp_path / str(n)), node=n, **fixed) for n in (0, 1)]
 
     def save(step):
         for node in nodes:

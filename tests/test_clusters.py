@@ -221,8 +221,9 @@ def test_an_image_without_ray_gets_its_variant_and_a_tpu_its_node_pool(write_sit
 
 def test_kinetic_takes_its_names_from_the_cluster_and_refuses_what_it_spreads_over_hosts(write_site):
     write_site(registry=None, bucket=None)
+    assert "--bucket" in refusal("verl-gsm8k-ppo", target="h100x1", on="kinetic")  # Its own is emptied.
+    write_site(registry=None)
     planned = api.dry_run("verl-gsm8k-ppo", target="h100x1", on="kinetic")
-    assert planned["output"].startswith("gs://proj-kn-lab-jobs/rl-recipes/verl-gsm8k-ppo-h100x1-")
     assert planned["image"]["unpushed"].startswith("us-docker.pkg.dev/proj/kn-lab/verl-cuda-kinetic:")
     assert "no single machine of v6e-8" in refusal("tunix-gsm8k-grpo", target="v6e-8", on="kinetic")
 

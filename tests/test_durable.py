@@ -97,3 +97,19 @@ def test_a_failing_call_is_tried_again_but_not_for_ever(tmp_path, monkeypatch):
     assert waits == [1, 2, 4]
     with pytest.raises(ConnectionError):
         upload(tmp_path, 2, node=1, fs=Faulty(range(99), ConnectionError))
+
+
+@pytest.mark.parametrize("marker", [None, "", "{}"])
+def test_a_checkpoint_whose_marker_is_lost_is_set_aside_and_only_an_unfinished_upload_is_removed(
+    tmp_path, marker
+):
+    for step, node in itertools.product([1, 2], [0, 1]):
+        upload(tmp_path, step, node)
+    with contextlib.suppress(Killed):
+        upload(tmp_path, 3, node=0, fs=Faulty([2]))
+    path, store = tmp_path / "bucket/uploads/2/complete", Store(Faulty(), str(tmp_path / "bucket"))
+    path.unlink() if marker is None else path.write_text(marker)
+    assert restored(tmp_path) == whole(1)
+    assert len(store.set_aside_after(1)) == 1
+    assert [path.parent.name for path in sorted(tmp_path.glob("bucket/**/rank0"))] == ["step_1", "step_2"]
+    assert store.complete_steps() == [1]

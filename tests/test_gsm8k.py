@@ -9,7 +9,7 @@ from rl_recipes import recipe
 from rl_recipes.data import examples, prompts, tasks
 from rl_recipes.data.sources import Files
 
-RECIPE = recipe.load("verl-gsm8k-ppo@v1")
+RECIPE = recipe.load("verl-gsm8k-ppo")
 task = tasks.load(RECIPE.task_files)
 
 
@@ -66,6 +66,26 @@ def test_strict_and_lenient(response, strict, lenient):
 def test_credits_never_outweigh_the_right_answer(response, truth):
     found = score(response, str(truth), lenient_credit=0.5, format_credit=0.1, near_credit=0.2)
     assert found["score"] == 1 if found["strict"] else 0 <= found["score"] <= 0.7
+
+
+@pytest.mark.parametrize("answer", ["0,125", "-0,500", "00,125", "3,5", "1.200,5"])
+def test_a_decimal_comma_is_never_a_thousands_separator(answer):
+    with pytest.raises(ValueError, match="is not a number"):
+        task.example({"question": "?", "answer": answer})
+    assert score(f"#### {answer}", answer.replace(",", ""))["lenient"] == 0
+
+
+def test_turns_stay_turns_and_the_last_one_gets_the_instruction():
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+    prompt, _ = task.example({"question": turns, "answer": 2})
+    assert prompt == [turns[0], {"role": "user", "content": f"1+1? {task.INSTRUCTION}"}]
+    with pytest.raises(ValueError, match="ends with the user's"):
+        task.example({"question": [*turns, {"role": "assistant", "content": "2"}], "answer": 2})
+
+
+def test_no_problem_is_left_out_of_tunixs_validation(cli, shared):
+    checked = cli("check", "tunix-gsm8k-grpo", "--target", "cpu", "--data", shared / "gsm8k", "--json").json
+    assert checked["ok"] and not [each for each in checked["problems"] if "left out" in each["message"]]
 
 
 def test_a_nearer_number_earns_more():

@@ -33,7 +33,7 @@ class Probe:
 def probe(cli, repository, monkeypatch):
     """A user's repository with one recipe, whose baselines are accepted."""
     ignore = shutil.ignore_patterns("evidence.json", "recipe.lock")
-    shutil.copytree(ROOT / "recipes/verl-gsm8k-ppo", repository / "recipes/mine", ignore=ignore)
+    shutil.copytree(ROOT / "recipes/verl-gsm8k-ppo/v1", repository / "recipes/mine/v1", ignore=ignore)
     monkeypatch.setenv("RECIPE_CACHE", str(repository / "cache"))
     monkeypatch.setattr(exact, "_run", stand_in := Probe())
     assert cli(*GATE, "--accept").status == 0

@@ -1,13 +1,16 @@
 """A run's life, with a stand-in for the trainer. tests/e2e repeats the main paths with real ones."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
 from support import stand_in
+from support.real import RECIPE
 from support.stand_in import processes_in, start, steps, wait_for
 
 HANG_AT_3 = "step == 3 and attempt == 0 and time.sleep(300)"
@@ -67,6 +70,54 @@ def test_a_signal_stops_the_runs_processes_and_no_others(run, monkeypatch, numbe
         finally:
             bystander.kill()
     assert (record(run)["state"], record(run)["checkpoint"]) == ("cancelled", "checkpoints/global_step_2")
+
+
+def suspend(runner):
+    """As Ctrl-Z does, and for longer than the runner waits between two looks at its trainer."""
+    runner.send_signal(signal.SIGSTOP)
+    time.sleep(1)
+
+
+def test_a_suspended_runner_that_is_killed_and_continued_ends(run, monkeypatch):
+    runner = hung(run, monkeypatch)
+    try:
+        time.sleep(1)
+        suspend(runner)
+        runner.terminate()
+        runner.send_signal(signal.SIGCONT)
+        assert (runner.wait(60), record(run)["state"]) == (1, "cancelled")
+    finally:
+        runner.kill()
+
+
+def test_cancel_reaches_a_suspended_runner(run, monkeypatch):
+    runner = hung(run, monkeypatch)
+    suspend(runner)
+    cancelling = start("cancel", run, "--yes")
+    try:
+        assert (cancelling.wait(60), runner.wait(60), record(run)["state"]) == (0, 1, "cancelled")
+    finally:
+        runner.kill()
+        cancelling.kill()
+
+
+def test_a_closed_terminal_cancels_the_run(run, monkeypatch):
+    monkeypatch.setenv("STAND_IN", HANG_AT_3)
+    window, terminal = os.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    runner = subprocess.Popen(["setsid", "--ctty", RECIPE, "tiny", "--output", run], **streams)
+    os.close(terminal)
+    wait_for(lambda: os.read(window, 2**16) and steps(run) == [1, 2])
+    os.close(window)
+    runner.wait(60)
+    assert (record(run)["state"], record(run)["checkpoint"]) == ("cancelled", "checkpoints/global_step_2")
+
+
+def test_a_run_outlasts_the_reader_of_its_output(run):
+    runner = start("tiny", "--output", run, stderr=subprocess.PIPE)
+    runner.stderr.close()
+    runner.wait(120)
+    assert record(run)["state"] == "succeeded"
 
 
 def test_a_killed_runner_takes_its_trainer_along_and_the_same_command_goes_on(cli, run, monkeypatch):

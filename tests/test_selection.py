@@ -173,3 +173,24 @@ def test_a_check_imports_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert not {"huggingface_hub", "numpy", "pyarrow", "rich", "tokenizers"} & set(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("verl-gsm8k-ppo", "0,125"),
+        ("verl-gsm8k-grpo", "0,125"),
+        ("tunix-gsm8k-grpo", "validation"),
+        ("verl-toolcall-grpo", "loss_scale_factor"),
+    ],
+)
+def test_a_released_version_with_a_fault_still_plans_and_says_so_in_one_line(cli, name, words):
+    old, new = (cli(each, "--target", "cpu", "--dry-run", "--json") for each in (f"{name}@v1", name))
+    (line,) = [line for line in old.err.splitlines() if "known fault" in line]
+    assert (old.status, words in line) == (0, True)
+    assert (new.json["recipe"], "known fault" in new.err) == (f"{name}@v2", False)
+
+
+def test_a_recipe_of_the_users_hears_of_a_fault_in_its_shared_task(cli, repository):
+    shutil.copytree(ROOT / "recipes/verl-gsm8k-ppo/v1", repository / "recipes/mine/v1")
+    assert "gsm8k@v1 has a known fault" in cli("mine", "--target", "cpu", "--dry-run").err

@@ -11,7 +11,7 @@ from rl_recipes.data import examples, tasks
 from rl_recipes.data.sources import Files
 from rl_recipes.problems import Refused
 
-RECIPE = recipe.load("verl-toolcall-grpo@v1")
+RECIPE = recipe.load("verl-toolcall-grpo")
 task = tasks.load(RECIPE.task_files)
 OSLO = {"name": "forecast", "arguments": {"city": "Oslo", "days": 1}}
 ROOM = {"name": "hotel", "arguments": {"city": "Oslo"}}
@@ -88,8 +88,10 @@ def test_the_hubs_one_file_is_split_and_read_in_xlams_form(tmp_path, monkeypatch
     loaded = examples.load(RECIPE.targets["h100x4"].data, RECIPE.task_files)
     assert (len(loaded.train), len(loaded.validation)) == (864, 96)
     first = loaded.train[0]
-    assert json.loads(first.ground_truth) == json.loads(rows[0]["answers"])
-    assert all(tool["name"] in first.prompt[0]["content"] for tool in json.loads(rows[0]["tools"]))
+    assert json.loads(first.ground_truth) == json.loads(rows[first.extra["id"]]["answers"])
+    assert all(
+        tool["name"] in first.prompt[0]["content"] for tool in json.loads(rows[first.extra["id"]]["tools"])
+    )
 
 
 @pytest.mark.parametrize("form", ["openai", "nested"])
@@ -103,7 +105,8 @@ def test_other_forms_of_a_call_mean_the_same(tmp_path, form):
         {"Question": "?", "tools": [{"name": "a"}], "tool_calls": [written(each)]} for each in (ROOM, OSLO)
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    (first,) = examples.load(Files(tmp_path / "rows.parquet"), RECIPE.task_files).train
+    loaded = examples.load(Files(tmp_path / "rows.parquet"), RECIPE.task_files)
+    first = min(loaded.train + loaded.validation, key=lambda each: each.origin)
     assert task.compute_score("toolcall", tagged(ROOM), first.ground_truth)["score"] == 1
 
 
@@ -113,3 +116,16 @@ def test_a_row_that_holds_no_call_is_refused_with_its_line(tmp_path):
     with pytest.raises(Refused) as refused:
         examples.load(Files(tmp_path / "rows.jsonl"), RECIPE.task_files)
     assert [problem.origin[-12:] for problem in refused.value.problems] == ["rows.jsonl:2", "rows.jsonl:3"]
+
+
+def test_a_query_of_several_turns_stays_turns_under_one_system_turn():
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain in Oslo?"}]
+    (system, *rest), _ = task.example({"query": turns, "tools": [{"name": "forecast"}], "answers": [OSLO]})
+    assert system["content"].startswith("Be brief.") and '"forecast"' in system["content"]
+    assert rest == turns[1:]
+
+
+@pytest.mark.parametrize("target", RECIPE.targets.values(), ids=RECIPE.targets)
+def test_a_responses_weight_does_not_depend_on_its_neighbours(target):
+    settings = RECIPE.hparams | target.overrides
+    assert settings["actor_rollout_ref.actor.loss_scale_factor"] == settings["data.max_response_length"]

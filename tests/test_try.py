@@ -25,12 +25,12 @@ def test_it_shows_templated_prompts_their_lengths_and_rewards(try_task):
     body = "print('chatter'); score = bonus * (solution_str == ground_truth)\n"
     body += "    return {'score': score, 'w': extra_info['weight']}"
     bonus = "+reward.custom_reward_function.reward_kwargs.bonus=3"
-    tried = try_task(body, bonus, "--rows", "2", "--response", "10", "--json").json
+    tried = try_task(body, bonus, "--rows", "2", "--response", "9", "--json").json
     assert tried["prompt_lengths"] == {"shortest": 6, "median": 6, "longest": 7, "limit": 16}
     first, second = tried["samples"]
     assert (first["prompt"], first["length"], first["origin"]) == ("say 0:", 6, "my.csv:2")
     assert [score["reward"] for score in first["scores"][:3]] == [0, 3, 0]
-    assert second["scores"][0] == {"response": "10", "reward": 3, "details": {"w": "10"}}
+    assert second["scores"][0] == {"response": "9", "reward": 3, "details": {"w": "9"}}
     assert tried["problems"] == []
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import console, launchers, plan, selection
+from rl_recipes import console, errata, launchers, plan, selection
 from rl_recipes.check import check
 from rl_recipes.cluster import preview as cluster_preview
 from rl_recipes.job import Job
@@ -53,8 +53,8 @@ class Run:
         found = record.find(self.output)
         return (launch.cancel(found) if found.state in ("running", "interrupted") else found).state
 
-    def resume(self, *, force: bool = False, **site: Any) -> "Run":
-        launch.resume(record.find(self.output), force=force, detach=True, site_flags=_known(site))
+    def resume(self, *, step: int | None = None, force: bool = False, **site: Any) -> "Run":
+        launch.resume(record.find(self.output), step=step, force=force, detach=True, site_flags=_known(site))
         return self
 
 
@@ -104,6 +104,7 @@ def _planned(
         overrides,
     )
     job = selection.resolve(chosen)
+    errata.announce(job)
     warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
     labels = plan.parse_tags(f"{key}={value}" for key, value in (tags or {}).items())
     planned, of_site = launch.make_plan(

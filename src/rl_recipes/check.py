@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl_recipes import frameworks, hub, own_files, recipe, selection
+from rl_recipes import frameworks, hub, leaks, own_files, recipe, selection
 from rl_recipes.data import examples, rules, tasks
 from rl_recipes.data.sources import Hub
 from rl_recipes.job import Job
@@ -19,7 +19,7 @@ def check(job: Job) -> list[Problem]:
 
 
 def check_settings(job: Job) -> list[Problem]:
-    return [*_conflicts(job), *frameworks.load(job.framework).check(job)]
+    return [*secrets_in_settings(job), *_conflicts(job), *frameworks.load(job.framework).check(job)]
 
 
 def check_recipe(reference: str) -> dict[str, list[Problem]]:
@@ -41,7 +41,19 @@ def check_recipe(reference: str) -> dict[str, list[Problem]]:
 def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
     limits = frameworks.load(job.framework).data_limits(job)
     broken = rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
-    return [*broken, *own_files.unscored(job, loaded)]
+    return [*loaded.warnings, *broken, *own_files.unscored(job, loaded)]
+
+
+def secrets_in_settings(job: Job) -> Iterator[Problem]:
+    """Nothing is stored of a bare command line."""
+    for key, value in job.declared.items() if job.recipe else ():
+        if leaks.is_secret(key, value):
+            message = "This looks like a secret, and settings are kept in run.json and shown in the report."
+            fix = (
+                "Export it, list its name under `secrets` in recipe.yaml, and read it from os.environ. "
+                f"With verl, '{key}=${{oc.env:NAME}}' does the same."
+            )
+            yield job.declared.problem(key, message, fix)
 
 
 def _conflicts(job: Job) -> Iterator[Problem]:

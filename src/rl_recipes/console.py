@@ -1,14 +1,37 @@
 """Messages for people. They go to standard error, so that standard output can carry JSON."""
 
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 import click
 
 from rl_recipes.problems import Problem
 
 
+class Stderr:
+    """Standard error for a runner, which must close its record even when nobody reads any more."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr  # A live display puts itself in that place.
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):  # The terminal was closed, or the other end of a pipe.
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def say(message: str = "") -> None:
-    click.echo(message, err=True)
+    with suppress(OSError):
+        click.echo(message, err=True)
 
 
 def report(problems: Iterable[Problem], *, err: bool = True) -> None:

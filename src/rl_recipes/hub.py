@@ -103,6 +103,27 @@ def fetch_model(repo: str, revision: str | None, *, weights: bool = True) -> Pat
         raise _unreachable("model", repo, error) from None
 
 
+def data_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
+    """A data set's commit and the names of its files, from the hub or else from the cache."""
+    from huggingface_hub import dataset_info
+
+    home = cache() / f"datasets--{repo.replace('/', '--')}"
+    ref = home / "refs" / (revision or "main")
+    try:
+        info = dataset_info(repo, revision=revision, timeout=_TIMEOUT_S)
+    except Exception as error:
+        snapshot = home / "snapshots" / (ref.read_text().strip() if ref.is_file() else ref.name)
+        if not snapshot.is_dir():
+            (problem,) = _unreachable("data", repo, error).problems
+            raise refusal("data", f"There is no such path here, and {problem.message}", problem.fix) from None
+        found = (path for path in snapshot.rglob("*") if path.is_file())
+        return snapshot.name, [path.relative_to(snapshot).as_posix() for path in found]
+    if revision != info.sha:  # Files are fetched by commit, which leaves the cache no record of the branch.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(str(info.sha))
+    return str(info.sha), [each.rfilename for each in info.siblings or ()]
+
+
 def fetch_data(repo: str, revision: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 

@@ -7,7 +7,8 @@ from types import ModuleType
 
 from rl_recipes import frameworks
 from rl_recipes.data import modules
-from rl_recipes.data.examples import UNNAMED_SOURCE, Examples
+from rl_recipes.data.convert import UNNAMED_SOURCE
+from rl_recipes.data.examples import Examples
 from rl_recipes.data.sources import Listed
 from rl_recipes.documents import short
 from rl_recipes.job import Job

@@ -13,9 +13,10 @@ from rl_recipes import bundle, fingerprint, frameworks, hashing, launchers
 from rl_recipes.job import Job
 from rl_recipes.problems import refusal, show
 from rl_recipes.runs import buckets
+from rl_trainer import supervise
 
 RETRIES = 2
-CODE = "inputs/code"
+CODE = supervise.CODE
 """The folder on the trainer's PYTHONPATH, relative to the run's folder like every path in a plan."""
 MODEL = "inputs/model"
 REQUIREMENTS = "inputs/requirements.txt"

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import catalog, frameworks, hardware, image, machine, models, overrides, recipe
+from rl_recipes import catalog, frameworks, hardware, image, leaks, machine, models, overrides, recipe
 from rl_recipes.data import modules, sources
 from rl_recipes.data.folders import TaskFolders
 from rl_recipes.hardware import Hardware
@@ -53,6 +53,8 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         raise refusal(
             "image", message, "Name a target or an image that suits the hardware.", target.image_origin
         )
+    data = sources.from_flag(selection.data) if selection.data else target.data
+    pinned = selection.data and sources.pinned(selection.data, data)
     job = Job(
         framework=loaded.framework,
         recipe=loaded,
@@ -60,10 +62,10 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         hardware=wanted,
         image=locked,
         model=target.model,
-        data=sources.at(selection.data) if selection.data else target.data,
+        data=data,
         declared=loaded.hparams | target.overrides,
         settings=Settings(),
-        typed=_typed(replace(selection, name=str(loaded), target=target.name)),
+        typed=_typed(replace(selection, name=str(loaded), target=target.name, data=pinned)),
     )
     return _settle(job, selection)
 
@@ -84,7 +86,7 @@ def again(typed: Mapping[str, Any]) -> Job | None:
     with chdir(repository if repository.is_dir() else Path.cwd()):
         if typed["name"] not in map(str, catalog.entries("recipe")):
             return None
-        if fields["data"] and not fields["data"].expanduser().exists():
+        if fields["data"] and sources.is_gone(fields["data"]):
             return None
         return resolve(Selection(**fields))
 
@@ -163,7 +165,10 @@ def _with_own_files(job: Job, selection: Selection) -> Job:
     data = named.data or job.data
     if isinstance(data, TaskFolders):
         loaded = replace(loaded, task_files={**loaded.task_files, **data.files()})
-    loaded = replace(loaded, secrets=tuple(dict.fromkeys([*loaded.secrets, *named.secrets])))
+    loaded = replace(
+        loaded,
+        secrets=tuple(dict.fromkeys([*loaded.secrets, *named.secrets, *leaks.variables(job.declared)])),
+    )
     return replace(job, recipe=loaded, data=data)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rl_recipes import leaks
 from rl_recipes.problems import Problem, show
 
 COMMAND_LINE = "command line"
@@ -62,7 +63,7 @@ class Settings(Mapping[str, Any]):
         self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
     ) -> Problem:
         """A problem with `key`, pointing at the line that set it."""
-        value = show(self[key]) if key in self else None
+        value = show(leaks.shown(key, self[key])) if key in self else None
         origin = self.origins.get(key)
         return Problem(key=key, message=message, fix=fix, severity=severity, origin=origin, value=value)
 

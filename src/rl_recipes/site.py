@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from rl_recipes import formats
+from rl_recipes import formats, leaks
 from rl_recipes.documents import Document
 from rl_recipes.problems import Problem, refusal, refuse_errors
-from rl_trainer.supervise import LOOKS_SECRET
+
+_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
 
 FILE = "site.yaml"
 
@@ -155,9 +156,7 @@ def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) ->
 def _file_settings(file: Document) -> dict[str, Any]:
     tree = {name: value for name, value in file.tree.items() if name not in SETTINGS}
     for name, value in tree.get("environment", {}).items():
-        upper = name.upper()
-        names_a_file = upper.endswith(("_FILE", "_PATH", "_DIR"))
-        names_a_secret = (LOOKS_SECRET.search(upper) or upper.endswith("_KEY")) and not names_a_file
+        names_a_secret = leaks.is_secret(name, value) or _SECRET_NAME.search(name)
         has_credentials = re.search(r"https?://[^/@]*@|://[^/@]*:[^/@]*@", str(value))
         if names_a_secret or has_credentials or name in tree.get("secrets", ()):
             key = f"environment.{name}"

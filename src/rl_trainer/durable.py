@@ -10,6 +10,7 @@ An object store writes each object atomically, and that is all that this relies 
 """
 
 import json
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 
 KEEP = 2
 TRIES = 5
+SET_ASIDE = "set-aside"
 _COMPLETE = "complete"
 
 T = TypeVar("T")
@@ -27,6 +29,11 @@ T = TypeVar("T")
 
 def step_of(checkpoint: PurePath) -> int:
     return int(checkpoint.name.rpartition("_")[2])
+
+
+def place_aside() -> str:
+    """A new folder, relative to a run's, for checkpoints that the run is about to leave behind."""
+    return f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
 def retried(action: Callable[[], T], first_wait_s: float = 1.0) -> T:
@@ -77,30 +84,59 @@ class Store:
         return self.read(f"uploads/{steps[-1]}/folder") if steps else None
 
     def is_complete(self, step: int) -> bool:
-        return self.read(f"uploads/{step}/{_COMPLETE}") is not None
+        return bool(self._files(step))
 
-    def discard_unfinished(self) -> None:
-        """With no node at work: remove what was uploaded of checkpoints that never became complete."""
-        for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
-            if not self.is_complete(step := int(PurePosixPath(path).parent.name)):
-                self._remove(self.read(f"uploads/{step}/folder"))
-                self._remove(f"uploads/{step}")
+    def damage(self, step: int) -> str | None:
+        """Why the checkpoint cannot be restored, as the end of a sentence about it."""
+        files = self._files(step)
+        if not files:
+            return "has no readable list of its files"
+        lost = next((name for name, size in files.items() if not self._has(name, size)), None)
+        return f"is damaged: {lost} is missing or has changed its size" if lost else None
 
-    def download(self, folder: Path) -> int | None:
-        """Fetch the newest complete checkpoint whose files are all still there, and return its step."""
-        for step in reversed(self.complete_steps()):
-            files = self.read(f"uploads/{step}/{_COMPLETE}")["files"]
-            if not all(self._has(name, size) for name, size in files.items()):
-                self._forget(step)
-                continue
-            for name in files:
-                target = folder / name
-                if not target.resolve().is_relative_to(folder.resolve()):
-                    raise PermissionError(f"the checkpoint names {name}, which is outside the run's folder")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                retried(partial(self.fs.get_file, f"{self.root}/{name}", str(target)))
-            return step
-        return None
+    def newest_sound(self) -> int | None:
+        """The step of the newest complete checkpoint whose files are all still there."""
+        return next((step for step in reversed(self.complete_steps()) if not self.damage(step)), None)
+
+    def set_aside_after(self, step: int) -> list[str]:
+        """With no node at work: move later checkpoints out of the way. Returns what to tell the user.
+
+        An upload that no node ever finished is removed.
+        """
+        aside, notes = place_aside(), []
+        begun = retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder"))
+        for later in sorted(
+            number for path in begun if (number := int(PurePosixPath(path).parent.name)) > step
+        ):
+            name = self.read(f"uploads/{later}/folder")
+            if len(retried(partial(self.fs.glob, f"{self.root}/uploads/{later}/*"))) > 1:  # It has a receipt.
+                why, target = self.damage(later) or "is later", f"{aside}/{PurePosixPath(name).name}"
+                self._forget(later)
+                with suppress(FileNotFoundError):
+                    retried(
+                        partial(self.fs.mv, f"{self.root}/{name}", f"{self.root}/{target}", recursive=True)
+                    )
+                    notes.append(f"The stored checkpoint of step {later} {why}. It is now in {aside}.")
+            else:
+                self._remove(name)
+            self._remove(f"uploads/{later}")
+        return notes
+
+    def download(self, folder: Path, step: int | None = None) -> int | None:
+        """Fetch the checkpoint of `step`, or else the newest sound one, and return its step."""
+        step = step or self.newest_sound()
+        for name in self._files(step) if step else ():
+            target = folder / name
+            if not target.resolve().is_relative_to(folder.resolve()):
+                raise PermissionError(f"the checkpoint names {name}, which is outside the run's folder")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            retried(partial(self.fs.get_file, f"{self.root}/{name}", str(target)))
+        return step
+
+    def _files(self, step: int) -> dict[str, int]:
+        with suppress(ValueError, LookupError, TypeError):
+            return dict(self.read(f"uploads/{step}/{_COMPLETE}")["files"])
+        return {}
 
     def _has(self, name: str, size: int) -> bool:
         with suppress(FileNotFoundError):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_trainer import paths
+
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PREFIX = "base_model.model."
 """PEFT's, before the base model's own name for a layer."""
@@ -25,7 +27,9 @@ class Request:
     @classmethod
     def from_stdin(cls) -> "Request":
         fields = json.load(sys.stdin)
-        return cls(**fields | {name: Path(fields[name]) for name in ("checkpoint", "base", "output")})
+        checkpoint, base, output = (Path(fields.pop(name)) for name in ("checkpoint", "base", "output"))
+        checkpoint = paths.plain(checkpoint.parent) / checkpoint.name
+        return cls(checkpoint=checkpoint, base=paths.plain(base), output=output, **fields)
 
 
 def write_adapter_config(folder: Path, weights: Iterable[str], rank: int, alpha: float) -> None:

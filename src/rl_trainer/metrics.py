@@ -8,10 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_trainer.masking import masked
+
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 SAMPLES = "samples.jsonl"
 EPISODES = "episodes.jsonl"
+SERIES = (METRICS, VALIDATION, SAMPLES, EPISODES)
 
 _SAMPLE_CHARACTERS = 4000
 
@@ -59,7 +62,7 @@ def log_samples(
     ranked = sorted(range(len(rewards)), key=lambda index: -rewards[index])
     samples = []
     for index in dict.fromkeys([ranked[0], ranked[len(ranked) // 2], ranked[-1]] if ranked else []):
-        prompt, response = map(shortened, texts(index))
+        prompt, response = map(shortened, masked(texts(index)))
         samples.append({"prompt": prompt, "response": response, "reward": rewards[index]})
     _append(folder / SAMPLES, {"step": step, "samples": samples})
 
@@ -108,8 +111,8 @@ def _whole(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """A power cut can leave zeros, or half a line, in front of a line that was written later."""
     for line in lines:
         with suppress(ValueError):
-            if line.endswith(b"}\n"):
-                yield json.loads(line)
+            if line.endswith(b"}\n") and isinstance((parsed := json.loads(line)).get("step"), int):
+                yield parsed
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -120,7 +123,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 def _append(path: Path, line: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(_plain(line)) + "\n")
+        file.write(json.dumps(masked(_plain(line))) + "\n")
 
 
 def _plain(value: Any) -> Any:

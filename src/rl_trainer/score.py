@@ -5,11 +5,13 @@ import copy
 import importlib
 import inspect
 import json
-import math
+import pickle
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
+
+from rl_trainer import rewards
 
 
 def score(request: dict[str, Any], row: dict[str, Any], response: str) -> dict[str, Any]:
@@ -18,15 +20,14 @@ def score(request: dict[str, Any], row: dict[str, Any], response: str) -> dict[s
         result = function(
             data_source=row["data_source"],
             solution_str=response,
-            ground_truth=row["reward_model"]["ground_truth"],
+            ground_truth=copy.deepcopy(row["reward_model"]["ground_truth"]),
             extra_info=copy.deepcopy(row["extra_info"]),
             **request["kwargs"],
         )
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        rewards.require_finite(result, row)
         fields = dict(result) if isinstance(result, dict) else {"score": result}
-        reward: Any = fields.pop("score", None)
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise ValueError(f"it returned {result!r}, not a finite number or a dict with one under 'score'")
+        reward = fields.pop("score")
         details = json.loads(json.dumps(fields, default=str), parse_constant=str)
         return {"reward": float(reward), "details": details}
     except (Exception, SystemExit) as error:
@@ -44,7 +45,7 @@ def _is_the_tasks(file: str) -> bool:
 
 
 def main(output: Path) -> None:
-    request = json.load(sys.stdin)
+    request = pickle.load(sys.stdin.buffer)
     results = [
         [{"response": text, **score(request, call["row"], text)} for text in call["responses"]]
         for call in request["calls"]

@@ -11,9 +11,10 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,8 +22,10 @@ from typing import IO
 
 import psutil
 
+from rl_trainer import masking
 from rl_trainer.metrics import write_atomically
 
+CODE = "inputs/code"
 LOG = "train.log"
 REPORT = "process.json"
 GRACE_S = 10
@@ -30,10 +33,10 @@ GRACE_S = 10
 
 _POLL_S, _SAMPLE_S = 0.5, 2.0
 _PR_SET_CHILD_SUBREAPER = 36
-LOOKS_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
+_SHORT_PATH = 16
 _MAX_LINE_BYTES = 2**20
 # Given back when the trainer ends, so that a full disk still takes its last words and the record.
-_RESERVE, _RESERVE_BYTES = Path(".reserve"), 2**19
+RESERVE, _RESERVE_BYTES = Path(".reserve"), 2**19
 
 
 @dataclass
@@ -51,6 +54,11 @@ def arguments(command: Sequence[str], secrets: Iterable[str], parent: int | None
     return ["-m", "rl_trainer.supervise", *options, "--", *command]
 
 
+def code_path(folder: Path) -> str:
+    """For PYTHONPATH, which a colon would split. The trainer starts in the run's folder."""
+    return CODE if os.pathsep in str(folder) else str(folder / CODE)
+
+
 def read_report(folder: Path) -> Report:
     try:
         return Report(**json.loads((folder / REPORT).read_bytes()))
@@ -59,6 +67,15 @@ def read_report(folder: Path) -> Report:
 
 
 def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None) -> int:
+    os.environ[masking.DECLARED] = ",".join(secrets)
+    # Ray keeps each worker's output, unmasked, for anyone to read. Its sockets need a short path.
+    home = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _SHORT_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True) as private:
+        os.environ.setdefault("RAY_TMPDIR", private)
+        return _run(command, parent)
+
+
+def _run(command: Sequence[str], parent: int | None) -> int:
     # Ray's daemons leave their parents and process groups. A subreaper adopts such orphans, so the run's
     # processes are exactly this one's descendants.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -69,12 +86,10 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
     report, memory, oom_kills, next_sample = Report(), Memory(), _oom_kills(), 0.0
     argv = [sys.executable, *command[1:]] if command[0] == "python" else command
     with suppress(OSError):
-        _RESERVE.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a compressing disk.
+        RESERVE.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a compressing disk.
     unwritten = bytearray()
     trainer = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    copier = threading.Thread(
-        target=_copy_log, args=(trainer.stdout, _masks(secrets, os.environ), unwritten), daemon=True
-    )
+    copier = threading.Thread(target=_copy_log, args=(trainer.stdout, unwritten), daemon=True)
     copier.start()
     waiter = threading.Thread(target=trainer.wait, daemon=True)
     waiter.start()
@@ -90,7 +105,7 @@ def supervise(command: Sequence[str], secrets: Iterable[str], parent: int | None
     _stop_descendants()
     copier.join(GRACE_S)
     with suppress(OSError):
-        _RESERVE.unlink()
+        RESERVE.unlink()
         with Path(LOG).open("ab") as log:
             log.write(bytes(unwritten))
     report.exit_code = -signal.SIGTERM if code is None else code
@@ -104,26 +119,8 @@ def _save(report: Report) -> None:
         write_atomically(Path(REPORT), json.dumps(asdict(report)))
 
 
-def _masks(names: Iterable[str], environment: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-    """Each secret's value and its stand-in, longest first. The log is masked by line, so values are too."""
-    guessed = [name for name, value in environment.items() if LOOKS_SECRET.search(name) and len(value) >= 8]
-    masks = [
-        (os.fsencode(line), f"<{name}>".encode())
-        for name in {*names, *guessed}
-        for line in environment.get(name, "").splitlines()
-        if len(line.strip()) >= 4
-    ]
-    return sorted(masks, key=lambda mask: -len(mask[0]))
-
-
-def masked(text: str, names: Iterable[str]) -> str:
-    """`text` without the values that this process has for those secrets, or for any that looks like one."""
-    for value, stand_in in _masks(names, os.environ):
-        text = text.replace(os.fsdecode(value), stand_in.decode())
-    return text
-
-
-def _copy_log(output: IO[bytes], masks: list[tuple[bytes, bytes]], unwritten: bytearray) -> None:
+def _copy_log(output: IO[bytes], unwritten: bytearray) -> None:
+    masks = [(os.fsencode(value), stand_in.encode()) for value, stand_in in masking.masks()]
     with Path(LOG).open("ab", buffering=0) as log:
         while line := output.readline(_MAX_LINE_BYTES):
             for value, stand_in in masks:

@@ -1,7 +1,6 @@
 """An environment's failures, from the call that raises to what a batch uses and `status` says."""
 
 import asyncio
-import math
 from collections import Counter
 
 import pytest
@@ -73,7 +72,7 @@ def test_any_call_that_fails_is_a_failure_and_the_environment_is_closed_once(cal
 
 
 @pytest.mark.parametrize(
-    ("call", "result"), [("step", 7), ("score", None), ("score", math.nan), ("score", {"reward": 1})]
+    ("call", "result"), [("step", 7), ("score", None), ("score", "1"), ("score", {"reward": 1})]
 )
 def test_a_result_of_the_wrong_kind_is_a_failure(call, result):
     with pytest.raises(episode.EpisodeFailure, match=call):

@@ -1,11 +1,15 @@
 """Real runs with a fault put in, and what `recipe status` makes of each."""
 
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from rl_trainer.checkpoints import Shelf
+from rl_trainer.durable import step_of
 from support import disks, real, stand_in, tiny
 
 HPARAMS = {
@@ -67,24 +71,49 @@ def test_a_reward_that_throws(write, framework):
     assert status(repository / "bare.log")["cause"] == found["cause"]
 
 
-def assert_diverges(repository, advice):
-    real.recipe("tiny", "--output", "run", cwd=repository)
-    found = status(repository / "run")
-    (numbers,) = [each for each in found["findings"] if each["subject"] == "numbers"]
-    assert (found["state"], found["health"], advice in numbers["fix"]) == ("succeeded", "diverged", True)
+BOTH = ["tunix", pytest.param("verl", marks=pytest.mark.full)]
+EVERY_STEP = {
+    "tunix": [
+        "rl_training_config.checkpointing_options.save_interval_steps=1",
+        "rl_training_config.checkpointing_options.max_to_keep=2",
+    ],
+    "verl": ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2", "trainer.total_training_steps=8"],
+}
 
 
-def test_a_nan_in_the_weights(write):
+def test_a_nan_in_the_weights_fails_the_run_and_is_never_saved(write):
     repository = write("tunix")
     weights = load_file(repository / "model/model.safetensors")
     weights["model.layers.1.mlp.up_proj.weight"][0, 0] = float("nan")
     save_file(weights, repository / "model/model.safetensors", {"format": "pt"})
-    assert_diverges(repository, "learning rate")
+    real.recipe("tiny", "--output", "run", cwd=repository, status=1)
+    found = status(repository / "run")
+    assert (found["state"], found["health"], found["steps"]) == ("failed", "diverged", 2)
+    assert "learning rate" in found["cause"]["fix"]
+    assert Shelf.of("tunix", repository / "run").survey() == []
+
+
+@pytest.mark.parametrize("framework", BOTH)
+def test_the_first_nan_reward_stops_the_run_and_names_its_row(write, framework):
+    repository = write(framework, "if steps == 2: return float('nan')")
+    run = json.loads(
+        real.recipe(
+            "tiny", "--output", "run", "--json", *EVERY_STEP[framework], cwd=repository, status=1
+        ).stdout
+    )
+    assert run["cause"]["kind"] == "reward-function"
+    assert re.search(r"returned nan for generated row \d+,", run["cause"]["message"])
+    assert (stand_in.steps(repository / "run"), step_of(Path(run["checkpoint"]))) == ([1, 2], 2)
 
 
 @pytest.mark.full
-def test_a_nan_in_verls_rewards(write):
-    assert_diverges(write("verl", "if steps >= 2: return float('nan')"), "reward function")
+def test_verl_stops_once_its_gradients_stay_infinite_and_prunes_no_sound_checkpoint(write):
+    repository = write("verl", "if steps >= 2: return 3e38")  # Finite, until the advantages are summed.
+    real.recipe("tiny", "--output", "run", *EVERY_STEP["verl"], cwd=repository, status=1)
+    found = status(repository / "run")
+    assert (found["state"], found["health"], found["steps"]) == ("failed", "diverged", 5)
+    assert Shelf.of("verl", repository / "run").latest().name == "global_step_2"
+    assert json.loads(real.recipe("export", "run", "--json", cwd=repository).stdout)["step"] == 2
 
 
 @pytest.mark.parametrize("patience", [["--stalled-after", "3"], pytest.param([], marks=pytest.mark.full)])

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from rl_recipes import fingerprint, plan, selection
-from rl_recipes.frameworks import tunix
 from rl_recipes.selection import Selection
 from rl_recipes.settings import Settings
+from rl_trainer.checkpoints import Shelf
 
 NAME = "tunix-gsm8k-grpo"
 
@@ -50,10 +50,11 @@ def test_a_tokenizer_folder_is_made_absolute_and_only_a_hub_id_opens_the_hub(rep
 
 
 def test_an_unfinished_checkpoint_is_not_the_latest(tmp_path):
-    assert tunix.latest_checkpoint(tmp_path) is None
+    assert Shelf.of("tunix", tmp_path).latest() is None
     for name in ("9", "10", "11.orbax-checkpoint-tmp"):
-        (tmp_path / "checkpoints" / "actor" / name).mkdir(parents=True)
-    assert tunix.latest_checkpoint(tmp_path).name == "10"
+        (weights := tmp_path / "checkpoints/actor" / name / "model_params").mkdir(parents=True)
+        (weights / "_METADATA").write_text("{}")
+    assert Shelf.of("tunix", tmp_path).latest().name == "10"
 
 
 def test_both_frameworks_fingerprint_one_task():

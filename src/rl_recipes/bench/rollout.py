@@ -82,6 +82,7 @@ class Served:
 def serve(job: Job, engine: Engine) -> Iterator[Served]:
     """The engine, warmed up. Any call may raise `process.Failed`."""
     fetched = inputs.fetch(job)
+    assert fetched.examples
     first = fetched.examples.train[: _SPARE_PROMPTS * engine.workload.prompts]
     batch = {"conversations": [example.prompt for example in first], **asdict(engine.workload)}
     ours, theirs = socket.socketpair()

@@ -77,6 +77,8 @@ def main(arguments: list[str] | None = None) -> None:
     atexit.register(gc.freeze)
     # Until a trainer runs, SIGTERM unwinds like Ctrl-C, which ends any download or build on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup, it stays ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         sys.exit(_invoke(arguments))
     except Refused as refused:

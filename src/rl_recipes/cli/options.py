@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rl_recipes import console, site
+from rl_recipes import console, errata, site
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem, has_errors, refusal
 from rl_recipes.selection import Selection, resolve
@@ -46,7 +46,7 @@ _SELECTION = [
     click.option("--nodes", type=click.IntRange(min=1), help="The number of machines."),
     click.option("--model", metavar="ID[@REV]|DIR", help="Another model, from the hub or a folder."),
     click.option(
-        "--data", type=click.Path(path_type=Path), help="Other data: a file, or a folder of splits."
+        "--data", type=click.Path(path_type=Path), help="Other data: a file, a folder of splits, or a hub id."
     ),
 ]
 
@@ -96,11 +96,12 @@ def announced(job: Job) -> Job:
     if job.why:
         smoke = f" It is a smoke run of {job.model.name}." if job.hardware.kind == "cpu" else ""
         console.say(f"Taking {job}, as {job.why}.{smoke}")
+    errata.announce(job)
     return job
 
 
 def emit(document: Any) -> None:
-    click.echo(json.dumps(document, indent=2))
+    click.echo(json.dumps(document, indent=2, default=str))
 
 
 def problems_json(problems: Iterable[Problem]) -> dict[str, Any]:

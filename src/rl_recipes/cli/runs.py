@@ -111,15 +111,19 @@ def _confirm(found: Record) -> None:
 
 @click.command()
 @click.argument("run")
+@click.option(
+    "--step", type=click.IntRange(min=1), help="Go back to this checkpoint. Later ones are set aside."
+)
 @force_option
 @detach_option
 @options.site_options
 @options.json_option
-def resume(run: str, force: bool, detach: bool, site_flags: dict[str, Any], as_json: bool) -> int:
-    """Go on with a run from its newest complete checkpoint."""
-    return conclude(
-        launch.resume(record.find(run), force=force, detach=detach, site_flags=site_flags), as_json
-    )
+def resume(
+    run: str, step: int | None, force: bool, detach: bool, site_flags: dict[str, Any], as_json: bool
+) -> int:
+    """Go on with a run from its newest sound checkpoint."""
+    found = launch.resume(record.find(run), step=step, force=force, detach=detach, site_flags=site_flags)
+    return conclude(found, as_json)
 
 
 @click.command()

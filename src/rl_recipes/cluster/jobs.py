@@ -14,7 +14,7 @@ from rl_recipes.runs import causes, record, signs
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.record import Attempt, Record, State
 from rl_recipes.site import Site
-from rl_trainer import remote, supervise
+from rl_trainer import masking, remote, supervise
 from rl_trainer.durable import Store
 
 GIVEN_UP = "given up"
@@ -57,7 +57,8 @@ def ended(store: Store, current: Record, seen: Seen) -> Record:
     state: State = "failed"
     cause = None
     if process.exit_code == 0:
-        state = "succeeded"
+        cause = causes.shortfall(current.folder, store.newest())
+        state = "failed" if cause else "succeeded"
     elif seen.state == "stopped" or store.read(note(current, remote.CANCELLED)):
         state = "cancelled"
     elif failure := store.read(note(current, remote.FAILURE)):
@@ -89,7 +90,7 @@ def _never_started(current: Record, seen: Seen) -> Cause:
         lines = lines[:1] + (launcher.logs(site, job).strip().splitlines() or lines[1:])[-_ENGINE_LINES:]
     message = "\n    ".join([f"The job {job} ended before its first node reached the output.", *lines])
     fix = "Check the image, and that the nodes can read and write the output."
-    return Cause(kind="other", message=supervise.masked(message, current.plan.secrets), fix=fix)
+    return Cause(kind="other", message=masking.masked(message, current.plan.secrets), fix=fix)
 
 
 def open_attempt(run: Record) -> Attempt | None:

@@ -25,7 +25,7 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
         job = replace(job, model=replace(job.model, revision=revision_then))
     refuse_errors(planning.unready(job, planned))
     confirm(planned, force=force)
-    fetched = inputs.fetch(job, weights=False)
+    fetched = inputs.fetch(job, weights=False, rows=not (earlier and earlier.inputs))
     inputs.report(job, warnings, fetched)
 
     if earlier and jobs.is_live(earlier):  # Only now that another cluster has answered.
@@ -33,7 +33,7 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
 
     def stage(current: Record) -> Record:
         revision.store_diff(job, planned)
-        return replace(current, inputs=inputs.stage(job, fetched, planned.folder))
+        return replace(current, inputs=inputs.stage(job, fetched, planned.folder, current.inputs))
 
     return remote.start(planned, stage, detach)
 

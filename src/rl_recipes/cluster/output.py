@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import cluster, console, formats, frameworks, hub
+from rl_recipes import cluster, console, formats, hub
 from rl_recipes.cluster import revision
 from rl_recipes.launchers import CLUSTERS
 from rl_recipes.plan import MODEL, Plan
@@ -73,8 +73,8 @@ def adopt_local_checkpoint(store: Store, run: Record) -> None:
     """A run that began on this machine, in a shared folder, has a checkpoint but no receipt for it."""
     if not run.attempts or run.attempts[-1].launcher in CLUSTERS or buckets.is_uri(run.plan.output):
         return
-    if latest := frameworks.load(run.plan.framework).latest_checkpoint(run.folder):
-        store.upload(run.folder, latest.relative_to(run.folder).as_posix(), step_of(latest), attempt="local")
+    if latest := run.latest_checkpoint():
+        store.upload(run.folder, latest, step_of(Path(latest)), attempt="local")
 
 
 def save(store: Store, run: Record, *others: str) -> Record:

@@ -8,7 +8,7 @@ from rl_recipes import catalog
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem
-from rl_trainer import supervise
+from rl_trainer import masking
 
 DIFF = "uncommitted.diff"
 
@@ -34,7 +34,7 @@ def store_diff(job: Job, plan: Plan) -> None:
     parts = [_git(job, "diff", "--no-ext-diff", "--no-color", "HEAD")] if plan.commit else []
     for path in _untracked(job):
         parts.append(_git(job, "diff", "--no-ext-diff", "--no-color", "--no-index", "/dev/null", str(path)))
-    (plan.folder / DIFF).write_text(supervise.masked("".join(parts), plan.secrets), encoding="utf-8")
+    (plan.folder / DIFF).write_text(masking.masked("".join(parts), plan.secrets), encoding="utf-8")
 
 
 def _is_installed(job: Job) -> bool:

@@ -14,20 +14,16 @@ from rl_recipes.bench import gate
 from rl_recipes.bench.gate import Verdict
 from rl_recipes.bench.results import FIGURES, Result
 from rl_recipes.dashboard import charts, targets
-from rl_recipes.documents import short
-from rl_recipes.problems import refusal
 from rl_trainer.metrics import write_atomically
 
 NAME = "index.html"
-_SIGNATURE = b'<meta name="generator" content="rl-recipes">'
 _ALARMS = 20
 """The newest so many are listed. The charts mark them all."""
 
 
 def write(results: Sequence[Result], folder: Path) -> Path:
     page = folder.absolute() / NAME
-    if page.exists() and _SIGNATURE not in page.read_bytes()[:1024]:
-        raise refusal("--output", f"{short(page)} is some other page.", "Name another folder, or delete it.")
+    report.require_own(page)
     text = render(results)
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(page, text)

@@ -1,220 +1,235 @@
-"""A job's training and validation examples, in the row format that both frameworks read."""
+"""A job's training and validation examples, and the rows that the trainers read."""
 
+import heapq
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl_recipes.data import tables, tasks
+from rl_recipes.data import limits, tables, tasks, text
+from rl_recipes.data.convert import Converter
 from rl_recipes.data.folders import TaskFolders
-from rl_recipes.data.sources import Generated, Listed, Source, Splits
+from rl_recipes.data.sources import Generated, Listed, Source
+from rl_recipes.data.splits import TEXT_SUFFIXES, TRAIN_NAMES, VALIDATION_NAMES, suffix_of
+from rl_recipes.data.spool import Spool, Spooled
 from rl_recipes.data.tables import Row, canonical
 from rl_recipes.documents import short
 from rl_recipes.problems import Problem, Refused, either, refusal
+from rl_trainer.rewards import ORIGIN
 
-HOLD_OUT_EVERY = 10
+HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 500
-UNNAMED_SOURCE = "task"
 _MAX_REPORTED = 10
+_as_json = json.JSONEncoder(default=str).encode
 
 
-@dataclass(frozen=True)
-class Example:
-    data_source: str
-    prompt: list[dict[str, Any]]
-    ground_truth: Any
-    extra: Mapping[str, Any]
-    origin: str
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Examples:
-    train: list[Example]
-    validation: list[Example]
+    train: Spooled
+    validation: Spooled
     held_out: bool = False
-    """Whether the validation rows were taken out of the training file."""
+    """Whether the validation rows were taken out of the training rows."""
+    copied: bool = False
+    """Whether the trainer reads the user's own files, and not rows written from these."""
+    from_files: bool = True
+    warnings: Sequence[Problem] = ()
+
+    def as_trainer_reads(self, index: int) -> dict[str, Any]:
+        """The training row, with the very values and types that the reward will be given."""
+        row = _row(self.train, index)
+        return (
+            row | {"extra_info": self.train[index].extra} if self.copied else dict(json.loads(_as_json(row)))
+        )
+
+
+@dataclass
+class _Table:
+    """What has been read of a file, or of one sheet, list or split in it."""
+
+    numbers: "array[int]" = field(default_factory=lambda: array("I"))
+    problems: dict[Problem, None] = field(default_factory=dict)
 
 
 def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
     with redirect_stdout(sys.stderr):  # What a task prints must stay out of --json.
-        return _load(source, tasks.load(task_files))
-
-
-def _load(source: Source, task: ModuleType) -> Examples:
-    if isinstance(source, Generated):
-        examples = _convert(_generated(task, source.validation + source.train), task)
-        return Examples(examples[source.validation :], examples[: source.validation])
-    splits = Splits(**source.by_split) if isinstance(source, TaskFolders) else source.splits()
-    known = {name for names in _columns(task).values() for name in names}
-    prompt = source.prompt_column if isinstance(source, Listed) else "prompt"
-
-    def read(path: Path) -> Iterable[Row]:
+        task = tasks.load(task_files)
+        if isinstance(source, Generated):
+            rows = _Reader(Converter(task), source).take(_generated(task, source.validation + source.train))
+            return Examples(
+                train=rows[source.validation :], validation=rows[: source.validation], from_files=False
+            )
+        copied = isinstance(source, Listed) and bool(source.copies)
+        prompt_column = source.prompt_column if isinstance(source, Listed) else "prompt"
+        reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
         if isinstance(source, TaskFolders):
-            return [Row(source.cells(path), short(path))]
-        return tables.read(path, known)
-
-    train, validation = (
-        _convert((_renamed(row, prompt) for path in paths for row in read(path)), task)
-        for paths in (splits.train, splits.validation)
-    )
-    if len(train) < (1 if validation else 2) or (splits.validation and not validation):
-        message = f"{source} has {len(train)} training and {len(validation)} validation rows."
-        raise refusal("data", message, "Add rows, or name the files that hold them.")
-    if validation:
-        return Examples(train, validation)
-    held = range(len(train) - 1, 0, -max(HOLD_OUT_EVERY, math.ceil(len(train) / MAX_HELD_OUT)))
-    kept = [example for index, example in enumerate(train) if index not in held]
-    return Examples(kept, [train[index] for index in reversed(held)], held_out=True)
-
-
-def _renamed(row: Row, prompt_column: str) -> Row:
-    if prompt_column == "prompt" or prompt_column not in row.cells:
-        return row
-    cells = dict(row.cells)
-    cells["prompt"] = cells.pop(prompt_column)
-    return replace(row, cells=cells)
+            train, validation = (
+                reader.take(Row(source.cells(path), short(path)) for path in paths)
+                for paths in source.by_split.values()
+            )
+        else:
+            splits = source.splits()
+            limits.require_within([*splits.train, *splits.validation], source)
+            reader.unused += splits.unused
+            train, validation = reader.read(splits.train, splits.validation)
+            if splits.validation and not validation:
+                raise _too_few(source, train, validation)
+    if len(train) < (1 if validation else 2):
+        raise _too_few(source, train, validation)
+    held_out = not validation
+    train, validation = _hold_out(train) if held_out else (train, validation)
+    warnings = [*reader.warnings(), *_overlap(train, validation)]
+    return Examples(train=train, validation=validation, held_out=held_out, copied=copied, warnings=warnings)
 
 
-def as_rows(examples: list[Example]) -> Iterator[dict[str, Any]]:
-    extras = _uniform([example.extra for example in examples])
-    for index, (example, extra) in enumerate(zip(examples, extras, strict=True)):
-        yield {
-            "data_source": example.data_source,
-            "prompt": example.prompt,
-            "reward_model": {"ground_truth": example.ground_truth},
-            "extra_info": {"index": index, **extra},
-        }
+def _row(examples: Spooled, index: int) -> dict[str, Any]:
+    """As the trainers read it. Every row has every column in its `extra_info`, and its own index."""
+    example = examples[index]
+    return {
+        "data_source": example.data_source,
+        "prompt": example.prompt,
+        "reward_model": {"ground_truth": example.ground_truth},
+        "extra_info": {"index": index, **examples.spool.extra_columns, **example.extra},
+        ORIGIN: example.origin,
+    } | ({"agent_name": example.agent_name} if example.agent_name else {})
 
 
-def write(examples: list[Example], path: Path) -> None:
+def write(examples: Spooled, path: Path) -> None:
+    """Both trainers parse each line with `json.loads`, so a value keeps the type that is written here."""
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, default=str) + "\n" for row in as_rows(examples))
+        file.writelines(_as_json(_row(examples, index)) + "\n" for index in range(len(examples)))
 
 
-def _uniform(extras: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Trainers read rows into Arrow, where a column has one type. A column of several becomes text."""
-    types: dict[str, set[type]] = {}
-    for extra in extras:
-        for name, value in extra.items():
-            types.setdefault(name, set()).add(float if type(value) is int else type(value))
-    mixed = {name for name, found in types.items() if len(found - {type(None)}) > 1}
+class _Reader:
+    def __init__(self, convert: Converter, source: Source) -> None:
+        self._convert, self._source, self._spool = convert, source, Spool()
+        self._not_unicode: dict[str, str] = {}
+        self.unused: list[str] = []
 
-    def cell(name: str, value: Any) -> Any:
-        return (
-            json.dumps(value, default=str) if name in mixed and not isinstance(value, str | None) else value
+    def take(self, rows: Iterable[Row]) -> Spooled:
+        return self._spool.select(_sound(self._tables(rows, by_column=False)[None]))
+
+    def read(self, train_files: Sequence[Path], validation_files: Sequence[Path]) -> tuple[Spooled, Spooled]:
+        """With no validation file, the training files may mark validation rows of their own."""
+        train, validation = array("I"), array("I")
+        for path in train_files:
+            found = self._file(path, by_column=not validation_files)
+            marked = next((name for name in VALIDATION_NAMES if name in found), None)
+            if marked and not validation_files and len(found) > 1:
+                validation += _sound(found.pop(marked))
+            train += self._pick(found, TRAIN_NAMES, path)
+        for path in validation_files:
+            validation += self._pick(self._file(path, by_column=False), VALIDATION_NAMES, path)
+        return self._spool.select(train), self._spool.select(validation)
+
+    def warnings(self) -> Iterator[Problem]:
+        if self.unused:
+            message = f"Of {self._source}, this goes unused: {', '.join(self.unused)}."
+            fix = f"What is called train is read, and the first there is of {either(VALIDATION_NAMES)}."
+            yield Problem(key="data", message=message, fix=fix, severity="warning")
+        for name, encoding in self._not_unicode.items():
+            message = f"It is not Unicode, so it is read as {encoding}."
+            fix = "If `recipe try` shows wrong letters, save it as UTF-8."
+            yield Problem(key="data", origin=name, message=message, fix=fix, severity="warning")
+
+    def _file(self, path: Path, *, by_column: bool) -> dict[str | None, _Table]:
+        found = self._tables(tables.read(path, self._convert.known_columns), by_column=by_column)
+        if suffix_of(path) in TEXT_SUFFIXES and not (encoding := text.encoding_of(path)).startswith("utf"):
+            self._not_unicode[short(path)] = encoding
+        return found
+
+    def _tables(self, rows: Iterable[Row], *, by_column: bool) -> dict[str | None, _Table]:
+        """Problems are kept and not raised, since a table that goes unused may hold anything."""
+        found: dict[str | None, _Table] = defaultdict(_Table)
+        for each in rows:
+            name = _split_in(each) if by_column else None
+            table = found[name or (each.table and canonical(each.table))]
+            if len(table.problems) >= _MAX_REPORTED:
+                if table is found.get(None):
+                    break
+                continue
+            try:
+                table.numbers.append(self._spool.add(self._convert(each)))
+            except Refused as refused:
+                table.problems |= dict.fromkeys(refused.problems)
+            if len(self._spool.hashes) > limits.MAX_ROWS:
+                raise limits.too_many_rows(self._source)
+        return found
+
+    def _pick(self, found: dict[str | None, _Table], names: Sequence[str], path: Path) -> "array[int]":
+        """The table with one of these names and the rows in no table, or else the only usable table."""
+        chosen = [name for name in names if name in found][:1] + [name for name in found if name is None]
+        chosen = chosen or [name for name, table in found.items() if table.numbers]
+        if len(chosen) > 1 and None not in chosen:
+            fix = f"Call one of them {names[0]}, or save it as a file of its own."
+            raise refusal(
+                "data", f"The rows could be those of {either(map(repr, chosen))}.", fix, short(path)
+            )
+        chosen = chosen or list(found)[:1]
+        self.unused += [f"{name!r} in {path.name}" for name in found if name not in chosen]
+        return array("I", heapq.merge(*(_sound(found[name]) for name in chosen)))
+
+
+def _sound(table: _Table) -> "array[int]":
+    if table.problems:
+        raise Refused(*table.problems)
+    return table.numbers
+
+
+def _split_in(row: Row) -> str | None:
+    """The split that the row's own `split` column names."""
+    value = row.cells.get("split") or row.cells.get("Split")
+    name = canonical(value) if isinstance(value, str) else None
+    return name if name in TRAIN_NAMES or name in VALIDATION_NAMES else None
+
+
+def _too_few(source: Source, train: Spooled, validation: Spooled) -> Refused:
+    message = f"{source} has {len(train)} training and {len(validation)} validation rows."
+    return refusal("data", message, "Add rows, or name the files that hold them.")
+
+
+def _hold_out(examples: Spooled) -> tuple[Spooled, Spooled]:
+    """Take the problems with the lowest hashes: the file's order plays no part, and repeats stay together."""
+    hashes, count = examples.hashes(), min(MAX_HELD_OUT, math.ceil(HELD_OUT_SHARE * (len(examples) - 1)))
+    highest = heapq.nsmallest(count, hashes)[-1]
+    held = {number for number, each in zip(examples.numbers, hashes, strict=True) if each <= highest}
+    if len(held) > len(examples) / 2:  # One problem fills most of the file, so its repeats must be parted.
+        held = set(heapq.nsmallest(count, held, key=examples.spool.hashes.__getitem__))
+    kept = (number for number in examples.numbers if number not in held)
+    return examples.spool.select(kept), examples.spool.select(sorted(held))
+
+
+def _overlap(train: Spooled, validation: Spooled) -> Iterator[Problem]:
+    hashes = validation.hashes()
+    shared = set(hashes).intersection(train.hashes())
+    if count := sum(each in shared for each in hashes):
+        first = validation[next(index for index, each in enumerate(hashes) if each in shared)]
+        yield Problem(
+            key="data",
+            message=f"{count} of {len(validation)} validation rows are also in the training set. "
+            f"The first is {first.origin}.",
+            fix="Remove them from one of the two, or validation will reward what was learnt by heart.",
+            severity="warning",
         )
-
-    return [{name: cell(name, extra.get(name)) for name in types} for extra in extras]
 
 
 def _generated(task: ModuleType, count: int) -> Iterator[Row]:
     if not hasattr(task, "generate"):
         raise refusal("data", "The task has no `generate` function.", "Define one, or name data files.")
+    if count > limits.MAX_ROWS:
+        raise limits.too_many_rows("The generated data")
+    number = 0
     try:
-        rows = list(islice(task.generate(), count))
+        for number, cells in enumerate(islice(task.generate(), count), 1):
+            yield Row(dict(cells), f"generated row {number}")
     except Exception as error:
         raise tasks.failure(error, Path(str(task.__file__)), "Mend the task's `generate`.") from None
-    if len(rows) < count:
-        raise refusal("data", f"The task generates {len(rows)} rows, not {count}.", "Ask for fewer.")
-    return (Row(cells, f"generated row {number}") for number, cells in enumerate(rows, 1))
-
-
-def _columns(task: ModuleType) -> dict[str, list[str]]:
-    """Each column that the task reads -> the names that it may have, best first."""
-    columns = getattr(task, "COLUMNS", {"prompt": ["question"], "answer": ["ground_truth"]})
-    if not isinstance(columns, dict) or not all(
-        isinstance(names, list | tuple) for names in columns.values()
-    ):
-        fix = 'Give each column its other names, as in {"question": ["problem"], "answer": []}.'
-        raise refusal("task", "COLUMNS is not a dict of lists.", fix, "task.py")
-    if not hasattr(task, "example") and list(columns) not in (["prompt", "answer"], ["question", "answer"]):
-        fix = "Define example(row), which returns the prompt and the ground truth."
-        raise refusal("task", "Nothing says which of COLUMNS is the prompt.", fix, "task.py")
-    return {name: [canonical(alias) for alias in (name, *aliases)] for name, aliases in columns.items()}
-
-
-def _convert(rows: Iterable[Row], task: ModuleType) -> list[Example]:
-    columns = _columns(task)
-    examples: list[Example] = []
-    problems: dict[Problem, None] = {}
-    for row in rows:
-        try:
-            examples.append(_ready_made(row, task) or _example(row, task, columns))
-        except Refused as refused:
-            problems.update(dict.fromkeys(refused.problems))
-            if len(problems) >= _MAX_REPORTED:
-                break
-    if problems:
-        raise Refused(*problems)
-    return examples
-
-
-def _ready_made(row: Row, task: ModuleType) -> Example | None:
-    """A row that verl's own preprocessing scripts wrote."""
-    cells = row.cells
-    if not isinstance(cells.get("reward_model"), Mapping) or not isinstance(cells.get("prompt"), list):
-        return None
-    if "ground_truth" not in cells["reward_model"]:
-        raise refusal("data", "Its reward_model has no ground_truth.", "Add one.", row.origin)
-    used = ("data_source", "prompt", "reward_model", "extra_info")
-    extra = {name: value for name, value in cells.items() if name not in used}
-    info = cells.get("extra_info") or {}
-    extra |= info if isinstance(info, Mapping) else {"extra_info": info}
-    source = cells.get("data_source") or _data_source(task)
-    return Example(
-        source, _messages(cells["prompt"], row), cells["reward_model"]["ground_truth"], extra, row.origin
-    )
-
-
-def _example(row: Row, task: ModuleType, columns: Mapping[str, list[str]]) -> Example:
-    cells = dict(row.cells)
-    wanted = {name: cells.pop(_spelling(row, aliases)) for name, aliases in columns.items()}
-    for name, value in wanted.items():
-        if value is None or value != value or not str(value).strip():
-            raise refusal("data", f"Its {name} is empty.", "Fill it in, or remove the row.", row.origin)
-    try:
-        prompt, truth = task.example(cells | wanted) if hasattr(task, "example") else wanted.values()
-    except ValueError as error:
-        raise refusal(
-            "data", f"In this row, {error}.", "Correct it, or remove the row.", row.origin
-        ) from None
-    except Exception as error:
-        raise tasks.failure(error, Path(str(task.__file__)), f"It failed on {row.origin}.") from None
-    truth = truth if isinstance(truth, str | list | dict) else str(truth)
-    return Example(_data_source(task), _messages(prompt, row), truth, cells, row.origin)
-
-
-def _spelling(row: Row, aliases: list[str]) -> str:
-    """What this row calls the column."""
-    origin = row.header_origin or row.origin
-    for alias in aliases:
-        found = [name for name in row.cells if canonical(name) == alias]
-        if len(found) > 1:
-            raise refusal(
-                "data", f"The {alias} column could be {either(map(repr, found))}.", "Keep one.", origin
-            )
-        if found:
-            return found[0]
-    message = f"There is no {aliases[0]} column, only {', '.join(map(repr, row.cells)) or 'nothing'}."
-    raise refusal("data", message, f"Call that column {either(aliases)}.", origin)
-
-
-def _messages(prompt: Any, row: Row) -> list[dict[str, Any]]:
-    if not isinstance(prompt, list):
-        return [{"role": "user", "content": str(prompt)}]
-    if not prompt or not all(
-        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in prompt
-    ):
-        fix = 'Write text, or a list of {"role": …, "content": …}.'
-        raise refusal("data", "Its prompt is not a conversation.", fix, row.origin)
-    return prompt
-
-
-def _data_source(task: ModuleType) -> str:
-    return str(getattr(task, "DATA_SOURCE", UNNAMED_SOURCE))
+    if number < count:
+        raise refusal("data", f"The task generates {number} rows, not {count}.", "Ask for fewer.")

@@ -9,14 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rl_recipes.data.splits import VALIDATION_NAMES
 from rl_recipes.documents import short
 from rl_recipes.problems import refusal
 
 CARRIED = "tasks"
 """Where the tasks lie beside a run's task.py."""
-
-VALIDATION_NAMES = ("validation", "val", "valid", "dev", "eval", "test")
-"""What a file or a folder of validation data may be called, best first."""
 
 _MARK = "task.toml"
 _SPLITS = {"train": ("train",), "validation": VALIDATION_NAMES}

@@ -1,26 +1,69 @@
 """Prompts as the model will see them: in its chat template, and counted in its tokens."""
 
 import functools
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rl_recipes.data.examples import Example
+from rl_recipes import hashing, machine
+from rl_recipes.data.examples import Examples
+from rl_recipes.data.spool import Example
+from rl_recipes.problems import Refused, refusal
+
+_BATCH = 1000
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def token_counts(examples: Sequence[Example], model_folder: Path) -> list[int] | None:
-    """None if the folder has no tokenizer.json, or no chat template that renders these prompts."""
+class _TemplateError(Exception):
+    """A chat template has refused a conversation."""
+
+
+def token_counts(examples: Examples, model_folder: Path) -> Sequence[int] | None:
+    """Of the training prompts and then the validation prompts. Counts for files are kept in the cache.
+
+    None if the folder has no tokenizer.json, or no chat template that works here.
+    """
+    everything = examples.train + examples.validation
+    files = [model_folder / name for name in _TOKENIZER_FILES if (model_folder / name).is_file()]
+    key = hashing.of_value([hashlib.sha256(everything.hashes()).hexdigest(), *map(hashing.of_file, files)])
+    kept = machine.cache() / "token-counts" / key
+    with suppress(OSError, ValueError):
+        if len(counts := array("I", kept.read_bytes())) == len(everything):
+            return counts
     try:
-        tokenizer = _tokenizer((model_folder / "tokenizer.json").read_bytes())
-        render = template(model_folder)
-        texts = [render(example.prompt) for example in examples]
+        counts = array("I", _count(everything, model_folder))
+    except Refused:
+        raise
     except Exception:  # Both tokenizers and templates raise plain exceptions; the caller warns.
         return None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return [len(encoding) for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    if examples.from_files:
+        with suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_bytes(counts)
+    return counts
+
+
+def _count(examples: Iterable[Example], model_folder: Path) -> Iterator[int]:
+    tokenizer, render = _tokenizer((model_folder / "tokenizer.json").read_bytes()), template(model_folder)
+
+    def text(example: Example) -> str:
+        try:
+            return render(example.prompt)
+        except _TemplateError as error:  # verl's filter of long prompts would drop the row without a word.
+            message = f"The model's chat template refuses this prompt: {error}"
+            raise refusal(
+                "data", message, "Change its turns, or use another model.", example.origin
+            ) from None
+
+    texts = map(text, examples)
+    while batch := list(islice(texts, _BATCH)):
+        yield from map(len, tokenizer.encode_batch_fast(batch, add_special_tokens=False))
 
 
 @functools.lru_cache(maxsize=1)
@@ -28,12 +71,15 @@ def _tokenizer(description: bytes) -> Any:
     """A run counts twice, before and after its downloads, and parsing is most of the time."""
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_buffer(description)
+    tokenizer = Tokenizer.from_buffer(description)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
-def word_counts(examples: Sequence[Example]) -> list[int]:
+def word_counts(examples: Iterable[Example]) -> Sequence[int]:
     """A floor for the token counts: no tokenizer in use merges across spaces."""
-    return [sum(len(str(turn["content"]).split()) for turn in example.prompt) for example in examples]
+    return array("I", (sum(len(str(turn["content"]).split()) for turn in each.prompt) for each in examples))
 
 
 def template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
@@ -60,4 +106,4 @@ def template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
 
 
 def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
+    raise _TemplateError(message)

@@ -16,7 +16,7 @@ def check_examples(
     examples: Examples, tokenizer_folder: Path | None, limits: DataLimits, settings: Settings
 ) -> Iterator[Problem]:
     everything = examples.train + examples.validation
-    exact = prompts.token_counts(everything, tokenizer_folder) if tokenizer_folder else None
+    exact = prompts.token_counts(examples, tokenizer_folder) if tokenizer_folder else None
     counts = exact or prompts.word_counts(everything)
     if exact is None:
         yield Problem(
@@ -25,22 +25,21 @@ def check_examples(
             message="Skipped the rule `prompt length in tokens`: the model's tokenizer is not at hand.",
             fix="A run applies it after the download; so does this check after `recipe prepare`.",
         )
-    too_long = [index for index, count in enumerate(counts) if count > limits.prompt_tokens]
     rows = len(examples.train)
-    if too_long:
+    if too_long := sum(count > limits.prompt_tokens for count in counts):
         longest = max(counts)
         message = (
-            f"{len(too_long)} of {len(counts)} prompts exceed {limits.prompt_tokens} tokens. The longest, "
+            f"{too_long} of {len(counts)} prompts exceed {limits.prompt_tokens} tokens. The longest, "
             f"{everything[counts.index(longest)].origin}, has {'' if exact else 'at least '}{longest}."
         )
         fix = f"Raise it to {longest}{'' if exact else ' or more'}"
-        dropped = sum(index < rows for index in too_long)
+        dropped = sum(count > limits.prompt_tokens for count in counts[:rows])
         if not limits.drops_long_prompts:
             yield settings.problem(limits.prompt_key, message, fix + _or_drop(limits))
-        elif len(too_long) - dropped == len(examples.validation):
+        elif too_long - dropped == len(examples.validation):
             yield settings.problem(limits.prompt_key, f"{message} No validation row is left.", f"{fix}.")
         else:
-            message += " They are left out."
+            message += f" They are left out, {too_long - dropped} of them from validation."
             yield settings.problem(limits.prompt_key, message, f"{fix} to keep them.", "warning")
         rows -= dropped if limits.drops_long_prompts else 0
     note = f" ({len(examples.validation)} more are held out for validation)" if examples.held_out else ""

@@ -2,36 +2,43 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rl_recipes import hashing, hub
-from rl_recipes.data.folders import VALIDATION_NAMES, TaskFolders, holds_tasks
+from rl_recipes.data.folders import TaskFolders, holds_tasks
+from rl_recipes.data.splits import SUFFIXES, choose, suffix_of
 from rl_recipes.documents import short
 from rl_recipes.problems import either, refusal
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_TRAIN = ("train", "training")
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>[^@]+?))?/?(?:@(?P<revision>\S+))?")
+_DEEPEST = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
 
 
 @dataclass(frozen=True)
 class Splits:
     train: list[Path]
     validation: list[Path]
-    """Empty if validation rows are to be held out of the training files."""
+    """Empty if the validation rows are in the training files."""
+    unused: Sequence[str] = ()
+
+    def hashes(self) -> dict[str, list[str]]:
+        named = {"train": self.train, "validation": self.validation}
+        return {split: [hashing.of_file(path) for path in paths] for split, paths in named.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hub:
     id: str
     revision: str
-    train: str
-    validation: str | None = None
+    train: str | list[str]
+    validation: str | list[str] | None = None
     rows: int | None = None
     longest_prompt_words: int | None = None
+    unused: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"{self.id}@{self.revision[:8]}"
@@ -40,10 +47,11 @@ class Hub:
         return {"hub": self.id, "revision": self.revision, "files": [self.train, self.validation]}
 
     def splits(self) -> Splits:
-        def fetch(name: str | None) -> list[Path]:
-            return [hub.fetch_data(self.id, self.revision, name)] if name else []
+        def fetch(names: str | list[str] | None) -> list[Path]:
+            listed = [names] if isinstance(names, str) else names or []
+            return [hub.fetch_data(self.id, self.revision, name) for name in listed]
 
-        return Splits(fetch(self.train), fetch(self.validation))
+        return Splits(fetch(self.train), fetch(self.validation), self.unused)
 
 
 @dataclass(frozen=True)
@@ -54,9 +62,7 @@ class Files:
         return short(self.path)
 
     def identity(self) -> dict[str, Any]:
-        return {
-            split: [hashing.of_file(path) for path in paths] for split, paths in vars(self.splits()).items()
-        }
+        return self.splits().hashes()
 
     def splits(self) -> Splits:
         """A file, or a folder's files whose names say which split they are."""
@@ -64,15 +70,12 @@ class Files:
             return Splits([self.path], [])
         if not self.path.is_dir():
             raise refusal("data", f"{self} does not exist.", f"Name a {either(SUFFIXES)} file, or a folder.")
-        files = sorted(path for path in self.path.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
-        train = _named(files, _TRAIN)
-        if not train and len(files) == 1:
-            return Splits(files, [])
-        if not train:
-            found = ", ".join(path.name for path in files) or "no data file"
-            fix = f"Call the files train and test, ending in {either(SUFFIXES)}, or name one file."
-            raise refusal("data", f"{self} holds {found}, so the training file is unknown.", fix)
-        return Splits(train, _named([path for path in files if path not in train], VALIDATION_NAMES))
+        found = (path for pattern in _DEEPEST for path in self.path.glob(pattern) if not path.is_dir())
+        chosen = choose((path.relative_to(self.path).as_posix() for path in found), str(self))
+        train, validation = (
+            [self.path / name for name in names] for names in (chosen.train, chosen.validation)
+        )
+        return Splits(train, validation, chosen.unused)
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class Listed:
         """
         if not self.validation or not all(map(_is_in_row_format, (*self.train, *self.validation))):
             return {}
+        if any(
+            len({path.suffix == ".parquet" for path in paths}) > 1 for paths in (self.train, self.validation)
+        ):
+            return {}  # A split's files become one table, and JSON has no column types to match parquet's.
         return {
             split: {
                 f"inputs/{split}-{index}{'.parquet' if path.suffix == '.parquet' else '.jsonl'}": path
@@ -141,6 +148,33 @@ def parse(tree: Mapping[str, Any], folder: Path) -> Source:
     return at(folder / Path(tree["path"]).expanduser())
 
 
+def from_flag(flag: Path) -> Source:
+    """What `--data` names: a path, or `OWNER/NAME[/FOLDER][@REVISION]` on the hub if no path begins so."""
+    named = _HUB_ID.fullmatch(flag.as_posix())
+    if not named or Path(flag.parts[0]).exists() or suffix_of(Path(named["id"])) in SUFFIXES:
+        return at(flag)
+    commit, names = hub.data_files(named["id"], named["revision"])
+    if (inside := named["inside"]) in names:
+        return Hub(id=named["id"], revision=commit, train=inside)
+    prefix = f"{inside}/" if inside else ""
+    below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    chosen = choose(below, f"{named['id']}/{prefix}".rstrip("/"))
+    train, validation = ([f"{prefix}{name}" for name in each] for each in (chosen.train, chosen.validation))
+    return Hub(
+        id=named["id"], revision=commit, train=train, validation=validation or None, unused=chosen.unused
+    )
+
+
+def pinned(flag: Path, source: Source | None) -> Path:
+    """The `--data` that gives the same source again, wherever a branch on the hub has moved."""
+    return Path(f"{flag.as_posix().partition('@')[0]}@{source.revision}") if isinstance(source, Hub) else flag
+
+
+def is_gone(flag: Path) -> bool:
+    """Whether a recorded `--data` is a path that is no longer there."""
+    return not flag.expanduser().exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
+
+
 def at(path: Path) -> Files | TaskFolders:
     path = path.expanduser().resolve()
     return TaskFolders(path) if holds_tasks(path) else Files(path)
@@ -151,22 +185,11 @@ def _is_in_row_format(path: Path) -> bool:
     if path.suffix not in (".parquet", ".jsonl", ".json") or not path.is_file():
         return path.suffix == ".parquet"
     try:
-        if path.suffix == ".parquet":
-            from pyarrow.parquet import read_schema
-
-            return "reward_model" in read_schema(path).names
         with path.open("rb") as file:
+            if path.suffix == ".parquet":
+                from pyarrow.parquet import read_schema
+
+                return "reward_model" in read_schema(file).names
             return "reward_model" in json.loads(file.readline())
     except (OSError, ValueError, TypeError, RecursionError):
         return False
-
-
-def _named(files: list[Path], words: tuple[str, ...]) -> list[Path]:
-    """The files named after the first of `words` that names any: one file, or its numbered shards."""
-    for word in words:
-        if found := [path for path in files if word in re.split(r"[^a-z]+", path.stem.lower())]:
-            if len({re.sub(r"\d+", "", path.name) for path in found}) > 1:
-                message = f"The {word} split could be {either(path.name for path in found)}."
-                raise refusal("data", message, "Keep one of them in the folder.")
-            return found
-    return []

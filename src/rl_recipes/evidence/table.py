@@ -1,4 +1,4 @@
-"""The table of evidence between two markers: of every recipe in README.md, and of one in its own README."""
+"""The table of evidence between markers: in README.md of the newest versions, in a recipe's of all."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def verify() -> Iterator[Problem]:
 def _stale() -> Iterator[tuple[Path, bytes]]:
     """In bytes, so that the rest of a README stays exactly as it was saved."""
     own = [entry for entry in catalog.entries("recipe") if entry.is_local]
-    pages = {Path.cwd() / "README.md": own}
+    pages = {Path.cwd() / "README.md": list({entry.name: entry for entry in own}.values())}
     for entry in own:
         pages.setdefault(entry.folder.parent / "README.md", []).append(entry)
     for path, entries in pages.items():

@@ -95,12 +95,6 @@ class Framework(Protocol):
     def environment(self, job: "Job") -> Mapping[str, str]:
         """Variables for the trainer, none of them secret."""
 
-    def latest_checkpoint(self, folder: Path) -> Path | None:
-        """The newest complete checkpoint of the run in `folder`. Its name ends in its step."""
-
-    def rewind(self, folder: Path) -> None:
-        """Remove unfinished checkpoints, so that the trainer goes on from exactly `latest_checkpoint`."""
-
 
 def names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from rl_recipes import bundle, catalog, fingerprint, frameworks, hashing, image, recipe, selection
+from rl_recipes import bundle, catalog, errata, fingerprint, frameworks, hashing, image, recipe, selection
 from rl_recipes.data.sources import Files, Listed
 from rl_recipes.graph import Node
 from rl_recipes.image import Image, digests, dockerfile, generated, requirements, variants
@@ -59,7 +59,7 @@ class Graph:
         return Node(
             kind="target",
             name=results.name,
-            files=(digests.path(), folder / "recipe.lock"),
+            files=(digests.path(), folder / "recipe.lock", errata.FILE),
             content={
                 "needs": asdict(job.image.needs),
                 "pushed": digests.of(job.image),

@@ -4,6 +4,7 @@ Folders are mounted at the paths that they have outside, so that links, logs and
 on both sides.
 """
 
+import json
 import os
 import re
 import signal
@@ -23,11 +24,16 @@ from rl_recipes import preflight as checks
 from rl_recipes.image import build, engine, registry, site
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
-from rl_recipes.plan import CODE, MODEL, Plan
+from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import Problem, refusal
 from rl_trainer import supervise
 
 _HOME = "/home/recipe"
+# `docker inspect` shows a container's variables, so secrets arrive on its standard input instead.
+_READ_SECRETS = (
+    "import json, os, sys; os.environ.update(json.loads(input())); "
+    "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+)
 
 
 def downloads(job: Job) -> dict[str, tuple[Path, float]]:
@@ -60,7 +66,8 @@ def submit(plan: Plan) -> Handle:
             registry.pull(api, reference)
         container = api.create_container(
             reference,
-            entrypoint=["python3", *supervise.arguments(plan.command, plan.secrets)],
+            entrypoint=["python3", "-c", _READ_SECRETS, *supervise.arguments(plan.command, plan.secrets)],
+            stdin_open=True,
             working_dir=str(plan.folder),
             user=_user(api),
             environment=_environment(plan),
@@ -68,7 +75,11 @@ def submit(plan: Plan) -> Handle:
             host_config=api.create_host_config(**host_config(plan)),
         )["Id"]
         try:
-            api.start(container)
+            with api.attach_socket(container, {"stdin": 1, "stream": 1}) as stdin:
+                api.start(container)
+                secrets = {name: os.environ[name] for name in plan.secrets if name in os.environ}
+                # Over a Unix socket or plain TCP, the SDK gives a file that is open only for reading.
+                getattr(stdin, "_sock", stdin).sendall(json.dumps(secrets).encode() + b"\n")
         except BaseException:
             api.remove_container(container, force=True)
             raise
@@ -179,13 +190,12 @@ def _user(api: APIClient) -> str:
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    """Of the caller's variables only the named secrets go in, and through no command line."""
-    secrets = {name: os.environ[name] for name in plan.secrets if name in os.environ}
+    """None of the caller's variables go in."""
     own = {
         "HF_HUB_CACHE": str(hub.cache()),
         "HOME": _HOME,
-        "PYTHONPATH": str(plan.folder / CODE),
+        "PYTHONPATH": supervise.code_path(plan.folder),
         "RECIPE_CACHE": f"{_HOME}/.cache/rl-recipes",
         "USER": "recipe",  # torch asks for a user name, and the caller's id is not in the image's passwd.
     }
-    return plan.environment | own | secrets
+    return plan.environment | own

@@ -19,7 +19,7 @@ from rl_recipes.image import Image
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, Refused, refusal
 from rl_recipes.site import Site, missing
-from rl_trainer import remote, supervise
+from rl_trainer import masking, remote
 
 T = TypeVar("T")
 
@@ -195,7 +195,7 @@ def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = No
     except TimeoutError:
         reason = f"it gave no answer in {cluster.PATIENCE_S} s"
     except Exception as error:  # The SDK raises those of Connect, Click and the cloud's clients.
-        reason = supervise.masked(str(error), hidden or ())
+        reason = masking.masked(str(error), hidden or ())
     fix = "Check the address and `iris login`. A controller refuses a client over 14 days older than itself."
     raise refusal("cluster", f"Iris at {site.address or site.cluster} cannot be used: {reason}.", fix)
 

@@ -39,7 +39,7 @@ ACCELERATORS = {
 
 
 def settle(site: Site) -> Site:
-    """Kinetic names a cluster's registry and buckets after it."""
+    """Kinetic names a cluster's registry after it. Its buckets are no default, as it empties them."""
     site.require("kinetic", "project", "zone", "cluster")
     region = str(site.zone).rpartition("-")[0]
     location = area if (area := region.partition("-")[0]) in ("us", "asia", "europe") else region
@@ -47,7 +47,6 @@ def settle(site: Site) -> Site:
         site,
         namespace=site.namespace or os.environ.get("KINETIC_NAMESPACE") or "default",
         registry=site.registry or f"{location}-docker.pkg.dev/{site.project}/kn-{site.cluster}",
-        bucket=site.bucket or f"gs://{_jobs_bucket(site)}/rl-recipes",
         service_account=site.service_account or "kinetic",
     )
 

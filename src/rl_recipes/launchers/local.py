@@ -13,7 +13,7 @@ from rl_recipes import environments, machine
 from rl_recipes import preflight as checks
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
-from rl_recipes.plan import CODE, REQUIREMENTS, Plan
+from rl_recipes.plan import REQUIREMENTS, Plan
 from rl_recipes.problems import Problem, refusal
 from rl_trainer import supervise
 
@@ -51,7 +51,7 @@ def start(plan: Plan, stdin: int = subprocess.DEVNULL) -> subprocess.Popen[bytes
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     own = {
         "PATH": f"{python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        "PYTHONPATH": str(folder / CODE),
+        "PYTHONPATH": supervise.code_path(folder),
         "RECIPE_CACHE": str(machine.cache()),
         "VIRTUAL_ENV": str(python.parents[1]),
     }

@@ -16,7 +16,7 @@ from rl_recipes.image import Image
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal
 from rl_recipes.site import Site
-from rl_trainer import remote, supervise
+from rl_trainer import masking, remote
 
 _STATES: dict[str, Any] = {
     "PENDING": "waiting",
@@ -148,9 +148,7 @@ def _call(
         )
     except requests.RequestException:
         reason = "no connection can be made"
-    raise refusal(
-        "cluster", f"Ray at {site.address} cannot be used: {supervise.masked(reason, hidden)}.", fix
-    )
+    raise refusal("cluster", f"Ray at {site.address} cannot be used: {masking.masked(reason, hidden)}.", fix)
 
 
 def _headers() -> dict[str, str]:

@@ -12,6 +12,8 @@ from ruamel.yaml.comments import Comment, CommentedMap, Format
 
 from rl_recipes import catalog, console, documents, formats, hub, recipe
 from rl_recipes.data import modules
+from rl_recipes.data.folders import TaskFolders
+from rl_recipes.data.sources import Files, Hub, Source
 from rl_recipes.models import Model
 from rl_recipes.problems import refusal
 from rl_recipes.settings import flatten
@@ -112,6 +114,15 @@ def drop(tree: MutableMapping[str, Any], key: str) -> None:
 
 def is_small(model: Model) -> bool:
     return model.shape is not None and model.shape.parameters <= SMALL_MODEL_PARAMETERS
+
+
+def data_tree(source: Source | None, folder: Path) -> dict[str, Any]:
+    """The `data` of recipe.yaml for what `--data` named."""
+    if isinstance(source, Hub):
+        files = {"train": source.train} | ({"validation": source.validation} if source.validation else {})
+        return {"hub": {"id": source.id, "revision": source.revision, **files}}
+    assert isinstance(source, Files | TaskFolders)
+    return {"path": relative(source.path, folder)}
 
 
 def model_tree(model: Model, folder: Path) -> dict[str, Any]:

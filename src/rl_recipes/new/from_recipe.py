@@ -5,9 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import console, frameworks, recipe, selection
-from rl_recipes.data.folders import TaskFolders
-from rl_recipes.data.sources import Files
-from rl_recipes.new.draft import Draft, drop, is_small, model_tree, put, read, relative, reward_modules
+from rl_recipes.new.draft import (
+    Draft,
+    data_tree,
+    drop,
+    is_small,
+    model_tree,
+    put,
+    read,
+    relative,
+    reward_modules,
+)
 from rl_recipes.recipe import Recipe
 from rl_recipes.selection import Selection
 from rl_recipes.settings import flatten
@@ -48,8 +56,8 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
             if target["hardware"] != "cpu" or is_small(job.model) or (is_narrowed and name == job.target):
                 target.pop("model", None)
                 drop(target.get("overrides") or {}, framework.MODEL_KEY)
-    if isinstance(job.data, Files | TaskFolders) and wanted.data:
-        tree["data"] = {"path": relative(job.data.path, folder)}
+    if wanted.data:
+        tree["data"] = data_tree(job.data, folder)
         for target in targets.values():
             target.pop("data", None)
         _drop_everywhere([hparams, *overrides], *framework.DATA_KEYS)

@@ -9,6 +9,7 @@ from typing import Any
 from ruamel.yaml.comments import CommentedMap
 
 from rl_recipes import console, hardware, machine, selection
+from rl_recipes.data import sources
 from rl_recipes.frameworks import CARRIED_REWARD, verl
 from rl_recipes.frameworks.verl import launch
 from rl_recipes.frameworks.verl.config import Config
@@ -17,7 +18,7 @@ from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY, abso
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
 from rl_recipes.new import verl_on_cpu
-from rl_recipes.new.draft import Draft, model_tree, relative, reward_modules
+from rl_recipes.new.draft import Draft, data_tree, model_tree, reward_modules
 from rl_recipes.problems import refusal, show
 from rl_recipes.selection import Selection
 from rl_recipes.settings import COMMAND_LINE, Settings
@@ -53,7 +54,7 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     else:
         tree["model"] = model_tree(bare.model, folder)
     if wanted.data:
-        tree["data"] = {"path": relative(wanted.data.expanduser().resolve(), folder)}
+        tree["data"] = data_tree(sources.from_flag(wanted.data), folder)
 
     hparams, defaults = CommentedMap(settings.nested()), dict(_verls_defaults(bare))
     hparams.update(defaults)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from rl_recipes.problems import refusal, show
+from rl_recipes import leaks
+from rl_recipes.documents import short
+from rl_recipes.problems import Refused, refusal, show
 from rl_recipes.runs import buckets, health, history
 from rl_recipes.runs.curves import Figures, finite
 from rl_recipes.runs.history import History
@@ -35,6 +38,12 @@ _CHARTS = {
 # Okabe and Ito's colours, which people with a colour-vision deficiency can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _DASHES = ["solid", "dash", "dot", "dashdot"]
+_OWN_PAGE = re.compile(
+    rb"<!doctype html>\n<html lang=\"en\">\n<head>\n(<meta .*\n)+"
+    rb"<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none';( img-src data:;)? "
+    rb"style-src 'unsafe-inline'; script-src( 'sha256-[^']+'){2}\">"
+)
+"""How both page.html.j2 files begin."""
 _MAX_MARKERS = 40
 _ROOM_BYTES = 32 * 2**20
 
@@ -47,14 +56,22 @@ def write(runs: Sequence[History], output: Path | None = None) -> Path:
         raise refusal(
             "--output", f"{page.name} is not a web page.", "Name a folder, or a file ending in .html."
         )
+    require_own(page)
     page.parent.mkdir(parents=True, exist_ok=True)
     metrics.write_atomically(page, render(runs))
     return page
 
 
+def require_own(page: Path) -> None:
+    """Refuse to replace a page that is not a report or a dashboard."""
+    with suppress(FileNotFoundError), page.open("rb") as file:
+        if not _OWN_PAGE.match(file.read(1024).lstrip()):
+            raise refusal("--output", f"{short(page)} is some other page.", "Name another, or delete it.")
+
+
 def write_for(run: Record) -> None:
     """A run's own page, once it has ended. The last room on a disk is left for its record."""
-    with suppress(OSError):
+    with suppress(OSError, Refused):
         if run.state != "running" and shutil.disk_usage(run.folder).free > _ROOM_BYTES:
             write([history.of_run(run)], run.folder)
 
@@ -142,7 +159,7 @@ def _settings(runs: Sequence[History]) -> Iterator[tuple[str, list[str]]]:
     """All of one run's, or those in which several differ."""
     each = [dict(flatten(run.record.plan.hparams)) if run.record else {} for run in runs]
     for key in sorted({key for settings in each for key in settings}):
-        values = [show(settings[key]) if key in settings else "" for settings in each]
+        values = [show(leaks.shown(key, settings[key])) if key in settings else "" for settings in each]
         known = [value for value, settings in zip(values, each, strict=True) if settings]
         if len(known) == 1 or len(set(known)) > 1:
             yield key, values

@@ -10,6 +10,8 @@ from pathlib import Path
 from rl_recipes.launchers import Exit
 from rl_recipes.runs import scan, signs
 from rl_recipes.runs.scan import Line
+from rl_trainer import divergence, metrics
+from rl_trainer.durable import step_of
 
 STEP = re.compile(r"step:(?<![\w/]step:)(\d{1,8}) - |Step \d+: reward ")
 """How verl, and our Tunix trainer, print a step."""
@@ -49,6 +51,23 @@ def explain(log: Path, offset: int, exit: Exit) -> Cause:
         return Cause(kind="preempted", message=f"The trainer was ended by {name}.", fix=signs.RESUME)
     message = f"The trainer died of {name}." if name else f"The trainer exited with {exit.code}."
     return logged or Cause(kind="other", message=message, fix="Read the end of the log.")
+
+
+def shortfall(folder: Path, checkpoint: str | None) -> Cause | None:
+    """Why a run whose trainer exited with 0 has not succeeded. `checkpoint` is its newest sound one."""
+    if (last := metrics.last(folder / metrics.METRICS)) is None:  # It was only to validate.
+        return None
+    saved = step_of(Path(checkpoint)) if checkpoint else 0
+    if first := divergence.first_step(folder):
+        message = f"From step {first} on, the loss or the gradient is not finite."
+        return Cause(kind="other", message=message, fix=signs.CALM_DOWN)
+    if max(saved, last["step"]) < last["total_steps"]:
+        message = f"The trainer ended after {last['step']} of its {last['total_steps']} steps."
+        return Cause(kind="other", message=message, fix="Check that the data and the epochs last that long.")
+    if saved < last["step"]:
+        message = f"The trainer left no sound checkpoint of its last step, {last['step']}."
+        return Cause(kind="checkpoint-write", message=message, fix="Check the output's disk, and resume.")
+    return None
 
 
 def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | None:

@@ -3,11 +3,11 @@
 A detached run is this module as a process of its own.
 """
 
-import queue
+import os
+import select
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,17 +15,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from rl_recipes import console, frameworks, launchers, report
+import psutil
+
+from rl_recipes import console, launchers, report
 from rl_recipes.problems import Refused
-from rl_recipes.runs import buckets, causes, progress, record
+from rl_recipes.runs import buckets, causes, progress, record, rewinding
 from rl_recipes.runs.causes import Cause
+from rl_recipes.runs.outputs import CANCEL, RUNNER_LOG
 from rl_recipes.runs.record import Attempt, Record, State
 from rl_recipes.runs.uploads import Uploader
-from rl_trainer import metrics, supervise
-
-CANCEL = ".cancel"
-"""A file in the run's folder that asks its runner to stop."""
-RUNNER_LOG = "runner.log"
+from rl_trainer import supervise
 
 # Anything else, such as an OOM or a wrong setting, would only fail again.
 WORTH_RETRYING = ("preempted", "network")
@@ -61,25 +60,33 @@ def cancel(found: Record) -> Record:
     if record.is_claimed(found.folder):
         (found.folder / CANCEL).touch()
         while record.is_claimed(found.folder):
+            _wake_runner(found.folder)
             time.sleep(_POLL_S)
     with record.claim(found.folder):
         current = record.load(found.folder)
         if current.state != "running":
             return current
         stop_leftovers(current)
-        return replace(current, state="cancelled", checkpoint=_checkpoint(current)).save()
+        return replace(current, state="cancelled", checkpoint=current.latest_checkpoint()).save()
+
+
+def _wake_runner(folder: Path) -> None:
+    """After Ctrl-Z, the runner holds the run's lock and cannot see that it is asked to stop."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_stopped = process.status() == psutil.STATUS_STOPPED
+            if is_stopped and str(folder / record.LOCK) in (file.path for file in process.open_files()):
+                process.resume()
 
 
 def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: bool) -> Record:
     plan, folder, launcher = current.plan, current.folder, launchers.load(current.plan.launcher)
     stop_leftovers(current)
-    log, resumed_from, earlier = folder / supervise.LOG, _checkpoint(current), current.attempts
-    frameworks.load(plan.framework).rewind(folder)
-    metrics.rewind(frameworks.step_of(Path(resumed_from)) if resumed_from else -1, folder)
+    log, resumed_from, earlier = folder / supervise.LOG, rewinding.before_attempt(current), current.attempts
     (folder / supervise.REPORT).unlink(missing_ok=True)
     log.touch()
     if earlier:
-        console.say(f"Going on from {resumed_from or 'the start, as there is no complete checkpoint'}.")
+        console.say(f"Going on from {resumed_from or 'the start, as there is no sound checkpoint'}.")
     uploader = Uploader(plan, len(earlier)) if buckets.is_uri(plan.output) else None
     attempt = Attempt(
         log_offset=log.stat().st_size,
@@ -95,12 +102,22 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
             while (ended := launcher.status(attempt.handle)) is None:
                 if stop_requested() or (uploader and uploader.superseded):
                     break
+                current.shelf.record_sizes()
                 update()
                 pause()
     finally:
         launcher.cancel(attempt.handle)
+    current.shelf.record_sizes()
 
-    cause = causes.explain(log, attempt.log_offset, ended) if ended and ended.code else None
+    checkpoint, cause = current.latest_checkpoint(), None
+    if ended and ended.code < 0 and stop_requested():  # The end of a login session signals every process.
+        ended = None
+    if ended:
+        cause = (
+            causes.explain(log, attempt.log_offset, ended)
+            if ended.code
+            else causes.shortfall(folder, checkpoint)
+        )
     state: State = "failed" if cause else "succeeded" if ended else "cancelled"
     if cause and cause.kind in WORTH_RETRYING and may_retry and not stop_requested():
         console.say(f"{cause.message} Trying again.")
@@ -112,7 +129,7 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
         peak_host_memory_gib=supervise.read_report(folder).peak_memory_gib,
         cause=cause,
     )
-    current = replace(current, attempts=(*earlier, attempt), checkpoint=_checkpoint(current))
+    current = replace(current, attempts=(*earlier, attempt), checkpoint=checkpoint)
     return _close(current, state, uploader)
 
 
@@ -134,11 +151,6 @@ def _close(current: Record, state: State, uploader: Uploader | None) -> Record:
     return closed
 
 
-def _checkpoint(current: Record) -> str | None:
-    latest = frameworks.load(current.plan.framework).latest_checkpoint(current.folder)
-    return latest.relative_to(current.folder).as_posix() if latest else None
-
-
 def stop_leftovers(current: Record) -> None:
     """A killed runner's trainer may still be there."""
     if current.attempts and not (last := current.attempts[-1]).ended:
@@ -150,29 +162,37 @@ def stop_leftovers(current: Record) -> None:
 @contextmanager
 def _pauses() -> Iterator[Callable[[], None]]:
     """The wait between two polls, which the end of a child process cuts short."""
-    ended: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an event, it is safe in a signal handler.
+    # A pipe, because an event is not safe in a signal handler, and before Python 3.13 a queue's `get` never
+    # times out once a signal has arrived past its deadline, as one does after Ctrl-Z.
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def pause() -> None:
-        with suppress(queue.Empty):
-            ended.get(timeout=_POLL_S)
+        if select.select([reader], [], [], _POLL_S)[0]:
+            os.read(reader, 2**16)
 
-    before = signal.signal(signal.SIGCHLD, lambda *_: ended.put(None))
+    def wake(*_: object) -> None:
+        with suppress(BlockingIOError):
+            os.write(writer, b".")
+
+    before = signal.signal(signal.SIGCHLD, wake)
     try:
         yield pause
     finally:
         signal.signal(signal.SIGCHLD, before)
+        os.close(reader)
+        os.close(writer)
 
 
 @contextmanager
 def _stop_requests(folder: Path) -> Iterator[Callable[[], bool]]:
     """Signals only set a flag, so that none can interrupt the stopping or the record."""
-    signalled = threading.Event()
+    signalled: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
         numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, lambda *_: signalled.set()) for number in numbers}
+    before = {number: signal.signal(number, lambda number, _: signalled.append(number)) for number in numbers}
     try:
-        yield lambda: signalled.is_set() or (folder / CANCEL).exists()
+        yield lambda: bool(signalled) or (folder / CANCEL).exists()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

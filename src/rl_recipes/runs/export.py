@@ -69,7 +69,7 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
                 stdout=file,
                 stderr=file,
                 cwd=code,
-                env=os.environ | _ON_THE_CPU | {"PYTHONPATH": str(code)},
+                env=os.environ | _ON_THE_CPU | {"PYTHONPATH": "."},
             )
         if ended.returncode:
             cause = causes.first_error(log, failed=True)
@@ -82,20 +82,23 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
 
 
 def _checkpoint(run: Record, step: int | None) -> Path:
-    framework = frameworks.load(run.plan.framework)
-    latest = framework.latest_checkpoint(run.folder)
-    if latest is None:
-        fix = f"Wait for one, or train with {framework.SAVE_KEY} set."
+    found = run.shelf.survey(for_export=True)
+    # The weights of a run that diverged are still finite, so they can be had by their step.
+    usable = {
+        each.step: each.path for each in found if each.state == "sound" or (step and each.state == "diverged")
+    }
+    if step and step not in usable:
+        why = next((each.why for each in found if each.step == step), "does not exist")
+        fix = f"Use {either(sorted(usable))}." if usable else "There is no other."
+        raise refusal("--step", f"The checkpoint of step {step} {why}.", fix)
+    chosen = step or max(usable, default=0)
+    for each in found if step is None else ():
+        if each.step > chosen and each.state != "unfinished":
+            console.say(f"The checkpoint of step {each.step} {each.why}.")
+    if not chosen:
+        fix = f"Wait for one, or train with a lower {frameworks.load(run.plan.framework).SAVE_KEY}."
         raise refusal("run", f"{run.plan.id} has no complete checkpoint.", fix)
-    newest = frameworks.step_of(latest)
-    stem = latest.name.removesuffix(str(newest))
-    siblings = [path for path in latest.parent.iterdir() if path.name.removeprefix(stem).isdecimal()]
-    # verl prunes a checkpoint by emptying it of its folders.
-    whole = [path for path in siblings if any(part.is_dir() for part in path.iterdir())]
-    saved = {number: path for path in whole if (number := frameworks.step_of(path)) <= newest}
-    if step and step not in saved:
-        raise refusal("--step", f"There is no checkpoint of step {step}.", f"Use {either(sorted(saved))}.")
-    return saved[step] if step else latest
+    return usable[chosen]
 
 
 def _complete(folder: Path, run: Record) -> None:

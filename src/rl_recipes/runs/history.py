@@ -58,7 +58,7 @@ def of_run(found: Record) -> History:
     for line in series(folder / metrics.VALIDATION):
         validations.add(_numbers(line))
     is_copy = buckets.is_uri(found.plan.output) and not record.is_claimed(folder)
-    checkpoint = framework.latest_checkpoint(folder) or (found.checkpoint if is_copy else None)
+    checkpoint = found.latest_checkpoint() or (found.checkpoint if is_copy else None)
     save_every = dict(flatten(found.plan.hparams)).get(framework.SAVE_KEY)
     if found.plan.launcher in CLUSTERS:  # Its uploads may skip steps, and its copy keeps the nodes' times.
         checkpoint, save_every, is_copy = found.checkpoint, None, False

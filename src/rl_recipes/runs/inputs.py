@@ -1,6 +1,7 @@
 """Fetches what a job reads, and lays it out under `inputs/` in the run's folder."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,18 @@ from rl_recipes.plan import CODE, MODEL, REQUIREMENTS
 from rl_recipes.problems import Problem, refusal, refuse_errors
 from rl_recipes.runs.record import Record
 
+_SPLITS = ("train", "validation")
+
 
 @dataclass(frozen=True)
 class Inputs:
     model: Path
-    examples: examples.Examples
+    examples: examples.Examples | None
+    """None for a run that goes on, which has its rows already."""
     warnings: list[Problem]
 
 
-def fetch(job: Job, *, weights: bool = True) -> Inputs:
+def fetch(job: Job, *, weights: bool = True, rows: bool = True) -> Inputs:
     """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
     assert job.recipe and job.data
     refuse_errors(own_files.absent(job))
@@ -32,8 +36,8 @@ def fetch(job: Job, *, weights: bool = True) -> Inputs:
         console.say(f"Downloading {model.id}.")
     tokenizer = model.folder or hub.fetch_model(model.id, model.revision, weights=False)
     require_shape(model, shape_in(tokenizer))
-    loaded = examples.load(job.data, job.recipe.task_files)
-    warnings = refuse_errors(check.check_examples(job, loaded, tokenizer))
+    loaded = examples.load(job.data, job.recipe.task_files) if rows else None
+    warnings = refuse_errors(check.check_examples(job, loaded, tokenizer)) if loaded else []
     if not weights and not model.folder:  # A cluster's nodes fetch their own.
         return Inputs(tokenizer, loaded, warnings)
     folder = model.folder or hub.fetch_model(model.id, model.revision)
@@ -49,20 +53,31 @@ def report(job: Job, static_warnings: list[Problem], fetched: Inputs) -> None:
     console.report([*(each for each in static_warnings if each.key not in superseded), *fetched.warnings])
 
 
-def stage(job: Job, inputs: Inputs, folder: Path) -> dict[str, Any]:
-    """Returns what the run record keeps about them."""
+def stage(
+    job: Job, inputs: Inputs, folder: Path, recorded: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns what the run record keeps about them. A run that goes on keeps the rows that it began with."""
+    assert job.recipe and job.data
     bundle.write(bundle.files(job), folder / CODE)
     shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
     _link(folder, inputs.model)
     facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
-    for split, rows in [("train", inputs.examples.train), ("validation", inputs.examples.validation)]:
-        if isinstance(job.data, Listed) and job.data.copies:
-            copies = [shutil.copyfile(file, folder / name) for name, file in job.data.copies[split].items()]
-            facts[split] = {"rows": len(rows), "sha256": [hashing.of_file(Path(copy)) for copy in copies]}
-            continue
-        path = folder / "inputs" / f"{split}.jsonl"
-        examples.write(rows, path)
-        facts[split] = {"rows": len(rows), "sha256": hashing.of_file(path)}
+    copies = job.data.copies if isinstance(job.data, Listed) else {}
+
+    def hashes(split: str) -> str | list[str] | None:
+        paths = [folder / name for name in copies.get(split, [f"inputs/{split}.jsonl"])]
+        found = [hashing.of_file(path) for path in paths if path.is_file()]
+        return found if copies else next(iter(found), None)
+
+    if recorded and all(hashes(split) == recorded[split]["sha256"] for split in _SPLITS):
+        return facts | {split: recorded[split] for split in _SPLITS}
+    loaded = inputs.examples or examples.load(job.data, job.recipe.task_files)
+    for split, rows in zip(_SPLITS, (loaded.train, loaded.validation), strict=True):
+        for name, file in copies.get(split, {}).items():
+            shutil.copyfile(file, folder / name)
+        if not copies:
+            examples.write(rows, folder / f"inputs/{split}.jsonl")
+        facts[split] = {"rows": len(rows), "sha256": hashes(split)}
     return facts
 
 

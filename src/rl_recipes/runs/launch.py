@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rl_recipes import check, cluster, console, launchers, plan, preflight, selection, site
+from rl_recipes import check, cluster, console, errata, launchers, plan, preflight, selection, site
 from rl_recipes.cluster import jobs, planning
 from rl_recipes.cluster import launch as on_cluster
 from rl_recipes.documents import short
@@ -14,7 +14,7 @@ from rl_recipes.job import Job
 from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal, refuse_errors
-from rl_recipes.runs import buckets, driver, inputs, outputs, record, remote
+from rl_recipes.runs import buckets, driver, inputs, outputs, record, remote, rewinding
 from rl_recipes.runs.record import Record
 from rl_trainer.supervise import LOG
 
@@ -74,25 +74,39 @@ def run(
     machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
     machine = [replace(problem, severity="warning") if force else problem for problem in machine]
     console.report(refuse_errors([*preflight.credentials(job), *machine]))
-    fetched = _fetch(job, warnings)
+    fetched = _fetch(job, warnings, rows=not (earlier and earlier.inputs))
     planned = launcher.prepare(job, planned)
-    return _start(
-        planned, lambda current: replace(current, inputs=inputs.stage(job, fetched, planned.folder)), detach
-    )
+
+    def stage(current: Record) -> Record:
+        return replace(current, inputs=inputs.stage(job, fetched, planned.folder, current.inputs))
+
+    return _start(planned, stage, detach)
 
 
 def resume(
-    found: Record, *, force: bool = False, detach: bool = False, site_flags: Mapping[str, Any] | None = None
+    found: Record,
+    *,
+    step: int | None = None,
+    force: bool = False,
+    detach: bool = False,
+    site_flags: Mapping[str, Any] | None = None,
 ) -> Record:
     """Go on with a run, provided that its recipe, if that is still there, has not changed."""
     before = found.plan
-    if rejoined := remote.rejoin(found, force=force, detach=detach):
+    step = step or _before_the_damage(found)
+    if step is None and (rejoined := remote.rejoin(found, force=force, detach=detach)):
         return rejoined
     if job := selection.again(before.selection):
+        errata.announce(job)
         planned, _ = make_plan(
             job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
         )
+        if step is not None:
+            outputs.earlier(planned)  # A changed recipe is refused before anything is moved.
+            rewinding.to_step(found, step)
         return run(job, planned, [], force=force, detach=detach)
+    if step is not None:
+        found = rewinding.to_step(found, step)
     console.say(f"{before.recipe} is not here, so the run goes on from its own copy of its code and data.")
     if before.launcher in launchers.CLUSTERS:
         here = cluster.load(before.launcher).settle(site.load(site_flags or {}, before.site))
@@ -102,6 +116,20 @@ def resume(
     if jobs.is_live(found):  # Only now that another cluster has answered.
         remote.give_up(found)
     return _start(before.at(before.output), _link_model, detach)
+
+
+def _before_the_damage(found: Record) -> int | None:
+    """If a finished run's last checkpoint has since been damaged, the newest sound step.
+
+    Files that are merely gone do not count, as people delete them to make room.
+    """
+    checkpoints = found.shelf.survey() if found.state == "succeeded" else []
+    if not checkpoints or checkpoints[0].state != "damaged":
+        return None
+    if sound := [each.step for each in checkpoints if each.state == "sound"]:
+        return sound[0]
+    message = f"Its last checkpoint {checkpoints[0].why}, and no earlier one is sound."
+    raise refusal("run", message, f"Restore that file, or train again with `recipe rerun {found.plan.id}`.")
 
 
 def cancel(found: Record, confirm: Callable[[Record], None] = lambda _: None) -> Record:
@@ -159,8 +187,8 @@ def _require_secrets(planned: Plan) -> None:
         raise refusal(missing[0], "The run needs this secret, and it is not set.", "Export it.")
 
 
-def _fetch(job: Job, static_warnings: list[Problem]) -> inputs.Inputs:
-    fetched = inputs.fetch(job)
+def _fetch(job: Job, static_warnings: list[Problem], *, rows: bool = True) -> inputs.Inputs:
+    fetched = inputs.fetch(job, rows=rows)
     inputs.report(job, static_warnings, fetched)
     return fetched
 
@@ -173,9 +201,13 @@ def _start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Re
         if current.state == "succeeded":
             return current
         current = replace(current, plan=replace(planned, id=current.plan.id), state="running", cause=None)
-        current = stage(current.save()).save()
         record.index(current)
-        (planned.folder / driver.CANCEL).unlink(missing_ok=True)
+        try:
+            current = stage(current.save()).save()
+        except KeyboardInterrupt:
+            replace(current, state="cancelled").save()
+            raise
+        (planned.folder / outputs.CANCEL).unlink(missing_ok=True)
         if buckets.is_uri(planned.output):
             with buckets.connect(planned.output) as store:
                 buckets.push(store, planned.folder, {})

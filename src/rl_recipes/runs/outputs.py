@@ -1,18 +1,36 @@
 """What a run's destination already holds: nothing, the same run, or something not to be overwritten."""
 
+import fnmatch
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from rl_recipes import leaks
 from rl_recipes.documents import short
 from rl_recipes.plan import Plan
 from rl_recipes.problems import refusal, show
 from rl_recipes.runs import buckets, record
 from rl_recipes.runs.record import Record
 from rl_recipes.settings import flatten
-from rl_trainer.metrics import METRICS, VALIDATION
-from rl_trainer.supervise import LOG
+from rl_trainer import durable, metrics, remote, supervise
 
-_WRITTEN = (METRICS, VALIDATION, LOG, "checkpoints", "inputs")
+CANCEL = ".cancel"
+"""A file in the run's folder that asks its runner to stop."""
+RUNNER_LOG = "runner.log"
+
+# Every name that a runner, a trainer or a cluster's node writes or removes in a run's folder.
+_WRITTEN = (
+    *(
+        *metrics.SERIES,
+        supervise.LOG,
+        supervise.REPORT,
+        supervise.RESERVE.name,
+        RUNNER_LOG,
+        CANCEL,
+        "report.html",
+    ),
+    *("checkpoints", "inputs", "hydra", ".uploading", "uploads", "jobs", durable.SET_ASIDE),
+    *(remote.INPUTS, remote.HEAD, "uncommitted.diff", "node-*.log"),
+)
 _OTHER_OUTPUT = "Undo the change to go on with that run, or name another --output for a new one."
 
 
@@ -26,7 +44,7 @@ def earlier(plan: Plan) -> Record | None:
         names = [path.name for path in plan.folder.glob("*")]
     where = plan.output if buckets.is_uri(plan.output) else short(plan.folder)
     if record.NAME not in names:
-        if found := [name for name in _WRITTEN if name in names]:
+        if found := [name for pattern in _WRITTEN for name in fnmatch.filter(names, pattern)]:
             message = f"{where} holds {found[0]}, which a run would overwrite."
             raise refusal("--output", message, "Name another --output.")
         return None
@@ -71,7 +89,8 @@ def differences(before: Plan, after: Plan) -> Iterator[str]:
         elif part == "settings":
             old, new = dict(flatten(before.hparams)), dict(flatten(after.hparams))
             keys = [key for key in old | new if old.get(key) != new.get(key)]
-            changed = [f"{key} was {show(old.get(key))} and is {show(new.get(key))}" for key in keys]
+            values = {key: [show(leaks.shown(key, each.get(key))) for each in (old, new)] for key in keys}
+            changed = [f"{key} was {was} and is {now}" for key, (was, now) in values.items()]
             yield from changed[:3] or ["the settings changed"]
         else:
             yield f"the {part} changed"

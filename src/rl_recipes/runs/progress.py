@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.text import Text
@@ -22,7 +22,7 @@ from rl_trainer import metrics, supervise
 @contextmanager
 def display(folder: Path) -> Iterator[Callable[[], None]]:
     """Gives a function that shows whatever has happened since its last call."""
-    terminal = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    terminal = Console(file=cast(TextIO, console.Stderr()), highlight=False, markup=False, soft_wrap=True)
     steps, validations = _Tail(folder / metrics.METRICS), _Tail(folder / metrics.VALIDATION)
     started, step_seconds = time.monotonic(), []
 

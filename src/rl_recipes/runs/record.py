@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -14,12 +15,14 @@ from rl_recipes import formats
 from rl_recipes.documents import short
 from rl_recipes.launchers import CLUSTERS, Handle
 from rl_recipes.plan import Plan
-from rl_recipes.problems import choose_from, refusal
+from rl_recipes.problems import Refused, choose_from, refusal
 from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
+from rl_trainer.checkpoints import Shelf
 from rl_trainer.metrics import write_atomically
 
 NAME = buckets.RECORD
+LOCK = ".lock"
 INDEX = Path("runs")
 """Holds each run started from the working folder, or a link to it."""
 
@@ -62,6 +65,15 @@ class Record:
     def folder(self) -> Path:
         return self.plan.folder
 
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf.of(self.plan.framework, self.folder)
+
+    def latest_checkpoint(self) -> str | None:
+        """The one in the run's folder that it would go on from, relative to that folder."""
+        latest = self.shelf.latest()
+        return latest.relative_to(self.folder).as_posix() if latest else None
+
     def to_json(self) -> dict[str, Any]:
         tree = {**asdict(self), "plan": self.plan.to_json()}
         return {"format_version": formats.FORMAT_VERSION, "id": self.plan.id, **tree}
@@ -103,15 +115,23 @@ def find(run: str, *, checkpoint: bool = False) -> Record:
     run = run.removeprefix("file://")
     if buckets.is_uri(run):
         return _find_in_bucket(buckets.normal(run), checkpoint)
-    for folder in (Path(run).expanduser(), INDEX / run):
+    by_id = (folder for folder, each in _indexed() if each == run)
+    for folder in chain((Path(run).expanduser(), INDEX / run), by_id):
         if (folder / NAME).is_file():
             plan = load(folder).plan
             # Any machine may have gone on with a cluster's run, so its bucket knows better than this copy.
             is_copy = plan.launcher in CLUSTERS and buckets.is_uri(plan.output)
             return _find_in_bucket(plan.output, checkpoint) if is_copy else _as_it_is(folder)
-    ids = [each.parent.name for each in INDEX.glob(f"*/{NAME}")]
+    ids = {each for _, each in _indexed()}
     fix = choose_from(run, sorted(ids)[-5:]) if ids else "Name a run's id, its folder or its URI."
     raise refusal("run", f"{run} is not a run in ./{INDEX}, or a folder with a {NAME}.", fix)
+
+
+def _indexed() -> Iterator[tuple[Path, str]]:
+    """The folder and the id of each run in the index. `--output runs/a` gives a folder another name."""
+    for path in sorted(INDEX.glob(f"*/{NAME}")):
+        with suppress(Refused):
+            yield path.parent, load(path.parent).plan.id
 
 
 def _as_it_is(folder: Path) -> Record:
@@ -161,7 +181,7 @@ def claim(folder: Path) -> Iterator[IO[str]]:
     """Hold the folder for one runner. The kernel lets go of it however that runner ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lock = (folder / LOCK).open("a")
     except OSError as error:
         message = f"{short(folder)} cannot be written: {error.strerror}."
         raise refusal("--output", message, "Name a folder that you can write to.") from None
@@ -175,7 +195,7 @@ def claim(folder: Path) -> Iterator[IO[str]]:
 
 
 def is_claimed(folder: Path) -> bool:
-    with suppress(FileNotFoundError), (folder / ".lock").open() as lock:
+    with suppress(FileNotFoundError), (folder / LOCK).open() as lock:
         return not _lock(lock, fcntl.LOCK_SH)
     return False
 

@@ -155,6 +155,8 @@ def _submit(current: Record) -> Record:
         number += 1
     with output.connect(plan) as store:
         output.pull(store, current)
+        for note in store.set_aside_after(store.newest_sound() or 0):
+            console.say(note)
         log, resumed_from = plan.folder / supervise.LOG, store.newest()
         attempt = Attempt(
             launcher=plan.launcher,
@@ -163,7 +165,7 @@ def _submit(current: Record) -> Record:
             resumed_from=resumed_from,
         )
         if current.attempts:
-            console.say(f"Going on from {resumed_from or 'the start, as there is no complete checkpoint'}.")
+            console.say(f"Going on from {resumed_from or 'the start, as there is no sound checkpoint'}.")
         # First, since the nodes read the plan there, and so that no job is ever without a record.
         submitted = output.save(
             store, replace(current, attempts=(*current.attempts, attempt), checkpoint=resumed_from)
@@ -225,9 +227,10 @@ def _conclude(current: Record, *, may_retry: bool) -> Record | None:
             console.say(f"{closed.cause.message} Trying again.")
             return replace(closed, state="running", cause=None)
         if not buckets.is_uri(closed.plan.output):
-            store.discard_unfinished()  # Commands that read the folder would take them for checkpoints.
+            # Commands that read the folder would take an unfinished upload for a checkpoint.
+            store.set_aside_after(max(store.complete_steps(), default=0))
         report.write_for(closed)
-        return output.save(store, closed, "report.html")
+        return output.save(store, closed, report.NAME)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ class Sign:
 RESUME = "Start the run again on the same output, and it goes on from its last checkpoint."
 MORE_HOST_MEMORY = "Give the run more host memory, or turn off offloading, or use fewer workers."
 MORE_DISK = "Make room on that disk, or keep fewer checkpoints, and resume."
+CALM_DOWN = "Start a new run with a lower learning rate. The last sound checkpoint is kept."
 READ_ON = "Read the log from that line."
 
 _GPU_FULL = r"(?:CUDA|HIP)(?: [Ee]rror:)? out of memory|_STATUS_ALLOC_FAILED|Cuda failure.{0,20}out of memory"
@@ -46,6 +47,7 @@ SIGNS = [
         "Mend the environment or what it calls, test it with `recipe try`, and resume.",
         r"TooManyFailuresError",
     ),
+    Sign("other", CALM_DOWN, r"DivergedError"),
     Sign(
         "gpu-oom",
         f"Raise {_ROLLOUT}.gpu_memory_utilization, or lower {_ROLLOUT}.max_model_len.",

@@ -7,11 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import console, frameworks
+from rl_recipes import console
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Refused, refusal
 from rl_recipes.runs import buckets
-from rl_trainer.durable import Store
+from rl_trainer.checkpoints import Shelf
+from rl_trainer.durable import Store, step_of
 
 _POLL_S = 1
 _RESULTS_EVERY_S = 30
@@ -20,6 +21,7 @@ _RESULTS_EVERY_S = 30
 class Uploader:
     def __init__(self, plan: Plan, attempt: int) -> None:
         self.plan, self.attempt = plan, attempt
+        self._shelf = Shelf.of(plan.framework, plan.folder)
         self.superseded = False
         """Set once another runner has taken the bucket's run over."""
         self._sent: dict[Path, Any] = {}
@@ -50,7 +52,7 @@ class Uploader:
 
     def _sync(self) -> None:
         folder = self.plan.folder
-        checkpoint = frameworks.load(self.plan.framework).latest_checkpoint(folder)
+        checkpoint = self._shelf.latest()
         if checkpoint == self._uploaded and time.monotonic() < self._results_due:
             return
         with buckets.connect(self.plan.output) as store:
@@ -67,16 +69,18 @@ class Uploader:
             self._uploaded = checkpoint
 
     def _upload(self, store: Store, checkpoint: Path) -> None:
-        step = frameworks.step_of(checkpoint)
-        if step in store.complete_steps():
+        step = step_of(checkpoint)
+        if not store.damage(step):
             return
         # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
         staging, name = self.plan.folder / ".uploading", checkpoint.relative_to(self.plan.folder)
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            shutil.copytree(checkpoint, staging / name, copy_function=os.link)
+            shutil.copytree(
+                checkpoint, staging / name, copy_function=os.link, ignore=shutil.ignore_patterns(".*")
+            )
             # If it has a successor by now, it may have been half pruned; the next round takes that one.
-            if frameworks.load(self.plan.framework).latest_checkpoint(self.plan.folder) == checkpoint:
+            if self._shelf.latest() == checkpoint:
                 store.upload(staging, name.as_posix(), step, attempt=self.attempt)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -85,6 +85,11 @@ class Files:
             raise FileNotFoundError(path)
         self.system.delete_file(path) if info.is_file else self.system.delete_dir(path)
 
+    def mv(self, path: str, target: str, recursive: bool) -> None:
+        """In a shared folder. Only the runner moves anything, and it reaches buckets through fsspec."""
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).rename(target)
+
     @contextmanager
     def _writing(self, path: str) -> Iterator[Any]:
         if not self.is_local:

@@ -12,7 +12,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +20,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from rl_trainer import remote, supervise
+from rl_trainer import masking, metrics, remote, supervise
+from rl_trainer.checkpoints import Shelf
 from rl_trainer.durable import Store
 from rl_trainer.remote import files, staging
 from rl_trainer.remote.uploads import Checkpoints, Results
@@ -75,7 +75,7 @@ def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", paren
     except Exception as error:
         fix = error.fix if isinstance(error, staging.Unfit) else _BRING_UP_TO_DATE
         reason = str(error) if isinstance(error, staging.Unfit) else f"{type(error).__name__}: {error}"
-        message = supervise.masked(f"Node {index}: {reason}", node.plan["secrets"])
+        message = masking.masked(f"Node {index}: {reason}", node.plan["secrets"])
         print(message, fix, sep="\n", file=sys.stderr, flush=True)
         kind = "checkpoint-write" if isinstance(error, _NotUploaded) else "other"
         if not node.must_stop:  # Or it would hide the reason of the node that gave up first.
@@ -126,11 +126,11 @@ def _train(node: Node, folder: Path) -> int:
     step = staging.stage(node.store, node.plan, folder, with_log=is_first)
     results = Results(node.store, folder)
     if not is_first:
-        results.take_as_sent(staging.SERIES)
+        results.take_as_sent(metrics.SERIES)
     log_name = supervise.LOG if is_first else f"node-{node.index}.log"
 
     def send(*, now: bool = True) -> None:
-        for name in staging.SERIES:
+        for name in metrics.SERIES:
             results.send(name, now=now)
         results.send(supervise.LOG, log_name, now=now)
 
@@ -138,12 +138,11 @@ def _train(node: Node, folder: Path) -> int:
     command = _command(node)
     checkpoints = Checkpoints(
         store=node.store,
-        folder=folder,
+        shelf=Shelf.of(node.plan["framework"], folder),
         job=node.job,
         start=node.start,
         node=node.index,
         nodes=nodes,
-        latest=staging.layout(node.plan).latest_checkpoint,
         send_series=send,
         uploaded=step,
     )
@@ -187,17 +186,13 @@ def _if_listening(head: Any) -> Any:
 def _supervise(node: Node, folder: Path, command: list[str], send: Callable[[], None]) -> int:
     """The trainer's exit code, wherever that ran. The log is printed too, for the engine's own tools."""
     (folder / supervise.LOG).touch()
-    with (
-        # Ray's sockets need a short path, apart from those of any Ray cluster around this one.
-        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as sockets,
-        (folder / supervise.LOG).open("rb") as log,
-    ):
+    with (folder / supervise.LOG).open("rb") as log:
         log.seek(0, os.SEEK_END)
         # In a session of its own, it outlives an engine's SIGKILL to this group, and then stops the trainer.
         child = subprocess.Popen(
             [sys.executable, *supervise.arguments(command, node.plan["secrets"], parent=os.getpid())],
             cwd=folder,
-            env=_environment(node.plan, folder) | {"RAY_TMPDIR": sockets},
+            env=_environment(node.plan, folder),
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -248,7 +243,7 @@ def _environment(plan: dict[str, Any], folder: Path) -> dict[str, str]:
     own = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(folder / "inputs/code"), os.environ.get("PYTHONPATH")])
+            filter(None, [supervise.code_path(folder), os.environ.get("PYTHONPATH")])
         ),
     }
     return inherited | plan["environment"] | plan["site"]["environment"] | own

@@ -1,6 +1,5 @@
 """Makes a node's own disk look like a run's folder: the inputs, the model, and the newest checkpoint."""
 
-import importlib
 import importlib.metadata
 import json
 import os
@@ -13,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_trainer import metrics, remote, supervise
+from rl_trainer.checkpoints import Shelf
 from rl_trainer.durable import Store, retried, step_of
 
-SERIES = (metrics.METRICS, metrics.VALIDATION, metrics.SAMPLES, metrics.EPISODES)
 MODEL = "inputs/model"
 
 
@@ -27,11 +26,6 @@ class Unfit(Exception):
         self.fix = fix
 
 
-def layout(plan: dict[str, Any]) -> Any:
-    """The framework's `latest_checkpoint` and `rewind`."""
-    return importlib.import_module(f"rl_trainer.{plan['framework']}.checkpoints")
-
-
 def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -> int:
     """Returns the step that the trainer will go on from."""
     inputs = store.read(remote.INPUTS)
@@ -39,15 +33,14 @@ def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -
         _fetch(store, name, folder / name)
     _require_fit(plan, folder)
     _provide_model(store, inputs["model"], folder / MODEL)
-    for name in (*SERIES, supervise.LOG) if with_log else SERIES:
+    for name in (*metrics.SERIES, supervise.LOG) if with_log else metrics.SERIES:
         with suppress(FileNotFoundError):
             _fetch(store, name, folder / name)
     # All of it, since a rank need not land on the node that it had before.
     store.download(folder)
-    layout(plan).rewind(folder)
-    latest = layout(plan).latest_checkpoint(folder)
-    metrics.rewind(step_of(latest) if latest else -1, folder)
-    return step_of(latest) if latest else 0
+    shelf = Shelf.of(plan["framework"], folder)
+    shelf.rewind()
+    return step_of(latest) if (latest := shelf.latest()) else 0
 
 
 def _require_fit(plan: dict[str, Any], folder: Path) -> None:

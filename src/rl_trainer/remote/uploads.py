@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_trainer import remote
+from rl_trainer.checkpoints import Shelf
 from rl_trainer.durable import Store, retried, step_of
 
 _BYTES_PER_SECOND = 2**19
@@ -53,16 +54,19 @@ class Results:
 @dataclass(kw_only=True)
 class Checkpoints:
     store: Store
-    folder: Path
+    shelf: Shelf
     job: str
     start: str
     """Tells this start of the job from an earlier one that the engine restarted."""
     node: int
     nodes: int
-    latest: Callable[[Path], Path | None]
     send_series: Callable[[], None]
     uploaded: int
     """The step of the last checkpoint that this node has done its part of."""
+
+    @property
+    def folder(self) -> Path:
+        return self.shelf.folder
 
     def advance(self) -> bool:
         """Do what can be done now. True if this node knows of no checkpoint that the output lacks."""
@@ -70,8 +74,9 @@ class Checkpoints:
             self._upload(announced)
             if not self.store.is_complete(step_of(announced)):
                 return False
-        if (latest := self.latest(self.folder)) is None or step_of(latest) <= self.uploaded:
+        if (latest := self.shelf.latest()) is None or step_of(latest) <= self.uploaded:
             return True
+        self.shelf.record_sizes()
         self.send_series()  # First: a complete checkpoint is never ahead of the output's metrics.
         name = latest.relative_to(self.folder)
         if self.nodes > 1:
@@ -109,7 +114,7 @@ class Checkpoints:
         # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
         shutil.copytree(self.folder / name, staging / name, copy_function=os.link)
         # If it has a successor by now, it may have been half pruned; the next round takes that one.
-        if self.nodes > 1 or self.latest(self.folder) == self.folder / name:
+        if self.nodes > 1 or self.shelf.latest() == self.folder / name:
             self.store.upload(
                 staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes
             )

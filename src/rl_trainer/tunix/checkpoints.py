@@ -1,15 +1,37 @@
-"""Which of Orbax's checkpoints a run can go on from."""
+"""How Orbax lays its checkpoints out. This is a `rl_trainer.checkpoints.Layout`."""
 
 import shutil
 from pathlib import Path
 
 
-def latest_checkpoint(folder: Path) -> Path | None:
+def saved(folder: Path) -> dict[int, Path]:
+    return {
+        int(path.name): path for path in (folder / "checkpoints/actor").glob("*") if path.name.isdecimal()
+    }
+
+
+def is_pruned(checkpoint: Path) -> bool:
+    return False
+
+
+def is_finished(checkpoint: Path) -> bool:
     """Orbax writes under a longer name, and renames the folder to the bare step once it is whole."""
-    complete = [path for path in (folder / "checkpoints" / "actor").glob("*") if path.name.isdecimal()]
-    return max(complete, key=lambda path: int(path.name), default=None)
+    return True
 
 
-def rewind(folder: Path) -> None:
-    for path in (folder / "checkpoints" / "actor").glob("*.orbax-checkpoint-tmp*"):
+def is_cut_short(file: Path) -> bool:
+    """The arrays' database has manifests, which state their own length, and data files, which do not."""
+    with file.open("rb") as opened:
+        head = opened.read(12)
+    if file.name == "manifest.ocdbt":
+        return int.from_bytes(head[4:], "little") != file.stat().st_size or not head
+    return not head and file.parent.name == "d"
+
+
+def holds_weights(name: str) -> bool:
+    return not name.startswith("optimizer_state/")
+
+
+def go_on_from(folder: Path, step: int | None) -> None:
+    for path in (folder / "checkpoints/actor").glob("*.orbax-checkpoint-tmp*"):
         shutil.rmtree(path)

@@ -1,8 +1,8 @@
 """Prompts, their order, and the task's scores."""
 
+import copy
 import itertools
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_trainer import rewards
 from rl_trainer.tunix import ConfigurationError, Hparams
 from rl_trainer.tunix.tokenizer import Tokenizer
 
@@ -65,20 +66,15 @@ def score(
     compute_score: Callable[..., Any], kwargs: Hparams, example: Example, response: str
 ) -> dict[str, float]:
     """Calls the task as verl does. The result has `score` and whichever other numbers the task returns."""
+    row = copy.deepcopy(example.row)  # A reward may edit what it is given.
     result = compute_score(
-        data_source=example.row["data_source"],
+        data_source=row["data_source"],
         solution_str=response,
-        ground_truth=example.row["reward_model"]["ground_truth"],
-        extra_info=example.row.get("extra_info"),
+        ground_truth=row["reward_model"]["ground_truth"],
+        extra_info=row.get("extra_info"),
         **kwargs,
     )
+    rewards.require_finite(result, row)  # Tunix would count a NaN as 0 and train on.
     fields = result if isinstance(result, dict) else {"score": result}
-    numbers = {
-        name: float(x) for name, x in fields.items() if isinstance(x, int | float | np.number | np.bool_)
-    }
-    if not math.isfinite(numbers.get("score", math.nan)):  # Tunix would count a NaN as 0 and train on.
-        raise ConfigurationError(
-            f"The reward function returned {result!r} for the response {response!r}. "
-            "It must return a finite number, or a dict with one under 'score'."
-        )
-    return numbers
+    numbers = {name: x for name, x in fields.items() if isinstance(x, int | float | np.number | np.bool_)}
+    return {name: float(x) for name, x in (numbers | {"score": fields["score"]}).items()}

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from tunix.common.datatypes import Mode
 from tunix.sft.checkpoint_manager import CheckpointManager
 from tunix.sft.checkpoint_options import checkpointing_options_from_dict
 
-from rl_trainer import metrics
+from rl_trainer import divergence, metrics, paths
 from rl_trainer.tunix import Hparams, data, models, patches
 from rl_trainer.tunix.learner import build_learner, learning_rate
 from rl_trainer.tunix.tokenizer import load_tokenizer
@@ -37,14 +38,14 @@ def train(hparams: Hparams, compute_score: Callable[..., Any], folder: Path) -> 
 
     mesh = models.build_mesh(hparams, jax.devices())
     print(f"Mesh {dict(mesh.shape)} on {mesh.size} x {mesh.devices.flat[0].device_kind}", flush=True)
-    reference = models.load_model(inputs / "model", hparams, mesh)
+    reference = models.load_model(paths.plain(inputs / "model"), hparams, mesh)
     actor = models.build_actor(reference, hparams, mesh)
     learner = build_learner(actor, reference, tokenizer, task, hparams, mesh)
 
     # The trainer's own checkpoints count updates, not batches, and are written before a step's metrics.
     # Saving between steps instead means that the record always reaches as far as the newest checkpoint.
     options = checkpointing_options_from_dict(hparams["rl_training_config"]["checkpointing_options"])
-    checkpoints = CheckpointManager(str(folder.resolve() / "checkpoints" / "actor"), options)
+    checkpoints = CheckpointManager(str(paths.plain(folder) / "checkpoints" / "actor"), options)
     run = Run(hparams, folder, learner.rl_engine, checkpoints, held_out, score)
     try:
         steps_done = run.start()
@@ -111,14 +112,21 @@ class Run:
         if step > self.engine.global_steps:
             return
         self.record(step)
+        divergence.require_finite(self.folder)
         if self.is_due(step, self.settings["eval_every_n_steps"]):
             self.validate(step)
         if self.is_due(step, self.settings["checkpointing_options"]["save_interval_steps"]):
-            trainer = self.engine.actor_trainer
-            self.checkpoints.save(
-                step, trainer.model, trainer.optimizer, save_only_lora_params=self.lora, force=True
-            )
+            self.save(step)
         self.begin(step + 1)
+
+    def save(self, step: int) -> None:
+        trainer = self.engine.actor_trainer
+        trained = nnx.state(trainer.model, nnx.LoRAParam if self.lora else nnx.Param)
+        if not all(jax.numpy.isfinite(leaf).all() for leaf in jax.tree.leaves(trained)):
+            raise divergence.refuse_to_save(step)
+        self.checkpoints.save(
+            step, trainer.model, trainer.optimizer, save_only_lora_params=self.lora, force=True
+        )
 
     def is_due(self, step: int, interval: int) -> bool:
         return step == self.settings["max_steps"] or (interval > 0 and step % interval == 0)

@@ -18,6 +18,7 @@ from typing import Any
 import ray
 import wrapt
 
+from rl_trainer import masking
 from rl_trainer.verl import report
 
 Patch = tuple[str, Callable[[Any], None]]
@@ -197,11 +198,14 @@ def prompt_polling(replay: Any) -> None:
 
 
 def record_metrics(tracking: Any) -> None:
-    """verl's list of loggers is closed, and its `file` logger truncates on resume."""
+    """verl's list of loggers is closed, and its `file` logger truncates on resume.
+
+    It also sends each logger the settings with `${oc.env:…}` resolved, secrets and all.
+    """
 
     @around(tracking.Tracking, "__init__")
     def initialize(original: Any, self: Any, *args: Any, config: Any = None, **options: Any) -> None:
-        original(self, *args, config=config, **options)
+        original(self, *args, config=masking.masked(config), **options)
         if config and "actor_rollout_ref" in config:
             self.logger["rl_trainer"] = report.Logger(config)
 

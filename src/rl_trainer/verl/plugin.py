@@ -2,9 +2,9 @@
 
 import os
 
-from rl_trainer.verl import patches
+from rl_trainer.verl import guards, patches
 
-patches.install(patches.EVERYWHERE)
+patches.install(patches.EVERYWHERE + guards.GUARDS)
 
 if os.environ.get("VERL_PLATFORM") == "cpu":
     from rl_trainer.verl.cpu import platform

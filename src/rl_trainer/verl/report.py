@@ -7,9 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rl_trainer import metrics
+from rl_trainer import divergence, metrics
 
 VALIDATION_MEAN = re.compile(r"val-(?:core|aux)/.+/(?P<name>[^/]+)/mean@\d+")
+LOSS_SCALE_HALVINGS = 17
+"""In float16, gradients overflow by design while the loss's scale comes down from 2**16."""
 
 
 class Logger:
@@ -23,6 +25,9 @@ class Logger:
         updates = config["actor_rollout_ref"]["actor"]["optim"]["total_training_steps"]
         self.total_steps = updates // updates_per_step
         self.responses = config["data"]["train_batch_size"] * config["actor_rollout_ref"]["rollout"]["n"]
+        precision = config["actor_rollout_ref"]["actor"].get("fsdp_config", {}).get("mixed_precision") or {}
+        is_scaled = precision.get("param_dtype") in ("fp16", "float16")
+        self.patience = LOSS_SCALE_HALVINGS if is_scaled else divergence.PATIENCE_STEPS
 
     def log(self, data: Mapping[str, Any], step: int) -> None:
         trained = "critic/score/mean" in data
@@ -37,6 +42,8 @@ class Logger:
         if self.fresh and not trained:  # A resumed run validates its checkpoint again.
             metrics.rewind(step, self.folder)
         self.fresh = False
+        if trained:
+            divergence.require_finite(self.folder, self.patience)
 
     def step(self, data: Mapping[str, Any], step: int) -> metrics.Step:
         """verl files the task's score under `critic/score`, with or without a critic."""

@@ -10,6 +10,7 @@ from flax import nnx
 from tunix.rl import common, rl_cluster
 
 from rl_trainer import metrics
+from rl_trainer.rewards import RewardError
 from rl_trainer.tunix import ConfigurationError, data, models, schema
 from rl_trainer.tunix.learner import build_learner, learning_rate
 from rl_trainer.tunix.tokenizer import PAD_ID, Tokenizer, load_tokenizer
@@ -125,7 +126,7 @@ def test_a_failed_full_fine_tune_resumes_to_the_same_result(run_folder, configur
     def breaks_in_the_last_step(**kwargs):
         return float("nan") if len(series(folder, metrics.VALIDATION)) == 2 else digits(**kwargs)
 
-    with pytest.raises(ConfigurationError, match="returned nan"):
+    with pytest.raises(RewardError, match="returned nan"):
         train(hparams, breaks_in_the_last_step, folder)
     assert [line["step"] for line in series(folder)] == [1, 2, 3]
     train(hparams, digits, folder)

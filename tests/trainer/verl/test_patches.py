@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop import agent_loop
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from rl_trainer.verl import patches
+from rl_trainer.verl import guards, patches
 from support.verl_engines import build, infer, sequences
 
 # Patch -> (module:object, text of its upstream source that the patch rests on).
@@ -62,6 +62,19 @@ PREMISES = {
         ("verl.trainer.ppo.v1.trainer_base:PPOTrainer.fit", "self._compute_metrics(batch, "),
         ("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_metrics", '"is_padding"'),
     ],
+    "rows_keep_their_types": [
+        ("verl.utils.dataset.rl_dataset:", 'datasets.load_dataset("json", data_files=parquet_file)["train"]'),
+        ("verl.utils.dataset.rl_dataset:", 'datasets.load_dataset("parquet", data_files=parquet_file)'),
+        ("datasets.features.features:Json.decode_example", "return ujson_loads(example_data)"),
+    ],
+    "stop_at_a_reward_that_is_not_finite": [
+        (f"{agent_loop.__name__}:AgentLoopWorker._compute_score", 'reward_score = result["reward_score"]'),
+        ("verl.experimental.reward_loop.reward_loop:RewardLoopWorker", "self.compute_score(data[i : i + 1])"),
+    ],
+    "keep_the_last_sound_checkpoint": [
+        (f"{patches.FSDP}:FSDPEngine.optimizer_step", "if not torch.isfinite(grad_norm):"),
+        (f"{patches.FSDP}:FSDPEngine.save_checkpoint", "max_ckpt_to_keep=max_ckpt_to_keep"),
+    ],
     "cpu_rollout": [
         ("verl.workers.rollout.base:get_rollout_class", "_ROLLOUT_REGISTRY[(rollout_name, mode)]")
     ],
@@ -100,7 +113,9 @@ def upstream_source(name):
     return inspect.getsource(inspect.unwrap(found))
 
 
-@pytest.mark.parametrize("name", [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU])
+@pytest.mark.parametrize(
+    "name", [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU + guards.GUARDS]
+)
 def test_upstream_is_as_the_patch_expects(name):
     for where, text in PREMISES[name]:
         assert text in upstream_source(where), f"{where} has changed: see whether {name} is still right"

@@ -11,8 +11,6 @@ from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config,
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem
-from rl_trainer.tunix.checkpoints import latest_checkpoint as latest_checkpoint
-from rl_trainer.tunix.checkpoints import rewind as rewind
 
 MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()

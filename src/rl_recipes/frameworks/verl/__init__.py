@@ -9,13 +9,12 @@ from rl_recipes.frameworks.verl import agents, config, launch, paths, rules
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
-from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, named
+from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, named
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.job import Job
 from rl_recipes.overrides import Override
 from rl_recipes.problems import Problem, Refused, show
 from rl_recipes.settings import Settings
-from rl_trainer.verl.checkpoints import latest_checkpoint, rewind
 
 __all__ = [
     "DATA_KEYS",
@@ -28,14 +27,11 @@ __all__ = [
     "derived",
     "effective",
     "environment",
-    "latest_checkpoint",
     "machine_settings",
     "named",
-    "rewind",
 ]
 
 MODEL_KEY = f"{MODEL}.path"
-SAVE_KEY = "trainer.save_freq"
 RUNNER = "the runner"
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
@@ -95,7 +91,7 @@ def command(job: Job) -> list[str]:
         Override(key, value, "+" if schema.is_added(job.image.schema, key) else "")
         for key, value in _wired(job).items()
     )
-    return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides)]
+    return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides), launch.NO_SECOND_LOG]
 
 
 def _wired(job: Job) -> Settings:

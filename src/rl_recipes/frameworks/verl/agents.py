@@ -15,7 +15,7 @@ from rl_recipes.data import tasks
 from rl_recipes.data.folders import TaskFolders
 from rl_recipes.documents import short
 from rl_recipes.frameworks import Reward
-from rl_recipes.frameworks.verl.config import ROLLOUT, Config
+from rl_recipes.frameworks.verl.config import ONLY_THE_LAST_STEP, ROLLOUT, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem, Refused, show
@@ -98,9 +98,9 @@ def check(job: Job, config: Config) -> Iterator[Problem]:
             SECTION, "These settings are for an environment, and the task has none.", fix
         )
         return
-    for rule in (_trainer_suits, _checkpoints_survive):
+    for rule in (_trainer_suits(config), _checkpoints_survive(job, config)):
         with suppress(Unknown):
-            yield from rule(config)
+            yield from rule
     sys.modules["task"] = task  # Annotations that are text are looked up there.
     try:
         with suppress(Unknown, Broken):
@@ -115,11 +115,13 @@ def _trainer_suits(config: Config) -> Iterator[Problem]:
             yield config.problem(key, why, f"Set it to {show(value)}.")
 
 
-def _checkpoints_survive(config: Config) -> Iterator[Problem]:
+def _checkpoints_survive(job: Job, config: Config) -> Iterator[Problem]:
     """Episodes cost sandboxes' or another model's time, and too many failures stop a run on purpose."""
-    if config["trainer.save_freq"] <= 0 and not config["trainer.val_only"]:
-        message = "The run would save no checkpoint, so an outage of its environment would lose all of it."
-        yield config.problem(
+    if config["trainer.save_freq"] >= ONLY_THE_LAST_STEP and not config["trainer.val_only"]:
+        message = (
+            "The run would save no checkpoint until its end, so an outage of its environment would lose all."
+        )
+        yield job.settings.problem(
             "trainer.save_freq", message, "Set it to the steps that you can afford to repeat."
         )
     if config[key := "trainer.resume_mode"] == "disable":

@@ -16,6 +16,9 @@ ROLLOUT = "actor_rollout_ref.rollout"
 MODEL = "actor_rollout_ref.model"
 CRITIC = "critic"
 
+ONLY_THE_LAST_STEP = 10**9
+"""A `save_freq` that no run reaches. verl saves its last step only if it has such an interval."""
+
 # The engines that `model_engine` can choose besides FSDP, and their packages.
 OTHER_ENGINES = {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomni": "veomni"}
 

@@ -37,11 +37,15 @@ CPU_SETTINGS = {
     "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
 }
 
+NO_SECOND_LOG = "hydra.job_logging.handlers.file.filename=/dev/null"
+"""Hydra would keep an unmasked copy of all that the driver logs."""
+
 VARIABLES = {
     "VERL_USE_EXTERNAL_MODULES": "rl_trainer.verl.plugin",  # It also stops Ray's cloud-metadata probe.
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "WANDB_ERROR_REPORTING": "false",
+    "WANDB_CONSOLE": "off",  # It would upload the output before the supervisor has masked it.
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_DATASETS_CACHE": "inputs/cache",  # Every run's rows would pile up in the user's cache.
     "RAY_DEDUP_LOGS": "0",  # It would hold back and fold lines that differ only in their numbers.

@@ -8,7 +8,7 @@ from typing import Any
 from rl_recipes.data.sources import Listed
 from rl_recipes.frameworks import CARRIED_REWARD, Named, Reward
 from rl_recipes.frameworks.verl import agents
-from rl_recipes.frameworks.verl.config import MODEL, Config
+from rl_recipes.frameworks.verl.config import MODEL, ONLY_THE_LAST_STEP, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
 from rl_recipes.problems import Refused
@@ -21,6 +21,7 @@ OUTPUT = "trainer.default_local_dir"
 CRITIC_MODEL = "critic.model.path"
 PROMPT_COLUMN = "data.prompt_key"
 RESUME = "trainer.resume_mode"
+SAVE_KEY = "trainer.save_freq"
 _NAMES_A_PATH = re.compile(r"(?:[._]path|_dir|_file)$")
 
 HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
@@ -42,6 +43,8 @@ def wiring(job: Job) -> dict[str, Any]:
     wired: dict[str, Any] = absolute(job.declared)
     if job.declared.get(RESUME) == "disable":  # A run's folder starts empty, and a retry must keep its steps.
         wired[RESUME] = "auto"
+    if isinstance(every := _value(job, SAVE_KEY), int) and every <= 0:
+        wired[SAVE_KEY] = ONLY_THE_LAST_STEP
     if isinstance(job.data, Listed) and (copies := job.data.copies):
         wired |= {key: list(names) for key, names in zip(DATA_KEYS, copies.values(), strict=True)}
     elif PROMPT_COLUMN in job.declared:
@@ -90,7 +93,10 @@ def _reward(job: Job) -> Reward:
     path = _value(job, REWARD_KEY) if REWARD_KEY in job.declared else "pkg://task"
     if not path or not isinstance(path, str):
         return Reward(module="verl.utils.reward_score", function="default_compute_score")
-    kwargs = _value(job, f"{REWARD}.reward_kwargs")
+    prefix = f"{REWARD}.reward_kwargs."
+    # One at a time, so that a value which only the trainer can resolve does not hide the others.
+    leaves = {key.removeprefix(prefix): _value(job, key) for key in job.declared if key.startswith(prefix)}
+    kwargs = Settings(leaves).nested() or _value(job, prefix.rstrip("."))
     is_module = path.startswith("pkg://")
     return Reward(
         module=path.removeprefix("pkg://").replace("/", ".") if is_module else CARRIED_REWARD,

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 from rl_trainer.verl.agents.conversation import Conversation, Message
 from rl_trainer.verl.agents.environment import Environment, Settings
@@ -50,8 +49,10 @@ class Guarded:
         async with _guard("score", self.settings):
             result = await self.environment.score()
             figures = result if isinstance(result, Mapping) else {"score": result}
-            if "score" not in figures or not all(map(math.isfinite, figures.values())):
-                raise ValueError(f"{result!r} is not a finite number, or a mapping of them with a 'score'")
+            if "score" not in figures or not all(
+                isinstance(each, SupportsFloat) for each in figures.values()
+            ):
+                raise ValueError(f"{result!r} is not a number, or a mapping of numbers with a 'score'")
             return {name: float(value) for name, value in figures.items()}
 
 

@@ -13,6 +13,7 @@ from uuid import uuid4
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
+from rl_trainer import rewards
 from rl_trainer.verl.agents import environment, episode
 from rl_trainer.verl.agents.conversation import Conversation
 
@@ -41,7 +42,9 @@ class EnvironmentLoop(AgentLoopBase):
         with getattr(self.server_manager, "idle", nullcontext)() if slots.locked() else nullcontext():
             await slots.acquire()
         try:
-            return self.output(await self.play(sampling_params, row), sampling_params)
+            played = await self.play(sampling_params, row)
+            rewards.require_finite(played.figures["score"], row)
+            return self.output(played, sampling_params)
         except episode.EpisodeFailure as failure:
             return self.left_out(failure)
         finally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rl_recipes.frameworks.verl.config import ACTOR
+from rl_recipes.frameworks.verl.config import ACTOR, ONLY_THE_LAST_STEP
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.rules.wording import setting
 from rl_recipes.problems import Problem
@@ -17,11 +17,15 @@ def roles(layout: Layout) -> list[str]:
 
 
 def checkpoint_is_saved(layout: Layout, role: str) -> Iterator[Problem]:
-    if layout.config[key := "trainer.save_freq"] <= 0:
-        message = "The run saves no checkpoint, so the trained model is lost when it ends."
-        yield layout.config.problem(
-            key, message, f"{setting({key: 50})} The last step is saved too.", "warning"
+    if layout.config[key := "trainer.save_freq"] == ONLY_THE_LAST_STEP:
+        message = (
+            "Only the last step is saved, so a run that stops before it starts again from the beginning."
         )
+        yield layout.job.settings.problem(key, message, setting({key: 50}), "warning")
+    contents = layout.config[key := f"{ACTOR}.checkpoint.save_contents"]
+    if not {"model", "hf_model"} & set(contents):
+        message = "The actor's checkpoints would hold no weights, so the trained model would be lost."
+        yield layout.config.problem(key, message, setting({key: _STATE}))
 
 
 def checkpoint_can_be_resumed(layout: Layout, role: str) -> Iterator[Problem]:

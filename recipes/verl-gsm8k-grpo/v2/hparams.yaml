@@ -1,0 +1,33 @@
+# yaml-language-server: $schema=../../../images/verl-cpu/v1/schema.json
+# Full fine-tuning. The targets in recipe.yaml add their memory settings, and LoRA where they use it.
+data:
+  train_batch_size: 256
+  max_prompt_length: 512
+  max_response_length: 1024
+
+algorithm:
+  adv_estimator: grpo
+
+actor_rollout_ref:
+  model:
+    use_fused_kernels: true  # Log-probs 512 tokens at a time, so a micro-batch's logits never exist at once.
+  actor:
+    strategy: fsdp  # Under fsdp2, use_fused_kernels works only for models with tied embeddings.
+    optim:
+      lr: 1e-6
+    ppo_mini_batch_size: 64
+    use_kl_loss: true
+    kl_loss_coef: 0.001
+    kl_loss_type: low_var_kl
+    use_dynamic_bsz: true  # Micro-batches are packed to a budget of tokens.
+  rollout:
+    n: 5
+    tensor_model_parallel_size: 1
+
+trainer:
+  project_name: rl-recipes
+  experiment_name: verl-gsm8k-grpo
+  total_epochs: 4  # 29 steps each.
+  test_freq: 29
+  save_freq: 29
+  max_actor_ckpt_to_keep: 2

@@ -1,0 +1,100 @@
+# yaml-language-server: $schema=../../../src/rl_recipes/formats/recipe.schema.json
+format_version: 1
+description: GRPO on GSM8K, from Qwen2.5-0.5B with LoRA on one GPU to Qwen2.5-32B on four nodes
+framework: verl
+task: gsm8k@v2
+
+model:
+  id: Qwen/Qwen2.5-0.5B-Instruct
+  revision: 7ae557604adf67be50417f59c2c2f167def9a775
+  shape: {family: qwen2, layers: 24, hidden: 896, intermediate: 4864, heads: 14, kv_heads: 2, head_dim: 64,
+          vocab: 151936, tied_embeddings: true, max_positions: 32768}
+
+data:
+  hub:
+    id: openai/gsm8k
+    revision: 740312add88f781978c0658806c59bc2815b9866
+    train: main/train-00000-of-00001.parquet
+    validation: main/test-00000-of-00001.parquet
+    rows: 7473
+    longest_prompt_words: 195
+
+expect:
+  steps: 116
+  source: no score is claimed until a run has measured one
+
+targets:
+  cpu:
+    hardware: cpu
+    image: verl-cpu@v1
+    model:
+      id: HuggingFaceTB/SmolLM2-135M-Instruct
+      revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+      shape: {family: llama, layers: 30, hidden: 576, intermediate: 1536, heads: 9, kv_heads: 3, head_dim: 64,
+              vocab: 49152, tied_embeddings: true, max_positions: 8192}
+    data:
+      generate: {train: 64, validation: 8}
+    expect:
+      steps: 3
+      source: a smoke run, which shows that the pipeline works and is too short to improve the model
+    overrides:
+      data:
+        train_batch_size: 2
+        max_prompt_length: 320  # Room for the longest GSM8K problem, which --data may bring.
+        max_response_length: 48
+        val_max_samples: 8
+      actor_rollout_ref:
+        model: {lora_rank: 32, lora_alpha: 32, use_fused_kernels: false, enable_gradient_checkpointing: false}
+        actor: {strategy: fsdp2, optim: {lr: 3e-5}, ppo_mini_batch_size: 2, ppo_max_token_len_per_gpu: 368}
+        rollout: {n: 4}
+      # A model this small is rarely right. Partial credit makes a group's rewards differ, so the update is real.
+      reward.custom_reward_function.reward_kwargs: {lenient_credit: 0.5, format_credit: 0.1, near_credit: 0.3}
+      trainer: {total_training_steps: 3, val_before_train: false}
+
+  h100x1:
+    hardware: h100x1
+    image: verl-cuda@v1
+    expect:
+      steps: 116
+      metric: strict
+      at_least: 0.52
+      source: verl's published run with these settings reports 54.3%; not reproduced here
+    overrides:
+      data.train_batch_size: 64
+      trainer.total_epochs: 1
+      actor_rollout_ref:
+        model: {lora_rank: 32, lora_alpha: 32}
+        actor: {strategy: fsdp2, optim: {lr: 3e-5}, entropy_coeff: 0.001}
+      # From `recipe fit`, as in the targets below.
+      actor_rollout_ref.model.enable_gradient_checkpointing: false
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
+      actor_rollout_ref.rollout:
+        gpu_memory_utilization: 0.2
+        max_num_seqs: 512
+        load_format: safetensors
+
+  h100x8:
+    hardware: h100x8
+    image: verl-cuda@v1
+    model:
+      id: Qwen/Qwen3-8B
+      revision: b968826d9c46dd6066d109eabc6255188de91218
+      shape: {family: qwen3, layers: 36, hidden: 4096, intermediate: 12288, heads: 32, kv_heads: 8, head_dim: 128,
+              vocab: 151936, tied_embeddings: false, max_positions: 40960}
+    overrides:
+      data.apply_chat_template_kwargs.enable_thinking: false  # Its thinking often outruns 1,024 tokens.
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
+      actor_rollout_ref.rollout.gpu_memory_utilization: 0.65
+
+  4xh100x8:
+    hardware: h100x8
+    nodes: 4
+    image: verl-cuda@v1
+    model:
+      id: Qwen/Qwen2.5-32B-Instruct
+      revision: 5ede1c97bbab6ce5cda5812749b4c0bdf79b18dd
+      shape: {family: qwen2, layers: 64, hidden: 5120, intermediate: 27648, heads: 40, kv_heads: 8, head_dim: 128,
+              vocab: 152064, tied_embeddings: false, max_positions: 32768}
+    overrides:
+      actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
+      actor_rollout_ref.rollout: {gpu_memory_utilization: 0.65, tensor_model_parallel_size: 2}

@@ -1,0 +1,161 @@
+"""Tool calls: given a request and some tools, write the calls that answer it. Nothing is executed."""
+
+import json
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+DATA_SOURCE = "toolcall"
+COLUMNS = {"query": ["question", "prompt"], "tools": ["functions"], "answers": ["tool_calls", "answer"]}
+
+# Qwen and Hermes models are trained to put their calls between these tags.
+INSTRUCTION = """\
+Answer by calling these tools:
+<tools>
+{tools}
+</tools>
+Write each call as <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call>"""
+
+Call = dict[str, Any]
+
+
+def example(row: Mapping[str, Any]) -> tuple[list[dict[str, Any]], str]:
+    """The conversation, and the right calls as JSON. Tools and calls may be in xLAM's form or OpenAI's."""
+    tools = _objects(row["tools"], "tools")
+    calls = [_call(each) for each in _objects(row["answers"], "answers")]
+    if None in calls:
+        raise ValueError('an answer is not a call such as {"name": "add", "arguments": {"a": 1}}')
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
+    conversation = _conversation(INSTRUCTION.format(tools=listing), row["query"])
+    return conversation, json.dumps(calls, ensure_ascii=False, default=str)
+
+
+def _conversation(instruction: str, query: Any) -> list[dict[str, Any]]:
+    """The query is text or a list of turns. Chat templates take one system turn, so its own joins ours."""
+    match [query] if isinstance(query, dict) else query:
+        case [{"role": "system", "content": str(own)}, *turns]:
+            instruction = f"{own}\n\n{instruction}"
+        case [*turns]:
+            pass
+        case _:
+            turns = [{"role": "user", "content": str(query).strip()}]
+    if not turns:
+        raise ValueError("the query asks nothing")
+    return [{"role": "system", "content": instruction}, *turns]
+
+
+def compute_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: str,
+    extra_info: Mapping[str, Any] | None = None,
+    *,
+    mention_credit: float = 0.0,
+) -> dict[str, float]:
+    """1 for a call with the right tool and arguments, and 0.5 for the tool alone, in any order.
+
+    The sum is divided by the number of calls made or wanted, whichever is larger, so calling every tool
+    does not pay. Where that gives nothing, `mention_credit` is scaled by the share of the wanted names and
+    values that the response mentions, for a model that cannot write a call yet.
+    """
+    wanted: list[Call] = json.loads(ground_truth)
+    made = list(calls_in(solution_str.rpartition("</think>")[2]))
+    if not wanted and not made:
+        return {"score": 1.0, "exact": 1.0, "tool": 1.0}
+    count = max(len(wanted), len(made))
+    exact = _shared(wanted, made) / count
+    tool = _shared([call["name"] for call in wanted], [call["name"] for call in made]) / count
+    score = (exact + tool) / 2 or mention_credit * _mentioned(wanted, solution_str)
+    return {"score": score, "exact": float(exact == 1), "tool": float(tool == 1)}
+
+
+def calls_in(text: str) -> Iterator[Call]:
+    """Each JSON object in the text that is a call, with or without tags around it."""
+    start = text.find("{")
+    while start >= 0:
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            value, end = {}, start + 1
+        if call := _call(value):
+            yield call
+        start = text.find("{", end)
+
+
+def _objects(cell: Any, column: str) -> list[dict[str, Any]]:
+    try:
+        value = json.loads(cell) if isinstance(cell, str) else cell
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the {column} are not JSON ({error})") from None
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, dict) for each in values):
+        raise ValueError(f"the {column} are not a list of JSON objects")
+    return values
+
+
+def _call(value: Mapping[str, Any]) -> Call | None:
+    if isinstance(value.get("function"), dict):
+        value = value["function"]
+    name, arguments = value.get("name"), value.get("arguments")
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(name, str) and isinstance(arguments, dict):
+        return {"name": name, "arguments": arguments}
+    return None
+
+
+def _comparable(value: Any, levels: int = 32) -> Hashable:
+    """Keys have no order, 2 is 2.0 and true is not 1. A null is a key left out, as parquet writes those."""
+    if not levels:  # A response of nothing but brackets must not overflow the stack.
+        return None
+    if isinstance(value, dict):
+        return frozenset(
+            (key, _comparable(each, levels - 1)) for key, each in value.items() if each is not None
+        )
+    if isinstance(value, list):
+        return tuple(_comparable(each, levels - 1) for each in value)
+    return isinstance(value, bool), value
+
+
+def _shared(ours: list[Any], theirs: list[Any]) -> int:
+    return (Counter(map(_comparable, ours)) & Counter(map(_comparable, theirs))).total()
+
+
+def _mentioned(wanted: list[Call], text: str) -> float:
+    words = [str(word).lower() for call in wanted for word in (call["name"], *call["arguments"].values())]
+    return sum(word in text.lower() for word in words) / max(len(words), 1)
+
+
+_CITIES = ["Accra", "Bergen", "Cusco", "Delhi", "Hanoi", "Izmir", "Lyon", "Osaka", "Perth", "Quito"]
+_REQUESTS = {
+    "forecast": ("days", "What will the weather be in {city} for the next {number} days?"),
+    "hotel": ("nights", "Find me a room in {city} for {number} nights."),
+    "flight": ("seats", "I need {number} seats on a plane to {city}."),
+}
+
+
+def generate() -> Iterator[dict[str, str]]:
+    """Distinct requests that each take one of two tools, always in the same order."""
+    tools = {
+        name: {"name": name, "parameters": {"city": "str", unit: "int"}}
+        for name, (unit, _) in _REQUESTS.items()
+    }
+    rows = [
+        {
+            "query": request.format(city=city, number=number),
+            "tools": json.dumps([tools[each] for each in offered]),
+            "answers": json.dumps([{"name": name, "arguments": {"city": city, unit: number}}]),
+        }
+        for name, (unit, request) in _REQUESTS.items()
+        for other in tools
+        if other != name
+        for offered in [(name, other), (other, name)]
+        for city in _CITIES
+        for number in range(2, 10)
+    ]
+    # Of the `random` module, only `random()` promises the same sequence in every Python version.
+    draw = random.Random(0).random
+    yield from sorted(rows, key=lambda _: draw())

@@ -1,0 +1,162 @@
+"""Which of a run's checkpoints are sound, and going back to one without deleting any that could be of use."""
+
+import importlib
+import json
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, cast
+
+from rl_trainer import divergence, metrics
+from rl_trainer.durable import place_aside
+
+SIZES = "sizes.json"
+"""In each checkpoint: the size of each of its files when it was complete."""
+
+State = Literal["sound", "pruned", "unfinished", "unlogged", "diverged", "incomplete", "damaged"]
+
+
+class Layout(Protocol):
+    """Each framework's `checkpoints` module."""
+
+    def saved(self, folder: Path) -> dict[int, Path]:
+        """Every checkpoint's folder by its step, whatever is in it."""
+
+    def is_pruned(self, checkpoint: Path) -> bool:
+        """Whether the trainer has emptied it to make room."""
+
+    def is_finished(self, checkpoint: Path) -> bool:
+        """Whether the trainer has marked it as written."""
+
+    def is_cut_short(self, file: Path) -> bool:
+        """Whether the file's own format shows that. It is asked where no sizes were recorded."""
+
+    def holds_weights(self, name: str) -> bool:
+        """Whether an export reads this file of a checkpoint."""
+
+    def go_on_from(self, folder: Path, step: int | None) -> None:
+        """Tell the trainer, once no later checkpoint is in its way."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+    state: State
+    why: str = ""
+    """It is not sound, as the end of a sentence about it."""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The checkpoints in a run's folder."""
+
+    layout: Layout
+    folder: Path
+
+    @classmethod
+    def of(cls, framework: str, folder: Path) -> "Shelf":
+        return cls(cast(Layout, importlib.import_module(f"rl_trainer.{framework}.checkpoints")), folder)
+
+    def record_sizes(self) -> None:
+        """Of each checkpoint that has been finished since the last call. Called while the trainer runs."""
+        for step, path in self.layout.saved(self.folder).items():
+            with suppress(OSError):  # The trainer may be pruning it, or the disk may be full.
+                if (path / SIZES).exists() or self.layout.is_pruned(path):
+                    continue
+                is_finished = self.layout.is_finished(path) or step <= (self._logged() or 0)
+                if is_finished and not self._damage(path, for_export=False):
+                    sizes = {name: (path / name).stat().st_size for name in _files(path)}
+                    metrics.write_atomically(path / SIZES, json.dumps({"format_version": 1, "files": sizes}))
+
+    def survey(self, *, for_export: bool = False) -> list[Checkpoint]:
+        """Newest first. An export needs only the weights, and not the step's line in the metrics."""
+        logged, diverged = self._logged(), divergence.first_step(self.folder)
+
+        def judge(step: int, path: Path) -> tuple[State, str]:
+            if self.layout.is_pruned(path):
+                return "pruned", "was deleted to make room"
+            if not ((path / SIZES).exists() or self.layout.is_finished(path) or step <= (logged or 0)):
+                return "unfinished", "was never finished"
+            if damage := self._damage(path, for_export=for_export):
+                return damage
+            if diverged and step >= diverged:
+                return "diverged", "was saved when the loss or the gradient was not finite"
+            # verl saves, then validates, and only then logs the step. A wider gap is a damaged record.
+            if logged == step - 1 and not for_export:
+                return "unlogged", "was saved just before the run stopped, with its step not yet on record"
+            return "sound", ""
+
+        saved = sorted(self.layout.saved(self.folder).items(), reverse=True)
+        return [Checkpoint(step, path, *judge(step, path)) for step, path in saved]
+
+    def latest(self) -> Path | None:
+        """The checkpoint that a run goes on from."""
+        found = self.survey()
+        # Where the older ones are gone, a missing line is better than a lost run.
+        for state in ("sound", "unlogged") if len(found) > 1 else ("sound",):
+            if usable := [each.path for each in found if each.state == state]:
+                return usable[0]
+        return None
+
+    def rewind(self) -> list[str]:
+        """Make the trainer go on from `latest`, and the series end there. Returns what to tell the user."""
+        latest = self.latest()
+        step = next((each.step for each in self.survey() if each.path == latest), None)
+        notes = self.set_aside_after(step or 0)
+        metrics.rewind(-1 if step is None else step, self.folder)
+        (self.folder / metrics.METRICS).touch()  # So that its absence always means that it was lost.
+        self.layout.go_on_from(self.folder, step)
+        return notes
+
+    def set_aside_after(self, step: int) -> list[str]:
+        """Move later checkpoints out of the trainer's way, with a copy of the series that led to them."""
+        aside, logged, notes = self.folder / place_aside(), self._logged(), []
+        for each in (each for each in self.survey() if each.step > step):
+            if (
+                each.state == "unfinished" and logged == each.step - 1
+            ):  # The trainer stopped while writing it.
+                shutil.rmtree(each.path)
+                continue
+            aside.mkdir(parents=True, exist_ok=True)
+            each.path.rename(aside / each.path.name)
+            place = aside.relative_to(self.folder)
+            notes.append(
+                f"The checkpoint of step {each.step} {each.why or 'is later'}. It is now in {place}."
+            )
+        for name in metrics.SERIES if notes else ():
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.folder / name, aside / name)
+        return notes
+
+    def _logged(self) -> int | None:
+        """The last step on record. None if the record is missing."""
+        path = self.folder / metrics.METRICS
+        return (metrics.last(path) or {}).get("step", 0) if path.exists() else None
+
+    def _damage(self, checkpoint: Path, *, for_export: bool) -> tuple[State, str] | None:
+        try:
+            sizes = dict(json.loads((checkpoint / SIZES).read_bytes())["files"])
+        except (OSError, ValueError, LookupError, TypeError):
+            sizes = {}
+        present = _files(checkpoint)
+        names: Iterable[str] = sorted({*sizes, *present})
+        names = [name for name in names if not for_export or self.layout.holds_weights(name)]
+        for name in (name for name in names if name in present):
+            with suppress(FileNotFoundError):  # It is being pruned.
+                if name in sizes and (size := (checkpoint / name).stat().st_size) != sizes[name]:
+                    return "damaged", f"is damaged: {name} has {size:,} of its {sizes[name]:,} bytes"
+                if name not in sizes and self.layout.is_cut_short(checkpoint / name):
+                    return "damaged", f"is damaged: {name} is cut short"
+        if missing := [name for name in names if name not in present]:
+            return "incomplete", f"has lost {missing[0]}"
+        return None if any(map(self.layout.holds_weights, present)) else ("incomplete", "holds no weights")
+
+
+def _files(checkpoint: Path) -> set[str]:
+    with suppress(FileNotFoundError):
+        found = (path for path in checkpoint.rglob("[!.]*") if path.is_file())
+        return {path.relative_to(checkpoint).as_posix() for path in found} - {SIZES}
+    return set()
