@@ -224,7 +224,7 @@ def test_a_trainer_sees_its_model_and_named_secrets_and_writes_as_the_caller(sub
     }
     assert (run / "seen.json").stat().st_uid == 4321
     assert (run / "train.log").read_text() == "<NAMED>\n"
-    assert "canary" not in str(engine.containers.get(handle["container"]).attrs["Args"])
+    assert "canary" not in json.dumps(engine.containers.get(handle["container"]).attrs)
 
 
 def test_a_cancelled_trainer_is_asked_to_stop(submit):
