@@ -110,15 +110,14 @@ class Store:
         ):
             name = self.read(f"uploads/{later}/folder")
             if len(retried(partial(self.fs.glob, f"{self.root}/uploads/{later}/*"))) > 1:  # It has a receipt.
-                why, target = self.damage(later) or "is later", f"{aside}/{PurePosixPath(name).name}"
+                why = self.damage(later) or "is later"
+                notes.append(f"The stored checkpoint of step {later} {why}. It is now in {aside}.")
                 self._forget(later)
-                with suppress(FileNotFoundError):
-                    retried(
-                        partial(self.fs.mv, f"{self.root}/{name}", f"{self.root}/{target}", recursive=True)
-                    )
-                    notes.append(f"The stored checkpoint of step {later} {why}. It is now in {aside}.")
-            else:
-                self._remove(name)
+                # File by file: an object store has no folders, and its clients fail on moving one.
+                for path in retried(partial(self.fs.find, f"{self.root}/{name}")):
+                    below = path.removeprefix(f"{self.root}/{PurePosixPath(name).parent}/")
+                    retried(partial(self.fs.mv, path, f"{self.root}/{aside}/{below}"))
+            self._remove(name)
             self._remove(f"uploads/{later}")
         return notes
 

@@ -147,6 +147,29 @@ def test_a_bucket_is_tried_before_training_and_never_overwritten(server, reposit
     assert stand_in.steps(repository / "again") == [1, 2, 3, 4]
 
 
+def test_in_a_bucket_a_chosen_step_and_a_cut_file_set_later_checkpoints_aside(
+    server, repository, monkeypatch
+):
+    stand_in.install(repository, monkeypatch)
+    uri = "s3://runs/back"
+    # The uploader skips to the newest checkpoint, so each step waits for the one before.
+    variables = {"STAND_IN": "step > 2 and time.sleep(3); assert (attempt, step) != (1, 4)"}
+    assert server.run(real.RECIPE, "tiny", "--output", uri, env=variables).returncode == 0
+    assert complete_steps(server, "back") == [3, 4]
+
+    shutil.rmtree(repository / "cache/work")
+    assert server.run(real.RECIPE, "resume", uri, "--step", "3", env=variables).returncode == 1
+    assert complete_steps(server, "back") == [3]
+    assert server.evaluate("fs.exists('runs/back/checkpoints/global_step_4')") == "False\n"
+    assert server.evaluate("len(fs.glob('runs/back/set-aside/*/global_step_4/actor/weights'))") == "1\n"
+
+    shutil.rmtree(repository / "cache/work")
+    server.evaluate("fs.pipe_file('runs/back/checkpoints/global_step_3/actor/weights', b'')")
+    done = server.run(real.RECIPE, "resume", uri)
+    assert (done.returncode, "step 3 is damaged" in done.stderr) == (0, True), done.stderr
+    assert stand_in.steps(buckets.local_folder(uri)) == [1, 2, 3, 4]
+
+
 def test_a_runner_gives_way_when_another_machine_takes_its_run_over(server, repository, monkeypatch):
     stand_in.install(repository, monkeypatch)
     uri = "s3://runs/contested"

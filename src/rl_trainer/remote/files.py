@@ -85,7 +85,11 @@ class Files:
             raise FileNotFoundError(path)
         self.system.delete_file(path) if info.is_file else self.system.delete_dir(path)
 
-    def mv(self, path: str, target: str, recursive: bool) -> None:
+    def find(self, path: str) -> list[str]:
+        found = self.system.get_file_info(arrow.FileSelector(path, allow_not_found=True, recursive=True))
+        return [info.path for info in found if info.is_file]
+
+    def mv(self, path: str, target: str) -> None:
         """In a shared folder. Only the runner moves anything, and it reaches buckets through fsspec."""
         Path(target).parent.mkdir(parents=True, exist_ok=True)
         Path(path).rename(target)
