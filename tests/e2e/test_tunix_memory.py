@@ -8,6 +8,8 @@ import pytest
 
 from support import ROOT, real, tiny
 
+pytestmark = pytest.mark.full  # They need libtpu, which not every package mirror serves.
+
 TRAINING = "rl_training_config"
 HPARAMS = {
     "model_config": {
@@ -89,9 +91,9 @@ def test_gate_passes_a_changed_learning_rate(repository):
     ("override", "phase"),
     [
         (f"{TRAINING}.train_micro_batch_size=4", "actor update"),
-        pytest.param("model_config.remat_config=NONE", "actor update", marks=pytest.mark.full),
-        pytest.param("rollout_config.max_tokens_to_generate=1024", "rollout", marks=pytest.mark.full),
-        pytest.param("model_config.lora_config=null", "actor update", marks=pytest.mark.full),
+        ("model_config.remat_config=NONE", "actor update"),
+        ("rollout_config.max_tokens_to_generate=1024", "rollout"),
+        ("model_config.lora_config=null", "actor update"),
     ],
 )
 def test_gate_catches_a_setting(repository, override, phase):
@@ -105,7 +107,6 @@ def test_gate_catches_code_that_keeps_float32_logits(repository, tmp_path):
     assert "The actor update phase grew" not in report
 
 
-@pytest.mark.full
 def test_moved_code_is_lowered_but_not_compiled_again(repository, tmp_path):
     """With an empty cache, so the plans can only come from the baseline."""
     (tmp_path / "cache").mkdir()
@@ -116,12 +117,10 @@ def test_moved_code_is_lowered_but_not_compiled_again(repository, tmp_path):
     assert not (tmp_path / "cache/tpu-plans").exists()
 
 
-@pytest.mark.full
 def test_gate_fails_over_the_limit(repository):
     sizes = ["batch_size=512", f"{TRAINING}.rollout_micro_batch_size=512"]
     assert "The rollout phase needs" in gate(repository, *sizes, status=1)
 
 
-@pytest.mark.full
 def test_probe_inside():
     real.pytest_inside("tunix-tpu", Path("tests/trainer/tunix_memory"))

@@ -60,7 +60,7 @@ def test_reported_mistakes(cli, shared):
         ("v5e-1", "rollout_config.top_k=1", "top_k", "all the same"),
         ("cpu", "rollout_config.top_k=50000", "top_k", "49152"),
         ("cpu", "rollout_config.eos_tokens=[2,49152]", "eos_tokens", "below 49152"),
-        ("v5e-1", "rollout_config.kv_cache_size=1023", "kv_cache_size", "288 + 768 = 1056"),
+        ("v5e-1", "rollout_config.kv_cache_size=1023", "kv_cache_size", "256 + 768 = 1024"),
         ("cpu", "rollout_config.max_tokens_to_generate=8100", "to_generate", "by 196 tokens"),
         ("v5e-1", f"{LORA}.module_path='(q'", "module_path", "regular expression"),
         ("v5e-1", "tokenizer_config.tokenizer_path=/no/such/folder", "tokenizer_path", "neither"),

@@ -17,7 +17,7 @@ grpo_config:
   epsilon: 0.2
 
 rollout_config:
-  max_prompt_length: 288  # Every problem is kept. With SmolLM2's tokenizer, the longest has 268 tokens.
+  max_prompt_length: 256  # A longer prompt refuses the run. None is left out.
   max_tokens_to_generate: 768
   temperature: 0.9
   top_k: 50

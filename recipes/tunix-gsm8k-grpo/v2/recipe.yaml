@@ -44,7 +44,8 @@ targets:
         remat_config: NONE
         lora_config: {rank: 8, alpha: 8, module_path: ".*(q_proj|v_proj)"}  # Less to compile.
       reward_kwargs.near_credit: 0.2  # So that a model that is rarely right still gets rewards that differ.
-      rollout_config.max_tokens_to_generate: 48
+      # Room for the longest GSM8K problem, which --data may bring: 268 tokens, with SmolLM2's system prompt.
+      rollout_config: {max_prompt_length: 288, max_tokens_to_generate: 48}
       rl_training_config:
         max_steps: 3
         compute_logps_chunk_size: 0
