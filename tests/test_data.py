@@ -63,6 +63,7 @@ SAVED = {
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "described.json": json.dumps({"prompt": "Solve:", "data": ROWS}),
     "plain.csv": as_csv(),
     "excel.csv": ("sep=;\r\n" + as_csv(header=(" Question", "ANSWER "), delimiter=";") + ";\r\n").encode(
         "utf-8-sig"
@@ -171,6 +172,11 @@ def test_a_row_of_verls_keeps_its_agent_loop(tmp_path):
         ("x.jsonl", JSONL + "{\"question\": 'q'}\n", 4, "not JSON"),
         ("x.jsonl", JSONL + '{"question": "q", "answer": 1, "answer": 2}', 4, "stands twice"),
         ("x.jsonl", JSONL + '{"question": "q", "answer": NaN}', 4, "answer is empty"),
+        ("x.csv", "question,answer\na,1\n小明有几个苹果,2\n".encode("gbk"), 3, "is not UTF-8"),
+        ("x.jsonl", JSONL.encode() + b'{"question": "\xe9", "answer": 1}', 4, "is not UTF-8"),
+        ("x.jsonl", JSONL + '{"question": "\\ud83d", "answer": 1}', 4, "surrogate"),
+        ("x.tsv", 'question\tanswer\tnote\n"a\t1\tx\nb\t2\nc"\t3\n', 2, "joins 3 lines"),
+        ("x.csv", "question,answer,image_url_1\na,1,https://x/a?w=2\n", 1, "would not reach the model"),
         ("x.jsonl", JSONL + "7\n", 4, "not a JSON object"),
         ("x.jsonl", JSONL + '{"question": "q",\n' + JSONL, 4, "not JSON"),
         ("x.jsonl", ready("2") + ready(None), 2, "ground_truth is empty"),

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from rl_trainer import divergence
+from rl_trainer import divergence, metrics
 from rl_trainer.checkpoints import SIZES, Shelf
 from support import stand_in
 from support.stand_in import steps
@@ -97,6 +97,31 @@ def test_resume_goes_back_to_a_step_and_sets_later_ones_aside(cli, run):
     assert steps(aside) == [1, 2, 3, 4]
 
 
+def test_a_refused_step_moves_nothing(cli, run, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "1")
+    assert cli("tiny", "--output", run, "trainer.project_name=p${oc.env:JUDGE_KEY}").status == 0
+    monkeypatch.delenv("JUDGE_KEY")
+    assert "JUDGE_KEY" in cli("resume", run, "--step", "2").err
+    assert (weights(run, 4).exists(), cli("status", run, "--json").json["state"]) == (True, "succeeded")
+
+
+def test_the_only_checkpoint_is_used_even_if_its_step_was_never_logged(stopped):
+    for step in (1, 2):
+        shutil.rmtree(weights(stopped, step).parents[1])
+    metrics.rewind(2, stopped)
+    assert Shelf.of("verl", stopped).latest().name == "global_step_3"
+
+
+def test_a_folder_that_verl_is_about_to_rename_is_not_recorded(stopped):
+    shelf = Shelf.of("verl", stopped)
+    (shelf.latest() / SIZES).unlink()
+    (queue := shelf.latest() / "transfer_queue.tmp").mkdir()
+    (queue / "state.pkl").touch()
+    shelf.record_sizes()
+    queue.rename(queue.with_suffix(""))
+    assert shelf.latest().name == "global_step_3"
+
+
 def test_a_run_goes_on_with_the_rows_that_it_began_with(cli, stopped, monkeypatch):
     monkeypatch.setattr("rl_recipes.data.examples.load", None)
     assert cli("resume", stopped).status == 0
@@ -105,6 +130,7 @@ def test_a_run_goes_on_with_the_rows_that_it_began_with(cli, stopped, monkeypatc
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
+        ("sys.exit(0)", "before its first step"),
         ("step == 4 and sys.exit(0)", "after 3 of its 4 steps"),
         (
             "import atexit, shutil; step == 4 and atexit.register(shutil.rmtree, 'checkpoints')",

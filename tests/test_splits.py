@@ -70,6 +70,8 @@ def test_a_folders_files_by_their_names(train, validation, unused):
     ("names", "words"),
     [
         ("train_v1.csv train_v2.csv", "could be train_v1.csv or train_v2.csv"),
+        ("train_v1.0.csv train_v1.1.csv", "could be"),
+        ("train_version_1.csv train_version_2.csv", "could be"),
         ("train_2024.csv train_2025.csv", "could be"),
         ("train_100.csv train_1000.csv", "could be"),
         ("train.csv train_1.csv", "could be"),
@@ -110,6 +112,13 @@ def test_splits_inside_one_file(repository, content):
     loaded = load("x.json")
     assert (loaded.train, loaded.validation) == (["0", "1", "2"], ["3", "4"])
     assert "goes unused: 'test' in x.json." in loaded.said
+
+
+def test_a_shard_that_holds_only_marked_rows_is_not_trained_on(repository):
+    Path("part-0.jsonl").write_text(lines(rows(3, split="train") + rows(1, 3, split="dev")))
+    Path("part-1.jsonl").write_text(lines(rows(1, 4, split="dev")))
+    Path("part-2.jsonl").write_text(lines(rows(1, 5, split="test")))
+    assert (load(".").train, load(".").validation) == (["0", "1", "2"], ["3", "4"])
 
 
 def test_holding_out_takes_both_classes_of_an_alternating_file(repository):

@@ -95,11 +95,10 @@ class Shelf:
     def latest(self) -> Path | None:
         """The checkpoint that a run goes on from."""
         found = self.survey()
-        # Where the older ones are gone, a missing line is better than a lost run.
-        for state in ("sound", "unlogged") if len(found) > 1 else ("sound",):
-            if usable := [each.path for each in found if each.state == state]:
-                return usable[0]
-        return None
+        sound = [each.path for each in found if each.state == "sound"]
+        # With nothing older to go back to, a missing line is better than a lost run.
+        unlogged = [each.path for each in found if each.state == "unlogged" and each.step > 1]
+        return next(iter(sound + unlogged), None)
 
     def rewind(self) -> list[str]:
         """Make the trainer go on from `latest`, and the series end there. Returns what to tell the user."""
@@ -158,5 +157,6 @@ class Shelf:
 def _files(checkpoint: Path) -> set[str]:
     with suppress(FileNotFoundError):
         found = (path for path in checkpoint.rglob("[!.]*") if path.is_file())
-        return {path.relative_to(checkpoint).as_posix() for path in found} - {SIZES}
+        names = {path.relative_to(checkpoint).as_posix() for path in found} - {SIZES}
+        return {name for name in names if ".tmp/" not in name}  # Such a folder is about to be renamed.
     return set()

@@ -18,9 +18,12 @@ from rl_recipes.problems import Refused, either, refusal
 UNNAMED_SOURCE = "task"
 
 _VERL_COLUMNS = ("data_source", "prompt", "reward_model", "extra_info")
-_MEDIA_COLUMN = re.compile(r"(image|img|picture|video|audio)s?(_(path|file|url)s?)?")
-_MEDIA_FILE = re.compile(r"(?i)^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|webm|wav|mp3|flac|ogg)$")
+_MEDIA_COLUMN = re.compile(r"(image|img|picture|video|audio)s?(_(path|file|url|base64)s?)?_?\d*")
+_MEDIA_FILE = re.compile(
+    r"(?i)^(data:|https?://|[\w+/=]{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|webm|wav|mp3|flac|ogg)$"
+)
 _MEDIA_PLACEHOLDER = re.compile(r"<(image|video|audio)>")
+_HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")
 _TURNS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*(['"])(role|content|from)\1\s*:""")
 
 
@@ -180,6 +183,9 @@ def _messages(prompt: Any, row: Row) -> list[dict[str, Any]]:
         prompt = [{"role": "user", "content": prompt if isinstance(prompt, bytes) else str(prompt)}]
     if not prompt or not all(map(_is_a_turn, prompt)):
         raise refusal("data", "Its prompt is not a conversation.", fix, row.origin)
+    if any(_HALF_A_CHARACTER.search(turn["content"]) for turn in prompt if isinstance(turn["content"], str)):
+        message = "Its prompt holds half of a surrogate pair, which no tokenizer takes."
+        raise refusal("data", message, "Remove that escape, such as \\ud83d, or complete it.", row.origin)
     return list(prompt)
 
 

@@ -119,12 +119,16 @@ class _Reader:
     def read(self, train_files: Sequence[Path], validation_files: Sequence[Path]) -> tuple[Spooled, Spooled]:
         """With no validation file, the training files may mark validation rows of their own."""
         train, validation = array("I"), array("I")
-        for path in train_files:
-            found = self._file(path, by_column=not validation_files)
-            marked = next((name for name in VALIDATION_NAMES if name in found), None)
-            if marked and not validation_files and len(found) > 1:
+        files = {path: self._file(path, by_column=not validation_files) for path in train_files}
+        names = {name for found in files.values() for name in found}
+        marked = next((name for name in VALIDATION_NAMES if name in names), None)
+        for path, found in files.items():
+            if marked in found and marked and not validation_files and len(names) > 1:
                 validation += _sound(found.pop(marked))
-            train += self._pick(found, TRAIN_NAMES, path)
+            if names.isdisjoint(TRAIN_NAMES) or not found.keys() <= set(VALIDATION_NAMES):
+                train += self._pick(found, TRAIN_NAMES, path)
+            else:  # A shard that holds no training row.
+                self.unused += [f"{name!r} in {path.name}" for name in found]
         for path in validation_files:
             validation += self._pick(self._file(path, by_column=False), VALIDATION_NAMES, path)
         return self._spool.select(train), self._spool.select(validation)

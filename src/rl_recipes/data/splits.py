@@ -25,6 +25,7 @@ _SHARD = re.compile(
     rf"(?P<stem>(.*[^a-z0-9])?({_BEFORE_A_NUMBER})[-_. ]?|.*?[-_. ]|)"
     r"(?P<number>\d+)([-_]of[-_](?P<total>\d+)(-[0-9a-f]{6,})?)?"
 )
+_VERSION = re.compile(r"(?<![a-z])(v|ver|version|rev|copy)[-_. ]*(\d+[._])*$")
 _LISTED_ONE_BY_ONE = 10
 
 
@@ -115,6 +116,7 @@ def _named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[PurePos
 def _are_shards(files: Sequence[PurePosixPath]) -> bool:
     """Whether they are numbered on from 0 or 1. Versions, years and sizes in names are not."""
     shards = [shard for path in files if (shard := _SHARD.fullmatch(_stem(path)))]
+    shards = [shard for shard in shards if not _VERSION.search(shard["stem"])]
     kinds = {(path.parent, suffix_of(path)) for path in files}
     if len(shards) < len(files) or len(kinds) != 1 or len({shard["stem"] for shard in shards}) > 1:
         return len(files) == 1

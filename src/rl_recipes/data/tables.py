@@ -129,7 +129,8 @@ def _shown(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return f"{value:.15g}".zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
+        digits = str(value) if isinstance(value, int) else f"{value:.15g}"
+        return digits.zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
     return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
 
 
@@ -149,10 +150,21 @@ def _json(lines: Iterator[str], name: str, known_columns: Collection[str]) -> It
 def _lists_of_rows(document: Any, known_columns: Collection[str]) -> dict[str | None, list[Any]]:
     if isinstance(document, list):
         return {None: document}
-    if not isinstance(document, dict) or any(canonical(key) in known_columns for key in document):
+    if not isinstance(document, dict):
         return {}
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    return {key: items for key, items in lists.items() if any(isinstance(item, dict) for item in items)}
+    rows = [item for items in lists.values() for item in items[:1] if isinstance(item, dict)]
+    # A single row may have lists too, such as its turns, but the task's columns are not inside them.
+    is_a_row = _has_any(document, known_columns) and not any(_has_any(row, known_columns) for row in rows)
+    return {
+        key: items
+        for key, items in lists.items()
+        if not is_a_row and any(isinstance(item, dict) for item in items)
+    }
+
+
+def _has_any(names: Iterable[str], known_columns: Collection[str]) -> bool:
+    return any(canonical(name) in known_columns for name in names)
 
 
 def _json_row(value: Any, origin: str, table: str | None = None) -> Row:
@@ -176,7 +188,7 @@ def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
             if line.isspace():
                 continue
             # The first line tells JSON Lines from a document, which is read in one piece.
-            is_by_line = is_by_line or _is_one_object(line)
+            is_by_line = line.rstrip() not in ("{", "[") and (is_by_line or _is_one_object(line))
             piece, end = line.rstrip() if is_by_line else _joined(chain([line], lines), name), 0
             first_line = number
             while start := _NEXT_VALUE.search(piece, end):
@@ -232,8 +244,7 @@ def _csv_records(
     try:
         for cells in reader:
             spanned = list(islice(written, reader.line_num + 1 - line))
-            # Prose has commas, so outside a TSV file it takes more lines to rule out a cell with line breaks.
-            if len(spanned) >= (2 if is_tsv else 4) and _look_like_rows(spanned, delimiter, len(cells)):
+            if len(spanned) > 1 and _look_like_rows(spanned, delimiter, len(cells), is_tsv):
                 message = f"A quote here joins {len(spanned)} lines into one row, and each looks like a row."
                 raise _wrong(f"{name}:{line}", message, f"{fix} If it is one row, save the file as .xlsx.")
             yield line, cells
@@ -242,10 +253,14 @@ def _csv_records(
         raise _wrong(f"{name}:{line}", f"This row is not valid CSV: {error}.", fix) from None
 
 
-def _look_like_rows(lines: Sequence[str], delimiter: str, width: int) -> bool:
+def _look_like_rows(lines: Sequence[str], delimiter: str, width: int, is_tsv: bool) -> bool:
     """Whether the lines are rows of a table if their quotes are taken as text."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
-    return len(rows) > 1 and all(len(cells) == width and not cells[-1].startswith(" ") for cells in rows)
+    if is_tsv:
+        return len(rows) > 1 and all(len(cells) > 1 for cells in rows)
+    # Prose has commas too, so it takes more lines to rule out a cell with line breaks.
+    least = 8 if any(cells[-1].startswith(" ") for cells in rows) else 4
+    return len(rows) >= least and all(len(cells) == width for cells in rows)
 
 
 def _merit(record: tuple[int, list[str]], known_columns: Collection[str]) -> tuple[int, int, int]:
@@ -262,7 +277,7 @@ def _under_header(
     header_line, header = max(head, key=lambda record: _merit(record, known_columns), default=(1, []))
     header, header_origin = [cell.strip() for cell in header], f"{name}:{header_line}"
     # Without one of the task's columns it may be a sheet of notes, and that is the thing to say of it.
-    is_a_table = any(canonical(cell) in known_columns for cell in header)
+    is_a_table = _has_any(header, known_columns)
     if is_a_table and (twice := [cell for cell in header if cell and header.count(cell) > 1]):
         raise _wrong(header_origin, f"Two columns are called {twice[0]!r}.", "Rename one of them.")
     for line, cells in chain(head, records):

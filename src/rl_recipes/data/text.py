@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ MAX_TEXT_CHARACTERS = 2**28
 """Of anything that is parsed in one piece: a line, or a JSON document."""
 
 _SAMPLE_BYTES = 2**25
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]|\xe2\x80")
+"""Windows-1252 decodes nearly any bytes, so it would also take another script, or UTF-8 with a flaw in it."""
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -28,7 +31,9 @@ def encoding_of(path: Path) -> str:
         sample = file.read(_SAMPLE_BYTES)
     whole_lines = sample.rpartition(b"\n")[0] if len(sample) == _SAMPLE_BYTES else sample
     found = UnicodeDammit(whole_lines or b"\n", user_encodings=["utf-8", "windows-1252"]).original_encoding
-    return str(found)
+    # Anything else is read as UTF-8, which refuses it at its first wrong byte.
+    is_western = found == "windows-1252" and not _NOT_WESTERN.search(whole_lines)
+    return str(found) if is_western or str(found).startswith("utf") else "utf-8"
 
 
 def lines(path: Path, encoding: str) -> Iterator[str]:
@@ -43,5 +48,5 @@ def lines(path: Path, encoding: str) -> Iterator[str]:
                 yield line.removeprefix("\N{BYTE ORDER MARK}")
         except UnicodeDecodeError as error:
             number += error.object.count(b"\n", 0, error.start) + 1
-            message = f"Byte 0x{error.object[error.start]:02x} is not {encoding}, as the text before it is."
+            message = f"Byte 0x{error.object[error.start]:02x} is not {encoding.upper()}."
             raise refusal("data", message, "Save the file as UTF-8.", f"{short(path)}:{number}") from None

@@ -55,8 +55,12 @@ def explain(log: Path, offset: int, exit: Exit) -> Cause:
 
 def shortfall(folder: Path, checkpoint: str | None) -> Cause | None:
     """Why a run whose trainer exited with 0 has not succeeded. `checkpoint` is its newest sound one."""
-    if (last := metrics.last(folder / metrics.METRICS)) is None:  # It was only to validate.
-        return None
+    if (last := metrics.last(folder / metrics.METRICS)) is None:
+        if checkpoint or metrics.last(
+            folder / metrics.VALIDATION
+        ):  # It had no step left, or was to validate.
+            return None
+        return Cause(kind="other", message="The trainer ended before its first step.", fix="Read the log.")
     saved = step_of(Path(checkpoint)) if checkpoint else 0
     if first := divergence.first_step(folder):
         message = f"From step {first} on, the loss or the gradient is not finite."

@@ -71,9 +71,7 @@ def run(
         # A model that the recipe leaves unpinned may have moved on since the run began.
         revision = earlier.inputs.get("model_revision") or job.model.revision
         job = replace(job, model=replace(job.model, revision=revision))
-    machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
-    machine = [replace(problem, severity="warning") if force else problem for problem in machine]
-    console.report(refuse_errors([*preflight.credentials(job), *machine]))
+    console.report(_require_machine(job, planned, force))
     fetched = _fetch(job, warnings, rows=not (earlier and earlier.inputs))
     planned = launcher.prepare(job, planned)
 
@@ -81,6 +79,14 @@ def run(
         return replace(current, inputs=inputs.stage(job, fetched, planned.folder, current.inputs))
 
     return _start(planned, stage, detach)
+
+
+def _require_machine(job: Job, planned: Plan, force: bool) -> list[Problem]:
+    """Returns the warnings."""
+    launcher = launchers.load(planned.launcher)
+    machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
+    machine = [replace(problem, severity="warning") if force else problem for problem in machine]
+    return refuse_errors([*preflight.credentials(job), *machine])
 
 
 def resume(
@@ -102,17 +108,20 @@ def resume(
             job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
         )
         if step is not None:
-            outputs.earlier(planned)  # A changed recipe is refused before anything is moved.
+            outputs.earlier(planned)  # What can be refused is refused before anything is moved.
+            _require_secrets(planned, force=force)
+            if planned.launcher not in launchers.CLUSTERS:
+                _require_machine(job, planned, force)
             rewinding.to_step(found, step)
         return run(job, planned, [], force=force, detach=detach)
-    if step is not None:
-        found = rewinding.to_step(found, step)
     console.say(f"{before.recipe} is not here, so the run goes on from its own copy of its code and data.")
     if before.launcher in launchers.CLUSTERS:
         here = cluster.load(before.launcher).settle(site.load(site_flags or {}, before.site))
         before = replace(before, site=here.to_json())
         refuse_errors(cluster.load(before.launcher).check(before))
     _require_secrets(before)
+    if step is not None:
+        found = rewinding.to_step(found, step)
     if jobs.is_live(found):  # Only now that another cluster has answered.
         remote.give_up(found)
     return _start(before.at(before.output), _link_model, detach)
@@ -180,9 +189,9 @@ def _link_model(run: Record) -> Record:
     return run if run.plan.launcher in launchers.CLUSTERS else inputs.link_model(run)
 
 
-def _require_secrets(planned: Plan) -> None:
+def _require_secrets(planned: Plan, *, force: bool = False) -> None:
     if planned.launcher in launchers.CLUSTERS:
-        on_cluster.confirm(planned)
+        on_cluster.confirm(planned, force=force)
     elif missing := [name for name in planned.secrets if not os.environ.get(name) and name != "HF_TOKEN"]:
         raise refusal(missing[0], "The run needs this secret, and it is not set.", "Export it.")
 
