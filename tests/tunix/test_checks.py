@@ -63,6 +63,7 @@ def test_reported_mistakes(cli, shared):
         ("v5e-1", "rollout_config.kv_cache_size=1023", "kv_cache_size", "256 + 768 = 1024"),
         ("cpu", "rollout_config.max_tokens_to_generate=8100", "to_generate", "by 4 tokens"),
         ("v5e-1", f"{LORA}.module_path='(q'", "module_path", "regular expression"),
+        ("v6e-8", f"{LORA}=null model_config.dtype=bfloat16", "dtype", "rounded away"),
         ("v5e-1", "tokenizer_config.tokenizer_path=/no/such/folder", "tokenizer_path", "neither"),
         ("v5e-1", "rollout_config.temperature=0", "temperature", "above 0"),
         ("v5e-1", "rollout_config.rollout_vllm_hbm_utilization=0.5", "vllm", "Tunix GRPO has no"),
@@ -97,9 +98,23 @@ def test_several_hosts_are_refused(hardware):
     assert f"{hardware[:3]}-8" in problem.fix
 
 
-def test_a_full_fine_tune_in_bfloat16_is_a_warning():
-    assert [problem.severity for problem in problems("v6e-8", f"{LORA}=null")] == ["warning"]
-    assert problems("v6e-8", f"{LORA}=null", "model_config.dtype=float32") == []
+def test_a_full_fine_tune_is_in_float32(cli):
+    full = [NAME, "--target", "v6e-8", f"{LORA}=null"]
+    assert problems("v6e-8", f"{LORA}=null") == []
+    assert 'model_config.dtype="float32"' in cli(*full, "--dry-run", "--json").json["command"]
+    default, explicit, lora = (
+        cli("memory", *each, "--json").json
+        for each in (full, [*full, "model_config.dtype=float32"], full[:-1])
+    )
+    assert default == explicit
+    assert default["kv_bytes_per_token"] == 2 * lora["kv_bytes_per_token"]
+
+
+def test_fit_neither_proposes_nor_accepts_a_full_fine_tune_in_bfloat16(cli):
+    full = [NAME, "--target", "v6e-8", f"{LORA}=null"]
+    assert not [each for each in cli("fit", *full, "--json").json["overrides"] if "dtype" in each]
+    refused = cli("fit", *full, "model_config.dtype=bfloat16")
+    assert (refused.status, "rounded away" in refused.err) == (2, True)
 
 
 def test_another_family_is_refused_and_an_unknown_one_names_the_skipped_rules(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_recipes.frameworks import DataLimits, Named, Reward
 from rl_recipes.frameworks.tunix import mesh, rules
-from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config, Invalid
+from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem
@@ -26,9 +26,10 @@ def named(job: Job) -> Named:
 
 
 def machine_settings(job: Job) -> Mapping[str, Any]:
-    # A CPU emulates bfloat16, which is slower than float32.
-    dtype = {"model_config.dtype": "float32"} if job.hardware.kind == "cpu" else {}
-    return mesh.complete(Config(job.declared, job.image.schema), job.hardware, job.model.shape) | dtype
+    config = Config(job.declared, job.image.schema)
+    # A CPU emulates bfloat16 slowly, and without LoRA its rounding would swallow the updates.
+    dtype = {DTYPE: "float32"} if job.hardware.kind == "cpu" or not config.uses_lora else {}
+    return mesh.complete(config, job.hardware, job.model.shape) | dtype
 
 
 def derived(job: Job) -> Mapping[str, Any]:

@@ -6,6 +6,7 @@ from rl_recipes import schema
 from rl_recipes.settings import Settings
 
 BATCH = "batch_size"
+DTYPE = "model_config.dtype"
 GROUP = "grpo_config.num_generations"
 LORA = "model_config.lora_config"
 PROMPT = "rollout_config.max_prompt_length"

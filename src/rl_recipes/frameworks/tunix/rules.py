@@ -9,6 +9,7 @@ from pathlib import Path
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.config import (
     BATCH,
+    DTYPE,
     GROUP,
     LORA,
     MICRO_BATCHES,
@@ -124,12 +125,12 @@ def lora_is_complete(config: Config) -> Problems:
 
 
 def updates_survive_rounding(config: Config) -> Problems:
-    if not config.uses_lora and config[key := "model_config.dtype"] == "bfloat16":
+    if not config.uses_lora and config[DTYPE] == "bfloat16":
         message = (
             "Without LoRA, Tunix updates the bfloat16 weights themselves, and a change below about "
             "1/256 of a weight is rounded away."
         )
-        yield config.problem(key, message, f"Set {key}=float32, or use {LORA}.", "warning")
+        yield config.problem(DTYPE, message, f"Set {DTYPE}=float32, or use {LORA}.")
 
 
 def tokenizer_can_be_found(config: Config) -> Problems:
