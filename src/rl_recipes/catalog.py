@@ -29,6 +29,11 @@ class Entry:
         """Whether it belongs to the repository in the working folder, which may write to it."""
         return any(self.folder.parent.parent == Path.cwd() / shelf for shelf in _SHELVES.values())
 
+    @property
+    def is_shipped(self) -> bool:
+        """Whether the runner ships this version. In a clone, `folder` is the clone's copy of it."""
+        return any((SHIPPED / shelf / self.name / self.version).is_dir() for shelf in _SHELVES.values())
+
 
 def entries(kind: Kind) -> list[Entry]:
     """Every version of everything, by name and then from oldest to newest."""

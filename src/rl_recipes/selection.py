@@ -95,7 +95,7 @@ def _bare(selection: Selection) -> Job:
         raise refusal("selection", message, "`recipe list` shows the recipes.")
     frameworks.load(selection.framework)
     wanted = hardware.parse(selection.hardware, selection.nodes)
-    images = [image.load(str(entry)) for entry in catalog.entries("image") if not _is_users(entry)]
+    images = [image.load(str(entry)) for entry in catalog.entries("image") if entry.is_shipped]
     suited = [
         each for each in images if (each.framework, each.accelerator) == (selection.framework, wanted.kind)
     ]
@@ -116,10 +116,6 @@ def _bare(selection: Selection) -> Job:
         typed=_typed(selection),
     )
     return _settle(job, selection)
-
-
-def _is_users(entry: catalog.Entry) -> bool:
-    return not entry.folder.is_relative_to(catalog.SHIPPED)
 
 
 def _settle(job: Job, selection: Selection) -> Job:

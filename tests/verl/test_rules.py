@@ -213,6 +213,11 @@ def test_near_miss_is_accepted(hardware, changes):
     assert problems(changes, hardware) == []
 
 
+def test_a_bare_command_line_must_name_its_engine(cli):
+    result = cli("check", "--framework", "verl", "--hardware", "h200x8", "algorithm.adv_estimator=grpo")
+    assert (result.status, "The inference engine is not named" in result.out) == (2, True)
+
+
 def test_a_replica_may_cover_whole_nodes_but_not_part_of_one():
     llama = models.KNOWN_SHAPES["meta-llama/Llama-3.1-8B-Instruct"]
     assert problems("rollout.tensor_model_parallel_size=16", "h100x8", nodes=2, shape=llama) == []

@@ -134,7 +134,7 @@ def _pinned(model: Model) -> Model:
     if model.revision:
         message = f"The hub cannot be asked which commit {model} is."
         raise refusal("model", message, "Give the commit's 40 hex digits after the @.")
-    shipped = [entry for entry in catalog.entries("recipe") if entry.folder.is_relative_to(catalog.SHIPPED)]
+    shipped = [entry for entry in catalog.entries("recipe") if entry.is_shipped]
     for entry in shipped:
         for target in recipe.load(str(entry)).targets.values():
             if target.model.id == model.id and target.model.revision:

@@ -91,7 +91,7 @@ def training_dtype_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
 
 def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
     key = f"{ROLLOUT}.dtype"
-    if layout.config[f"{ROLLOUT}.name"] == "cpu":  # Its activations stay in float32.
+    if layout.config.get(f"{ROLLOUT}.name") == "cpu":  # Its activations stay in float32.
         return
     if layout.config[key] in ("float16", "half") and layout.shape().family in NO_FLOAT16:
         message = f"{layout.job.model.name} overflows in float16, so vLLM refuses that dtype."

@@ -47,7 +47,7 @@ def engine_is_named(layout: Layout, engine: Engine) -> Iterator[Problem]:
     config, key = layout.config, f"{engine.section}.name"
     if config.get(key) is None:
         name = "cpu" if layout.job.hardware.kind == "cpu" and engine.section == ROLLOUT else "vllm"
-        message = "verl has no default inference engine, and this name is not set."
+        message = "The inference engine is not named, and verl has no default."
         yield config.problem(key, message, setting({config.source(key): name}))
 
 
