@@ -16,6 +16,7 @@ from rl_recipes.image.site import Site
 from support import ROOT, git, images, tiny
 
 HPARAMS = {"batch_size": 8, "rl_training_config": {"max_steps": 2}}
+ON_RAY = ["--on", "ray", "--address", "http://127.0.0.1:1", "--bucket", "s3://runs/team"]
 NOTHING = {"images": [], "recipes": [], "targets": [], "benchmarks": []}
 
 
@@ -215,8 +216,9 @@ def test_every_file_that_checking_and_planning_a_target_opens_is_declared(cli, m
     for node in declare.Graph().nodes():
         if node.kind == "target":
             name, _, target = node.name.partition(":")
+            cluster = ON_RAY if recipe.load(name).targets[target].hardware.nodes > 1 else []
             recording.append(set())
-            done = cli(name, "--target", target, "--dry-run")
+            done = cli(name, "--target", target, *cluster, "--dry-run")
             opened = files & {str(ROOT / str(each)) for each in recording.pop()}
             assert done.status == 0, done.text
             assert any(each.endswith("hparams.yaml") for each in opened)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_recipes import fingerprint, hardware, machine
+from rl_recipes import api, fingerprint, hardware, machine
 from rl_recipes.machine import Gpu
 from rl_recipes.problems import Refused
 from rl_recipes.selection import Selection, resolve
@@ -173,3 +173,19 @@ def test_a_check_imports_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert not {"huggingface_hub", "numpy", "pyarrow", "rich", "tokenizers"} & set(done.stdout.split())
+
+
+@pytest.mark.parametrize("launcher", ["local", "docker"])
+def test_a_dry_run_refuses_several_nodes_on_one_machine(cli, launcher):
+    result = cli("verl-gsm8k-grpo", "--target", "4xh100x8", "--on", launcher, "--dry-run", "--force")
+    assert (result.status, "--on iris, kinetic, kuberay or ray" in result.err) == (2, True)
+    with pytest.raises(Refused, match="spans 4 machines"):
+        api.dry_run("verl-gsm8k-grpo", target="4xh100x8", on=launcher)
+
+
+def test_a_bare_command_line_works_in_a_clone_whose_images_hide_the_shipped_ones(cli, repository):
+    shutil.copytree(ROOT / "images", repository / "images")
+    shutil.copytree(ROOT / "images/tunix-tpu/v1", repository / "images/a-users-own/v1")
+    bare = Selection(framework="tunix", hardware="v5e-1")
+    assert resolve(bare).image.entry.name == "tunix-tpu"
+    assert cli("check", "--framework", "tunix", "--hardware", "v5e-1").status == 0

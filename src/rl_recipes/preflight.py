@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rl_recipes import hub, machine
+from rl_recipes import hub, launchers, machine
 from rl_recipes.job import Job
-from rl_recipes.problems import Problem
+from rl_recipes.problems import Problem, either
 
 _BYTES_PER_WEIGHT = 2
 _BYTES_PER_CHECKPOINTED_WEIGHT = 12
@@ -54,15 +54,20 @@ def _short_of_room(needs: Mapping[str, tuple[Path, float]]) -> Iterator[Problem]
             yield Problem(key="disk", message=f"{path} has {free:.1f} GiB free, and needs {sum_}.", fix=fix)
 
 
+def one_machine(job: Job) -> Iterator[Problem]:
+    if (wanted := job.hardware).nodes > 1:
+        message = f"{wanted} spans {wanted.nodes} machines, and this launcher uses one."
+        fix = f"Name a cluster with --on {either(launchers.CLUSTERS)}, or choose a target with one node."
+        yield Problem(key="hardware", message=message, fix=fix)
+
+
 def host(job: Job) -> Iterator[Problem]:
     """Memory and accelerators, for a launcher that trains on this machine."""
     wanted = job.hardware
     if sys.platform != "linux":
         message = f"The trainers' locks are for Linux, and this is {sys.platform}."
         yield Problem(key="platform", message=message, fix="Use a Linux machine, a container or WSL.")
-    if wanted.nodes > 1:
-        message = f"{wanted} spans {wanted.nodes} machines, and this launcher uses one."
-        yield Problem(key="hardware", message=message, fix="Choose a target with one node.")
+    yield from one_machine(job)
     if (available := machine.available_memory_gib()) < job.image.needs.memory_gib:
         message = (
             f"{available:.1f} GiB of memory is available, and {job.image} needs {job.image.needs.memory_gib}."

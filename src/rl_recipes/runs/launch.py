@@ -31,6 +31,7 @@ def make_plan(
     """The plan for any launcher, and the warnings of a cluster's."""
     planned = replace(plan.make(job, launcher, output, retries), tags=dict(tags))
     if launcher not in launchers.CLUSTERS:
+        refuse_errors(preflight.one_machine(job))
         own = {"registry": site_flags.get("registry") or (recorded_site or {}).get("registry")}
         own = own if launcher == "docker" and own["registry"] else {}
         unused = [
