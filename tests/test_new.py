@@ -15,6 +15,7 @@ from rl_recipes.new import draft
 from rl_recipes.selection import Selection
 from rl_recipes.settings import flatten
 from support import stand_in, tiny
+from support.verl_jobs import PENALTY, STATIC, full
 
 COMMAND = """
     algorithm.adv_estimator=grpo actor_rollout_ref.model.path=Qwen/Qwen2.5-0.5B-Instruct
@@ -22,11 +23,12 @@ COMMAND = """
     actor_rollout_ref.actor.ppo_mini_batch_size=8 actor_rollout_ref.actor.use_dynamic_bsz=True
     actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=4 trainer.n_gpus_per_node=2
 """.split()  # noqa: SIM905
+IGNORED = {"balance_batch", "ppo_max_token_len_per_gpu", "use_prefix_grouper", "use_torch_compile"}
 REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n    return 1.0\n"
 
 
 def write_parquet(path, rows=16, column="prompt"):
-    row = {"data_source": "mine", "reward_model": {"ground_truth": "1"}, "images": [b"\x89PNG"]}
+    row = {"data_source": "openai/gsm8k", "reward_model": {"ground_truth": "1"}, "images": [b"\x89PNG"]}
     table = [row | {column: [{"role": "user", "content": f"say {number}"}]} for number in range(rows)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), path)
 
@@ -67,17 +69,22 @@ def test_each_of_verls_examples_becomes_a_recipe_with_the_same_settings(shared, 
         made = cli("new", name, "--framework", "verl", *texts, "--json")
         assert made.status == 0, made.text
         target = made.json["targets"][0]
-        hparams = dict(flatten(plan(cli, name, "--target", target)["hparams"]))
-        assert {each.key: each.value for each in map(overrides.parse, texts)}.items() <= hparams.items()
+        job = selection.resolve(Selection(name, target))
+        hparams = dict(job.settings)
+        given = {each.key: each.value for each in map(overrides.parse, texts)}
+        left_out = {key for key in given if f"Left out {key}=" in made.err}
+        assert {key.rpartition(".")[2] for key in left_out} <= IGNORED
+        assert {key: each for key, each in given.items() if key not in left_out}.items() <= hparams.items()
 
         hardware = {"hardware": f"h100x{example['gpus']}", "nodes": example["nodes"]}
         bare = selection.resolve(Selection(framework="verl", overrides=texts, **hardware))
-        theirs, ours = verl.effective(bare), verl.effective(selection.resolve(Selection(name, target)))
+        theirs, ours = verl.effective(bare), verl.effective(job)
         keys = [*schema.defaults(bare.image.schema), *hparams]
         differing = {key for key in keys if value(theirs, key) != value(ours, key)}
         differing -= {
             key for key in differing if str(value(ours, key)).startswith(("inputs/model", "checkpoints"))
         }
+        differing -= left_out | {key for key in differing if theirs.source(key) in left_out}
         if not Layout(bare, theirs).has_critic:
             differing -= set(verl.CRITIC_LINKS)
         rest = [
@@ -96,6 +103,51 @@ def test_a_command_line_is_pinned_checked_and_locked_and_says_what_it_assumed(cl
     assert "reward.custom_reward_function.path=null" in plan(cli, "mine", "--target", "cpu")["command"]
     write_parquet("train.parquet", rows=17)
     assert cli("lock", "--check").status == 1
+
+
+@pytest.mark.parametrize(
+    ("ignored", "read", "usual"),
+    [
+        ("actor.grad_clip=0.5", "actor.optim.clip_grad", 1.0),
+        ("actor.clip_ratio=0.1", "actor.clip_ratio_high", 0.2),
+        ("actor.fsdp_config.strategy=fsdp2", "actor.strategy", "fsdp"),
+        ("rollout.repetition_penalty=1.1", "rollout.repetition_penalty", 1.0),
+        ("actor.grad_clip=${actor_rollout_ref.rollout.n}", "rollout.n", 4),
+    ],
+)
+def test_a_key_that_verl_ignored_is_left_out_and_named(cli, files, ignored, read, usual):
+    made = cli("new", "mine", "--framework", "verl", *COMMAND, full(ignored), "--json")
+    assert made.json["targets"] == ["h100x2", "cpu"]
+    key = full(ignored).partition("=")[0]
+    assert f"Left out {key}=" in made.err
+    assert f"#   {key}=" in Path("recipes/mine/v1/hparams.yaml").read_text()
+    assert verl.effective(selection.resolve(Selection("mine", "h100x2")))[full(read)] == usual
+
+
+def test_a_critic_keeps_the_batches_that_it_had_in_effect(cli, files):
+    static = [full(each) for each in f"algorithm.adv_estimator=gae {STATIC}".split()]
+    critic = "critic.model.path=Qwen/Qwen2.5-0.5B-Instruct"
+    made = cli("new", "mine", "--framework", "verl", *COMMAND, critic, *static, "--json")
+    assert made.json["targets"] == ["h100x2", "cpu"]
+    assert "Left out critic.ppo_micro_batch_size_per_gpu=1" in made.err
+    config = verl.effective(selection.resolve(Selection("mine", "h100x2")))
+    assert (config["critic.fsdp.use_dynamic_bsz"], config["critic.ppo_infer_max_token_len_per_gpu"]) == (
+        True,
+        32768,
+    )
+
+
+def test_a_dapo_script_imports_with_a_cpu_target_that_keeps_its_penalty(cli, files):
+    script = f"""{PENALTY} algorithm.filter_groups.enable=true algorithm.filter_groups.max_num_gen_batches=10
+        data.gen_batch_size=24 actor.loss_agg_mode=seq-mean-token-sum-norm actor.grad_clip=1.0
+        actor.fsdp_config.strategy=fsdp actor.use_torch_compile=true actor.rollout_n=4"""
+    made = cli("new", "mine", "--framework", "verl", *COMMAND, *map(full, script.split()), "--json")
+    assert made.json["targets"] == ["h100x2", "cpu"]
+    assert "changes the script's loss" in made.err
+    gpu, cpu = (verl.effective(selection.resolve(Selection("mine", each))) for each in made.json["targets"])
+    assert (gpu["algorithm.filter_groups.metric"], gpu[full("actor.loss_scale_factor")]) == ("reward", 512)
+    assert cpu["reward.reward_kwargs.max_resp_len"] == cpu["data.max_response_length"]
+    assert (cpu[full("actor.fsdp_config.use_torch_compile")], cpu[full("rollout.n")]) == (False, 2)
 
 
 def test_this_machines_gpu_is_the_one_assumed(cli, files, monkeypatch):

@@ -23,7 +23,7 @@ def errors(cli, *arguments):
     ("code", "words"),
     [
         ("import torch\n" + REWARD, None),
-        ("from elsewhere import compute_score\n", None),
+        ("from verl.utils.reward_score.gsm8k import compute_score\n", None),
         ("async def compute_score(solution_str, *, mine=1, **rest): ...\n", None),
         ("def score(): ...\n", "no function compute_score"),
         ("def compute_score(solution_str, ground_truth): ...\n", "all by name"),

@@ -9,12 +9,14 @@ from rl_recipes.data.sources import Hub
 from rl_recipes.job import Job
 from rl_recipes.memory import verdict
 from rl_recipes.problems import Problem, Refused, has_errors, show
+from rl_recipes.reward import packages
 
 
 def check(job: Job) -> list[Problem]:
     """Needs no trainer environment and downloads nothing. Errors come first."""
     settings = check_settings(job)
     problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data(job)]
+    problems += packages.problems(job) if job.recipe else []
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
 
 
@@ -41,7 +43,11 @@ def check_recipe(reference: str) -> dict[str, list[Problem]]:
 def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
     limits = frameworks.load(job.framework).data_limits(job)
     broken = rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
-    return [*broken, *own_files.unscored(job, loaded)]
+    return [
+        *broken,
+        *own_files.unscored(job, loaded),
+        *frameworks.load(job.framework).check_rows(job, loaded),
+    ]
 
 
 def _conflicts(job: Job) -> Iterator[Problem]:

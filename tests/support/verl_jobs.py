@@ -24,6 +24,11 @@ STATIC = """
     actor.use_dynamic_bsz=false actor.ppo_micro_batch_size_per_gpu=1 critic.ppo_micro_batch_size_per_gpu=1
     rollout.log_prob_micro_batch_size_per_gpu=1 ref.log_prob_micro_batch_size_per_gpu=1
 """
+OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+PENALTY = f"""
+    reward.reward_manager.name=dapo ++reward.reward_kwargs.max_resp_len=512 ++{OVERLONG}.enable=true
+    ++{OVERLONG}.len=128 ++{OVERLONG}.penalty_factor=1.0 ++{OVERLONG}.log=false
+"""
 
 
 def full(text):

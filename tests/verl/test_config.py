@@ -173,7 +173,7 @@ def test_a_recipe_cannot_set_what_the_runner_wires():
 
 
 def test_a_key_that_the_command_line_cannot_carry_is_refused():
-    (problem,) = errors("reward.reward_kwargs={a/b:1}")
+    (problem,) = errors("reward.custom_reward_function.reward_kwargs={a/b:1}")
     assert "not a valid key" in problem.message
 
 

@@ -13,7 +13,7 @@ from rl_recipes import models, schema
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import rules
 from rl_recipes.frameworks.verl.layout import Layout
-from support.verl_jobs import STATIC, full, job, random_case
+from support.verl_jobs import OVERLONG, PENALTY, STATIC, full, job, random_case
 
 QWEN_7B = "model.path=Qwen/Qwen2.5-7B-Instruct critic.model.path=Qwen/Qwen2.5-7B-Instruct"
 GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
@@ -34,6 +34,15 @@ NAMED_TEACHER = (
     f"{DISTIL} {NAMED}.model_path=big {NAMED}.key=math {NAMED}.num_replicas=4 {NAMED}.inference.name=vllm"
 )
 SEPARATE = "trainer.v1.trainer_mode=separate_async rollout.nnodes=1 rollout.checkpoint_engine.backend=nccl"
+JUDGE = "reward.reward_model"
+JUDGED = f"{JUDGE}.enable=true {JUDGE}.model_path=judge {JUDGE}.rollout.name=vllm {JUDGE}.rollout.tensor_model_parallel_size=1"
+FILTER = f"{GRPO} algorithm.filter_groups.enable=true algorithm.filter_groups.metric=reward"
+GDPO = (
+    "trainer.use_v1=false algorithm.adv_estimator=gdpo rollout.n=4 algorithm.gdpo_reward_keys=[strict,format]"
+)
+SUM_NORM = "loss_agg_mode=seq-mean-token-sum-norm"
+BYPASS = "algorithm.rollout_correction.bypass_mode=true"
+UNEVEN = f"{GRPO} data.train_batch_size=12 actor.ppo_mini_batch_size=12 rollout.n=5"
 
 # (hardware, valid changes, the mistake, the key blamed, words in the message). `!` marks a recipe.
 MISTAKES = [
@@ -55,6 +64,8 @@ MISTAKES = [
     ("h100x1!", "", "actor.strategy=megatron", "actor.strategy", "megatron-core"),
     ("h100x1", "", "actor.strategy=megatron", "actor.strategy", "model_engine=megatron"),
     ("h100x1", "", "critic.model.override_config.attn_implementation=spda", "attn_implementation", "called spda"),
+    ("cpu!", "rollout.name=cpu", "trainer.use_v1=false", "use_v1", "older trainer"),
+    ("cpu!", "rollout.name=cpu", "actor.strategy=fsdp", "actor.strategy", "only under fsdp2"),
     # Parallel sizes
     ("h100x1", "", "rollout.tensor_model_parallel_size=2", "tensor_model_parallel_size", "has only 1"),
     ("h100x3", "data.train_batch_size=96 actor.ppo_mini_batch_size=48", "rollout.tensor_model_parallel_size=2", "tensor_model_parallel_size", "3 GPUs are not divisible by 2"),
@@ -64,7 +75,7 @@ MISTAKES = [
     ("h100x2", "", "rollout.pipeline_model_parallel_size=2", "pipeline_model_parallel_size", "none of its"),
     ("h100x2", "rollout.tensor_model_parallel_size=2", "rollout.expert_parallel_size=2", "expert_parallel_size", "has none"),
     ("h100x1", "", "rollout.moe_tensor_parallel_size=2", "moe_tensor_parallel_size", "trtllm"),
-    ("h100x1", "reward.reward_model.rollout.name=vllm", "reward.reward_model.enable=true", "reward_model.rollout.tensor_model_parallel_size", "has only 1"),
+    ("h100x1", f"{JUDGE}.model_path=judge {JUDGE}.rollout.name=vllm", "reward.reward_model.enable=true", "reward_model.rollout.tensor_model_parallel_size", "has only 1"),
     ("h100x8", "", "actor.fsdp_config.fsdp_size=3", "actor.fsdp_config.fsdp_size", "8 is not divisible by 3"),
     ("h100x8", "", "critic.fsdp.fsdp_size=6", "critic.fsdp.fsdp_size", "8 is not divisible by 6"),
     ("h100x1", "", "actor.ulysses_sequence_parallel_size=2", "actor.ulysses_sequence_parallel_size", "not divisible by 2"),
@@ -91,6 +102,10 @@ MISTAKES = [
     ("h100x2", STATIC, "ref.log_prob_micro_batch_size_per_gpu=3", "ref.log_prob_micro_batch_size_per_gpu", "128 each"),
     ("h100x2", STATIC, "rollout.log_prob_micro_batch_size_per_gpu=256", "rollout.log_prob_micro_batch_size_per_gpu", "128 each"),
     ("h100x1", "", "data.gen_batch_size=100", "gen_batch_size", "not divisible"),
+    ("h100x1", "", "++critic.fsdp.use_dynamic_bsz=false ++critic.fsdp.infer_micro_batch_size_per_gpu=1", "critic.fsdp.micro_batch_size_per_gpu", "not set"),
+    ("h100x2", UNEVEN, "trainer.use_v1=false", "num_workers", "60 is not divisible by num_workers (8)"),
+    ("h100x1", "trainer.use_v1=false", "data.gen_batch_size=100", "num_workers", "gen_batch_size 100"),
+    ("h100x1", "trainer.use_v1=false data.train_batch_size=4 actor.ppo_mini_batch_size=4 rollout.n=2", "algorithm.adv_estimator=remax", "num_workers", "12 is not"),
     # Lengths
     ("h100x1", "", "actor.ppo_max_token_len_per_gpu=1535", "actor.ppo_max_token_len_per_gpu", "1024 + max_response_length 512 = 1536"),
     ("h100x2", "actor.ulysses_sequence_parallel_size=2", "actor.ppo_max_token_len_per_gpu=767", "ppo_max_token_len_per_gpu", "= 1534"),
@@ -118,8 +133,60 @@ MISTAKES = [
     ("h100x1", "", "model.lora_rank=1024", "lora_rank", "512"),
     ("h100x1", "", "model.lora.rank=8", "lora.rank", "Megatron"),
     ("h100x1", "", "trainer.resume_mode=resume_path", "resume_from_path", "global_step_N"),
+    ("h100x1", "", "algorithm.use_pf_ppo=true", "use_pf_ppo", "another's advantages"),
+    ("h100x1!", "", f"actor.{SUM_NORM}", "actor.loss_scale_factor", "neighbours"),
+    ("h100x1!", "", f"critic.{SUM_NORM}", "loss_scale_factor", "neighbours"),
+    ("h100x1", "algorithm.rollout_correction.rollout_is=token", "rollout.calculate_log_probs=false", "calculate_log_probs", "compares"),
+    # Keys that verl ignores
+    ("h100x1!", "actor.optim.clip_grad=0.3", "actor.grad_clip=0.5", "actor.grad_clip", "which is 0.3"),
+    ("h100x1!", "actor.grad_clip=0.5", "actor.optim.grad_clip=0.3", "actor.grad_clip", "which is 0.3"),
+    ("h100x1!", "critic.ppo_max_token_len_per_gpu=4096", "critic.forward_max_token_len_per_gpu=8192", "critic.ppo_max_token_len_per_gpu", "which is 8192"),
+    ("h100x1!", STATIC, "critic.fsdp.use_dynamic_bsz=true", "critic.ppo_micro_batch_size_per_gpu", "packs"),
+    ("h100x1!", STATIC, "critic.fsdp.micro_batch_size_per_gpu=2", "critic.ppo_micro_batch_size_per_gpu", "2 samples"),
+    ("h100x1!", "", "rollout.repetition_penalty=1.1", "repetition_penalty", "1.0 in every request"),
+    ("h100x1!", "", "actor.freeze_vision_tower=true", "freeze_vision_tower", "would be trained"),
+    ("h100x1!", "", "actor.checkpoint.async_save=true", "async_save", "never marks"),
+    ("h100x1!", "", "actor.use_prefix_grouper=true", "use_prefix_grouper", "older trainer"),
+    ("h100x1!", "", "model.lora.dropout=0.1", "lora.dropout", "FSDP"),
+    ("h100x1!", "", "data.truncation=right", "truncation", "from the left"),
+    ("h100x1!", GRPO, "algorithm.use_pf_ppo=true", "use_pf_ppo", "only with"),
+    ("h100x1!", FILTER, "trainer.use_v1=false", "filter_groups.enable", "older trainer"),
+    ("h100x1!", FILTER, "algorithm.filter_groups.max_num_gen_batches=10", "max_num_gen_batches", "until"),
+    ("h100x1!", FILTER, "data.gen_batch_size=768", "gen_batch_size", "one at a time"),
+    ("h100x1!", "", "rollout.val_kwargs.do_sample=true", "do_sample", "greedy"),
+    ("h100x1!", "rollout.val_kwargs.temperature=0.6", "rollout.val_kwargs.do_sample=false", "do_sample", "samples"),
+    ("h100x1!", BYPASS, "algorithm.rollout_correction.loss_type=reinforce", "loss_type", "actor's loss"),
+    ("h100x1!", f"{BYPASS} algorithm.rollout_correction.rollout_rs_threshold=2.0", "algorithm.rollout_correction.rollout_rs=seq_mean_k3", "rollout_rs", "actor's loss"),
+    # Rewards
+    ("h100x1!", GRPO, "algorithm.filter_groups.enable=true", "filter_groups.metric", "no metric is named"),
+    ("h100x1", FILTER, "algorithm.filter_groups.metric=null", "filter_groups.metric", "needs a metric"),
+    ("h100x1!", FILTER, "algorithm.filter_groups.metric=acc", "filter_groups.metric", "does not return"),
+    ("h100x1", FILTER, "algorithm.filter_groups.metric=seq_reward", "filter_groups.metric", "does not return"),
+    ("h100x1", FILTER, JUDGED, "filter_groups.enable", "only afterwards"),
+    ("h100x1!", GDPO, "algorithm.gdpo_reward_keys=[strict,length]", "gdpo_reward_keys", "not return length"),
+    ("h100x1!", GDPO, "algorithm.gdpo_reward_weights=[1.0]", "gdpo_reward_weights", "1 weight for 2"),
+    ("h100x1", "", "reward.reward_manager.source=importlib", "module.path", "not named"),
+    ("h100x1", "reward.reward_manager.module.path=mine.py", "reward.reward_manager.source=importlib", "reward_manager.name", "called naive"),
+    ("h100x1", JUDGED, f"{JUDGE}.model_path=null", "model_path", "not named"),
+    ("h100x1", JUDGED, f"{JUDGE}.enable_resource_pool=true {JUDGE}.nnodes=1", "enable_resource_pool", "reward_extra_info"),
+    ("h100x1!", "", JUDGED, "reward_model.enable", "no data_source"),
+    # DAPO's length penalty
+    ("h100x1", "", PENALTY.replace("_cfg", ""), "overlong_buffer.enable", "reads overlong_buffer_cfg"),
+    ("h100x1", PENALTY, f"{OVERLONG}.penalty=1.0", "overlong_buffer_cfg.penalty", "read only"),
+    ("h100x1", "", "reward.reward_kwargs.weight=2", "reward_kwargs.weight", "read only"),
+    ("h100x1", "", PENALTY.replace("reward.reward_kwargs", "reward.custom_reward_function.reward_kwargs"), "enable", "never sees"),
+    ("h100x1", PENALTY, "reward.reward_manager.name=naive", "reward_manager.name", "Only the dapo"),
+    ("h100x1", PENALTY, JUDGED, "overlong_buffer_cfg.enable", "never runs"),
+    ("h100x1", PENALTY, "reward.reward_kwargs.max_resp_len=null", "max_resp_len", "has no max_resp_len"),
+    ("h100x1", "reward.reward_manager.name=dapo", f"{OVERLONG}.enable=true", "len", "len, penalty_factor, log or max_resp_len"),
+    ("h100x1", "reward.reward_manager.name=dapo", f"{OVERLONG}.len=64", "enable", "has no enable"),
+    ("h100x1", PENALTY, f"{OVERLONG}.len=long", "len", "must be a number"),
+    ("h100x1", PENALTY, f"{OVERLONG}.penalty_factor=-1", "penalty_factor", "at least 0"),
+    ("h100x1", PENALTY, f"{OVERLONG}.len=0", "len", "above 0"),
+    ("h100x1", PENALTY, f"{OVERLONG}.len=513", "len", "at most max_resp_len"),
+    ("h100x1", PENALTY, "reward.reward_kwargs.max_resp_len=640", "max_resp_len", "never apply"),
     # Pools
-    ("h100x1", "reward.reward_model.rollout.tensor_model_parallel_size=1", "reward.reward_model.enable=true", "rollout.name", "no default"),
+    ("h100x1", f"{JUDGE}.model_path=judge {JUDGE}.rollout.tensor_model_parallel_size=1", "reward.reward_model.enable=true", "rollout.name", "no default"),
     ("h100x1", DISTIL, "distillation.nnodes=0", "distillation.nnodes", "separate pool"),
     ("h100x1", DISTIL, f"{TEACHER}.inference.tensor_model_parallel_size=3", "inference.tensor_model_parallel_size", "8 GPUs"),
     ("h100x1", DISTIL, f"{TEACHER}.model_path=null", "model_path", "has no"),
@@ -132,7 +199,11 @@ WARNINGS = [
     ("actor.ppo_mini_batch_size=48", "32 empty prompts"),
     ("rollout.prompt_length=512", "only the last 512"),
     ("critic.optim.lr=0", "never changes"),
-    ("actor.clip_ratio=0.1", "gives way"),
+    ("actor.clip_ratio=0.1", "clip_ratio_low, which is 0.2"),
+    ("actor.clip_ratio=0.1 actor.clip_ratio_low=0.1", "clip_ratio_high, which is 0.2"),
+    ("actor.use_prefix_grouper=true", "no effect"),
+    (f"actor.{SUM_NORM}", "neighbours"),
+    (f"{GRPO} algorithm.filter_groups.enable=true", "no metric is named"),
     ("actor.grad_clip=0.5", "optim.clip_grad"),
     ("actor.fsdp_config.dtype=float16", "param_dtype"),
     ("critic.ppo_max_token_len_per_gpu=8192", "ppo_infer_max_token_len_per_gpu"),
@@ -157,7 +228,7 @@ def overrides_in(fix):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "valid", "mistake", "key", "words"), MISTAKES, ids=[row[2] for row in MISTAKES]
+    ("hardware", "valid", "mistake", "key", "words"), MISTAKES, ids=[row[2].split()[-1] for row in MISTAKES]
 )
 def test_mistake_is_refused_once_and_its_fix_works(hardware, valid, mistake, key, words):
     assert problems(valid, hardware) == []
@@ -207,6 +278,18 @@ def test_a_bare_command_line_needs_the_prefix_that_hydra_wants(text):
         ("h100x1", "model_engine=megatron actor.megatron.tensor_model_parallel_size=1"),
         ("h100x4", "model.path=Qwen/Qwen2.5-1.5B-Instruct rollout.tensor_model_parallel_size=4"),
         ("t4x1!", FP16),
+        ("h100x2", UNEVEN),
+        ("h100x1!", f"trainer.use_v1=false actor.{SUM_NORM}"),
+        ("h100x1!", f"{FILTER} algorithm.filter_groups.metric=strict"),
+        ("h100x1", f"{FILTER} algorithm.filter_groups.metric=acc"),
+        ("h100x1", f"{FILTER} {PENALTY} {OVERLONG}.log=true algorithm.filter_groups.metric=overlong"),
+        ("h100x1", f"reward.reward_manager.name=dapo {OVERLONG}.enable=false {OVERLONG}.len=512"),
+        (
+            "h100x1",
+            "reward.reward_manager={source:importlib,name:Mine,module:{path:mine.py}} reward.reward_kwargs.any=1",
+        ),
+        ("h100x1!", "actor.clip_ratio=0.1 actor.clip_ratio_low=0.2 actor.clip_ratio_high=0.28"),
+        ("h100x1!", "data.truncation=left actor.grad_clip=${actor_rollout_ref.actor.optim.clip_grad}"),
     ],
 )
 def test_near_miss_is_accepted(hardware, changes):
@@ -259,11 +342,21 @@ def test_a_fix_does_not_depend_on_settings_that_are_invalid():
     assert [each.key for each in found] == ["algorithm.adv_estimator", full("actor.ppo_mini_batch_size")]
 
 
-def test_every_rule_is_shown_to_fire():
+def test_only_the_released_recipe_may_leave_its_loss_unscaled(cli, repository):
+    released = ["verl-toolcall-grpo@v1", "--target", "h100x4"]
+    assert cli("check", *released, full("actor.optim.lr=2e-5")).status == 0
+    for command in (["check", *released, full(f"actor.{SUM_NORM}")], ["new", "mine", "--from", *released]):
+        result = cli(*command)
+        assert (result.status, "loss_scale_factor" in result.text) == (2, True)
+
+
+def test_every_rule_is_shown_to_fire(repository):
+    (repository / "unscored.py").write_text("def compute_score(**_):\n    return {'right': 1}\n")
     cases = [(f"{valid} {mistake}", hardware) for hardware, valid, mistake, *_ in MISTAKES]
     cases += [(change, "h100x1") for change, _ in WARNINGS]
     cases += [(change, "h100x1!") for change, _ in LOSSES]
     cases += [(FP16, "v100x1!"), ("rollout.expert_parallel_size=2", "h100x1")]
+    cases += [("reward.custom_reward_function.path=unscored.py", "h100x1")]
     jobs = [job(changes, where.rstrip("!"), recipe=where.endswith("!")) for changes, where in cases]
     jobs.append(replace(jobs[0], settings=jobs[0].settings.without("critic.model.path")))
     layouts = [Layout(each, verl.effective(each)) for each in jobs]
@@ -334,3 +427,14 @@ def test_verls_own_examples_are_accepted(shared, cli):
         where = ["--hardware", f"h100x{example['gpus']}", "--nodes", example["nodes"]]
         result = cli("check", "--framework", "verl", *where, *example["overrides"])
         assert result.status == 0, result.text
+
+
+def test_reported_settings(shared, cli, monkeypatch):
+    monkeypatch.chdir(shared / "reports")
+    cases = json.loads((shared / "reports/cases.json").read_text())
+    checks = [case for case in cases if case["topic"] == "settings" and case["args"][0] == "check"]
+    assert checks
+    for case in checks:
+        result, expected = cli(*case["args"]), case["expect"]
+        assert result.status == expected["exit"], case["id"]
+        assert any(words in result.text for words in expected.get("says", [""])), case["id"]

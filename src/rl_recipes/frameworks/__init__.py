@@ -11,6 +11,7 @@ from rl_recipes.problems import Problem, choose_from, refusal
 from rl_trainer.durable import step_of as step_of
 
 if TYPE_CHECKING:
+    from rl_recipes.data.examples import Examples
     from rl_recipes.data.sources import Listed
     from rl_recipes.job import Job
 
@@ -85,6 +86,9 @@ class Framework(Protocol):
 
     def check(self, job: "Job") -> Iterable[Problem]:
         """Every problem with the settings, by `job.image.schema` and by the framework's rules."""
+
+    def check_rows(self, job: "Job", rows: "Examples") -> Iterable[Problem]:
+        """The problems that the framework's own scorers would have with these rows."""
 
     def data_limits(self, job: "Job") -> DataLimits | None:
         """None if the settings that it reads are invalid, which `check` reports."""

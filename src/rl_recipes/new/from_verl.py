@@ -16,7 +16,7 @@ from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY, absolute
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.job import Job
-from rl_recipes.new import verl_on_cpu
+from rl_recipes.new import verl_on_cpu, verl_unread
 from rl_recipes.new.draft import Draft, model_tree, relative, reward_modules
 from rl_recipes.problems import refusal, show
 from rl_recipes.selection import Selection
@@ -37,6 +37,8 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     _require_inputs(typed, wanted, task)
     name, nodes = _hardware(typed, wanted)
     bare = selection.resolve(replace(wanted, hardware=name, nodes=nodes, data=None, overrides=texts))
+    bare, left_out = verl_unread.without_unread(bare)
+    bare = verl_unread.with_required(bare)
 
     # A count that contradicts --hardware stays, for the check to refuse.
     counts = [key for key, value in verl.derived(bare).items() if typed.get(key) == value]
@@ -60,6 +62,11 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     if defaults:
         comment = "\nverl's own defaults, as the command line had them. Remove them to get the runner's."
         hparams.yaml_set_comment_before_after_key(next(iter(defaults)), before=comment)
+
+    if left_out:
+        hparams.yaml_set_start_comment(
+            "\n  ".join(["Left out, as verl ignored them in the script:", *left_out])
+        )
 
     target = {"hardware": bare.hardware.name, "nodes": nodes, "image": str(bare.image)}
     label = f"{nodes}x{bare.hardware.name}".removeprefix("1x")

@@ -8,9 +8,10 @@ from typing import Any
 
 from rl_recipes import console, hardware, recipe, schema
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl import launch, links
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.paths import CRITIC_MODEL, OUTPUT
+from rl_recipes.frameworks.verl.rules import overlong
 from rl_recipes.job import Job
 from rl_recipes.new.draft import is_small, model_tree
 from rl_recipes.settings import Settings
@@ -75,6 +76,13 @@ def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
             overrides["critic.ppo_max_token_len_per_gpu"] = prompt + _RESPONSE_TOKENS
     if isinstance(group := given[f"{ROLLOUT}.n"], int):
         overrides[f"{ROLLOUT}.n"] = min(group, 2)
+    if given.get(overlong.ENABLE):
+        overrides |= {overlong.LIMIT: _RESPONSE_TOKENS, overlong.BUFFER: _RESPONSE_TOKENS // 4}
+    # A key that only repeated the one that verl reads must not bring the real run's value back.
+    for shadow in links.SHADOWED:
+        is_changed = shadow.key in overrides or shadow.winner in overrides | usual
+        if shadow.key in settings and is_changed and shadow.winner not in verl.CRITIC_LINKS:
+            overrides[shadow.key] = f"${{{shadow.winner}}}"
     return {
         key: value for key, value in overrides.items() if value != (given | usual | dict(settings)).get(key)
     }

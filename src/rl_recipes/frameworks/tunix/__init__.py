@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rl_recipes.data.examples import Examples
 from rl_recipes.frameworks import DataLimits, Named, Reward
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
@@ -39,6 +40,10 @@ def derived(job: Job) -> Mapping[str, Any]:
 def check(job: Job) -> list[Problem]:
     config = Config(job.settings, job.image.schema)
     return config.problems + rules.check(config, job.hardware, job.model)
+
+
+def check_rows(job: Job, rows: Examples) -> list[Problem]:
+    return []
 
 
 def data_limits(job: Job) -> DataLimits | None:

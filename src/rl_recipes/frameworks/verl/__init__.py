@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl_recipes import schema
+from rl_recipes.data.examples import Examples
 from rl_recipes.frameworks import DataLimits
-from rl_recipes.frameworks.verl import agents, config, launch, paths, rules
+from rl_recipes.frameworks.verl import agents, config, launch, links, paths, rules, scorers
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
@@ -23,6 +24,7 @@ __all__ = [
     "REWARD_KEY",
     "SAVE_KEY",
     "check",
+    "check_rows",
     "command",
     "data_limits",
     "derived",
@@ -52,7 +54,8 @@ CRITIC_LINKS = {
 def machine_settings(job: Job) -> dict[str, Any]:
     if job.recipe is None:
         return {}  # a bare command line is judged as verl would run it
-    return launch.machine_settings(job) | CRITIC_LINKS
+    defaults = launch.machine_settings(job) | CRITIC_LINKS
+    return defaults | links.of(job, defaults)
 
 
 def derived(job: Job) -> dict[str, Any]:
@@ -68,6 +71,13 @@ def check(job: Job) -> list[Problem]:
     values, problems = _load(job)
     problems += [*_unspellable(job), *_overwritten(job), *agents.check(job, values)]
     return [*problems, *rules.check(Layout(job, values))]
+
+
+def check_rows(job: Job, rows: Examples) -> list[Problem]:
+    try:
+        return list(scorers.check(Layout(job, effective(job)), rows))
+    except Unknown:
+        return []
 
 
 def data_limits(job: Job) -> DataLimits | None:

@@ -51,6 +51,14 @@ class Config:
         is_live = target in self._written and schema.trail(self._schema, target)[-1].get("type") != "null"
         return self.source(target) if is_live else key
 
+    def setter(self, key: str, declared: Container[str]) -> str | None:
+        """The first of the `declared` keys on the way from `key` to its source."""
+        self.get(key)  # a loop of references raises here
+        if key in declared:
+            return key
+        target = references.link(self._written.get(key), key)
+        return self.setter(target, declared) if target and target in self._written else None
+
     def problem(
         self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
     ) -> Problem:

@@ -91,6 +91,15 @@ CRITIC_VALUES = Pass(
     micro_batch="critic.fsdp.infer_micro_batch_size_per_gpu",
     token_budget="critic.ppo_infer_max_token_len_per_gpu",
 )
+# The critic's engine never sees `critic.ppo_micro_batch_size_per_gpu` and its like unless they are linked.
+CRITIC_ENGINE_UPDATE = Pass(
+    name=CRITIC_UPDATE.name,
+    role=CRITIC_ROLE,
+    dynamic=CRITIC_VALUES.dynamic,
+    micro_batch="critic.fsdp.micro_batch_size_per_gpu",
+    token_budget=CRITIC_VALUES.token_budget,
+    mini_batch=CRITIC_UPDATE.mini_batch,
+)
 PASSES = (ACTOR_UPDATE, OLD_LOG_PROBS, CRITIC_UPDATE, CRITIC_VALUES, REF_LOG_PROBS)
 
 
@@ -117,6 +126,16 @@ class Layout:
     @property
     def has_lora(self) -> bool:
         return any(self.config[f"{MODEL}.{key}"] for key in ("lora_rank", "lora.rank", "lora_adapter_path"))
+
+    @property
+    def refills_groups(self) -> bool:
+        """Whether the trainer replaces groups one by one, for which it sets `gen_batch_size` to 1."""
+        config = self.config
+        return bool(config["trainer.use_v1"]) and bool(
+            config["algorithm.filter_groups.enable"]
+            or config["trainer.v1.sampler.sync_refill_failed_groups"]
+            or config["trainer.v1.trainer_mode"] != "sync"
+        )
 
     def has(self, role: Role) -> bool:
         if role is REF_ROLE:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_recipes.frameworks.verl import layout as verl
+from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT, load
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.memory import gpu, scope, setup, trainer
@@ -156,4 +157,5 @@ def _setup(layout: Layout, settings: Overrides) -> setup.Setup:
 
 
 def _news(layout: Layout, settings: Overrides) -> Overrides:
-    return {key: value for key, value in settings.items() if layout.config.get(key) != value}
+    news = {key: value for key, value in settings.items() if layout.config.get(key) != value}
+    return news | dict(links.following(layout.config, news))

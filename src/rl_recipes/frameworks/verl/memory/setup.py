@@ -15,16 +15,6 @@ from rl_recipes.models import Shape
 SHORTEST_PROMPT = 16
 """About what a chat template adds to an empty message."""
 
-# The critic's engine never sees `critic.ppo_micro_batch_size_per_gpu` and its like unless they are linked.
-_CRITIC_UPDATE = Pass(
-    name=verl.CRITIC_UPDATE.name,
-    role=verl.CRITIC_ROLE,
-    dynamic=verl.CRITIC_VALUES.dynamic,
-    micro_batch="critic.fsdp.micro_batch_size_per_gpu",
-    token_budget=verl.CRITIC_VALUES.token_budget,
-    mini_batch=verl.CRITIC_UPDATE.mini_batch,
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
@@ -122,7 +112,7 @@ def unreadable(unknown: Unknown) -> Unmodelled:
 
 
 def passes(layout: Layout) -> list[Pass]:
-    return [_CRITIC_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
+    return [verl.CRITIC_ENGINE_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
 
 
 def _trained(layout: Layout, role: Role, length: int) -> Trained:

@@ -9,15 +9,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.layout import Layout, UnknownShape
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.frameworks.verl.rules import (
     algorithm,
     batches,
     devices,
+    hydra,
+    inert,
     lengths,
+    overlong,
     parallel,
     pools,
+    rewards,
     saving,
     unread,
 )
@@ -26,9 +31,19 @@ from rl_recipes.problems import Problem
 Rule = Callable[..., Iterator[Problem]]
 Subjects = Callable[[Layout], Iterable[Any]] | None
 
+# Each problem of these names a key that verl would ignore.
+UNREAD: tuple[tuple[Rule, Subjects], ...] = (
+    (unread.setting_is_not_shadowed, lambda _: links.SHADOWED),
+    (unread.setting_is_read, lambda _: inert.INERT),
+    (unread.validation_samples_as_asked, None),
+    (unread.correction_reaches_the_loss, None),
+    (unread.critic_batches_as_asked, None),
+)
 RULES: tuple[tuple[Rule, Subjects], ...] = (
     (devices.rollout_suits_hardware, None),
     (devices.trainer_suits_hardware, None),
+    (devices.cpu_has_its_trainer, None),
+    (devices.cpu_has_its_strategy, Layout.roles),
     (devices.rollout_dtype_suits_gpu, Layout.engines),
     (devices.training_dtype_suits_gpu, Layout.roles),
     (devices.rollout_dtype_suits_model, None),
@@ -54,6 +69,7 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (batches.mini_batch_splits_over_gpus, Layout.updates),
     (batches.micro_batch_divides_share, Layout.passes),
     (batches.batch_holds_generation_batches, None),
+    (batches.batch_splits_over_agent_workers, None),
     (lengths.budget_holds_a_sequence, Layout.passes),
     (lengths.context_holds_a_sequence, None),
     (lengths.lengths_fit_model_positions, None),
@@ -63,12 +79,25 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (algorithm.group_gives_a_baseline, None),
     (algorithm.rollout_samples, None),
     (algorithm.estimator_runs_in_trainer, None),
+    (algorithm.resampling_keeps_rows_together, None),
+    (algorithm.loss_has_a_fixed_scale, Layout.updates),
     (algorithm.companion_is_set, lambda _: algorithm.COMPANIONS),
     (algorithm.critic_has_a_model, None),
     (algorithm.learning_rate_is_not_zero, Layout.updates),
     (algorithm.lora_rank_suits_engines, None),
     (algorithm.fused_head_is_gathered, None),
     (algorithm.resume_path_names_a_step, None),
+    (rewards.result_has_a_score, None),
+    (rewards.filter_has_a_metric, None),
+    (rewards.filter_metric_is_returned, None),
+    (rewards.filter_has_rewards_in_time, None),
+    (rewards.gdpo_keys_are_returned, None),
+    (rewards.own_manager_is_named, None),
+    (rewards.reward_model_can_score, None),
+    (overlong.keys_are_read, None),
+    (overlong.penalty_is_not_an_argument, None),
+    (overlong.penalty_has_its_manager, None),
+    (overlong.penalty_is_complete, None),
     (pools.engine_is_named, Layout.engines),
     (pools.pool_has_gpus, None),
     (pools.teacher_is_named, Layout.teachers),
@@ -79,10 +108,8 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (saving.checkpoint_can_be_resumed, saving.roles),
     (saving.older_checkpoint_outlasts_a_save, saving.roles),
     (saving.retry_keeps_progress, saving.roles),
-    (unread.setting_takes_effect, lambda _: unread.SHADOWED),
-    (unread.clip_ratio_takes_effect, None),
-    (unread.prefix_suits_hydra, None),
-    (unread.critic_batches_as_asked, None),
+    (hydra.prefix_suits_hydra, None),
+    *UNREAD,
 )
 
 

@@ -9,6 +9,7 @@ from rl_recipes.frameworks.verl.layout import GROUP, Layout, Pass
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
 from rl_recipes.overrides import Override
 from rl_recipes.problems import Problem
+from rl_recipes.settings import COMMAND_LINE
 
 ESTIMATOR = "algorithm.adv_estimator"
 CORRECTION = "algorithm.rollout_correction"
@@ -31,6 +32,10 @@ GROUP_ESTIMATORS = {
 OLD_TRAINER_ESTIMATORS = {"gdpo", "remax", *TOKEN_BASELINES}
 
 VLLM_MAX_LORA_RANK = 512
+
+FIXED_SCALE = "${data.max_response_length}"
+RELEASED_UNSCALED = "verl-toolcall-grpo@v1"
+"""It was released without a loss_scale_factor, and a released version neither changes nor stops running."""
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,16 @@ COMPANIONS = (
         2.0,
         "has no default threshold",
     ),
-    Companion(
-        "algorithm.filter_groups.enable",
-        None,
-        "algorithm.filter_groups.metric",
-        (None, ""),
-        "reward",
-        "filters by a metric",
+    *(
+        Companion(
+            f"{CORRECTION}.{name}",
+            None,
+            f"{ROLLOUT}.calculate_log_probs",
+            (False,),
+            True,
+            "compares the actor's log-probs with the engine's",
+        )
+        for name in ("rollout_is", "rollout_rs")
     ),
     Companion(
         "algorithm.filter_groups.enable", None, GROUP, (1,), 8, "drops every group whose samples score alike"
@@ -152,6 +160,36 @@ def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
             "so the first step would fail.",
             f"{setting({'trainer.use_v1': False})} That selects verl's older trainer.",
         )
+
+
+def resampling_keeps_rows_together(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, "algorithm.use_pf_ppo"
+    if config[key] and config[ESTIMATOR] == "gae" and config["trainer.use_v1"]:
+        yield config.problem(
+            key,
+            "use_pf_ppo resamples the batch, and verl's default trainer writes the resampled advantages back "
+            "to the original rows, so each response would be trained on another's advantages.",
+            f"{setting({'trainer.use_v1': False})} That selects verl's older trainer.",
+        )
+
+
+def loss_has_a_fixed_scale(layout: Layout, update: Pass) -> Iterator[Problem]:
+    config, section, job = layout.config, update.role.section, layout.job
+    mode, scale = (config.source(f"{section}.{name}") for name in ("loss_agg_mode", "loss_scale_factor"))
+    # The older trainer pads every response to the limit, which makes that the divisor.
+    if config[mode] != "seq-mean-token-sum-norm" or config[scale] is not None or not config["trainer.use_v1"]:
+        return
+    if str(job.recipe) == RELEASED_UNSCALED and COMMAND_LINE not in map(
+        job.declared.origins.get, (mode, scale)
+    ):
+        return
+    yield config.problem(
+        scale,
+        "Without loss_scale_factor, seq-mean-token-sum-norm divides by the longest response in each "
+        "micro-batch, so a response's weight depends on its neighbours' length.",
+        f"{setting({scale: FIXED_SCALE})} That is Dr. GRPO's fixed divisor.",
+        "error" if job.recipe else "warning",  # One of verl's own example scripts leaves it unset.
+    )
 
 
 def companion_is_set(layout: Layout, rule: Companion) -> Iterator[Problem]:

@@ -8,8 +8,10 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import (
     ACTOR_UPDATE,
+    CRITIC_ENGINE_UPDATE,
     CRITIC_UPDATE,
     GROUP,
     OLD_LOG_PROBS,
@@ -38,6 +40,8 @@ def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:
 
 def sized_passes(layout: Layout) -> Iterator[Pass]:
     yield from layout.passes()
+    if layout.has_critic:
+        yield CRITIC_ENGINE_UPDATE
     if layout.needs_reference and not layout.has(REF_ROLE):
         yield REF_LOG_PROBS  # under LoRA it never runs, but verl asks for its size all the same
 
@@ -129,15 +133,29 @@ def micro_batch_divides_share(layout: Layout, step: Pass) -> Iterator[Problem]:
 
 def batch_holds_generation_batches(layout: Layout) -> Iterator[Problem]:
     config, key = layout.config, "data.gen_batch_size"
-    # Where verl refills groups one by one, it sets this size to 1 itself.
-    refills = (
-        config["algorithm.filter_groups.enable"]
-        or config["trainer.v1.sampler.sync_refill_failed_groups"]
-        or config["trainer.v1.trainer_mode"] != "sync"
-    )
-    if config[key] and config["trainer.use_v1"] and not refills and config[TRAIN_BATCH] % config[key]:
+    if not config[key] or not config["trainer.use_v1"] or layout.refills_groups:
+        return
+    if config[TRAIN_BATCH] % config[key]:
         message = f"{TRAIN_BATCH} ({config[TRAIN_BATCH]}) is not divisible by gen_batch_size ({config[key]})."
         yield config.problem(key, message, setting({key: None}))
+
+
+def batch_splits_over_agent_workers(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, f"{ROLLOUT}.agent.num_workers"
+    if config["trainer.use_v1"] or config[f"{ROLLOUT}.agent.agent_loop_manager_class"]:
+        return
+    batch = "data.gen_batch_size" if config["data.gen_batch_size"] else TRAIN_BATCH
+    rows, told = config[batch] * config[GROUP], _samples(layout, batch)
+    if config["algorithm.adv_estimator"] == "remax":
+        rows += config[batch]
+        told += f", or {rows} with remax's greedy one for each prompt"
+    if rows % config[key] and not config["trainer.val_only"]:
+        yield config.problem(
+            key,
+            f"{told}. verl's older trainer gives each agent worker an equal share, "
+            f"and {rows} is not divisible by num_workers ({config[key]}).",
+            f"{setting({key: nearest_below(divisors(rows), config[key])})} Any divisor of {rows} works.",
+        )
 
 
 def _padded_samples(layout: Layout) -> int:

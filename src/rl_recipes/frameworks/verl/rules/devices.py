@@ -75,6 +75,22 @@ def trainer_suits_hardware(layout: Layout) -> Iterator[Problem]:
         yield layout.config.problem(key, message, setting({key: device}))
 
 
+def cpu_has_its_trainer(layout: Layout) -> Iterator[Problem]:
+    key = "trainer.use_v1"
+    if layout.job.recipe and layout.job.hardware.kind == "cpu" and not layout.config[key]:
+        message = (
+            "On a CPU, the rollout hands its results to a queue that verl's older trainer does not read."
+        )
+        yield layout.config.problem(key, message, f"{setting({key: True})} Or use a GPU target.")
+
+
+def cpu_has_its_strategy(layout: Layout, role: Role) -> Iterator[Problem]:
+    key = f"{role.section}.strategy"
+    if layout.job.recipe and layout.job.hardware.kind == "cpu" and layout.config[key] == "fsdp":
+        message = f"On a CPU, the {role.name} can run only under fsdp2."
+        yield layout.config.problem(key, message, setting({layout.config.source(key): "fsdp2"}))
+
+
 def rollout_dtype_suits_gpu(layout: Layout, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.dtype"
     if _is_older(layout, AMPERE) and layout.config.get(key, "bfloat16") == "bfloat16":

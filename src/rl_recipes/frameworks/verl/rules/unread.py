@@ -1,80 +1,101 @@
-"""Keys that verl accepts and then does not act on, where the user would believe that it did."""
+"""Keys that verl accepts and then does not act on, where the user would believe that it did.
+
+In a recipe each is an error. A bare command line runs as verl would run it, so there each is a warning.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from rl_recipes import overrides, schema
-from rl_recipes.frameworks.verl.config import ACTOR, REF, ROLLOUT
-from rl_recipes.frameworks.verl.layout import CRITIC_UPDATE, CRITIC_VALUES, Layout
+from rl_recipes import schema
+from rl_recipes.frameworks.verl import links
+from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
+from rl_recipes.frameworks.verl.layout import CRITIC_ENGINE_UPDATE, CRITIC_UPDATE, CRITIC_VALUES, Layout
+from rl_recipes.frameworks.verl.rules.inert import Inert
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
 from rl_recipes.problems import Problem, show
 
-# A key, and the one that verl's FSDP workers read in its place.
-SHADOWED = (
-    (f"{ACTOR}.grad_clip", f"{ACTOR}.optim.clip_grad"),
-    (f"{ACTOR}.fsdp_config.strategy", f"{ACTOR}.strategy"),
-    (f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"),
-    (f"{ACTOR}.use_remove_padding", "actor_rollout_ref.model.use_remove_padding"),
-    (f"{REF}.fsdp_config.strategy", f"{REF}.strategy"),
-    (f"{REF}.fsdp_config.dtype", f"{REF}.fsdp_config.mixed_precision.param_dtype"),
-    ("critic.grad_clip", "critic.optim.clip_grad"),
-    ("critic.fsdp.strategy", "critic.strategy"),
-    ("critic.fsdp.dtype", "critic.fsdp.mixed_precision.param_dtype"),
-    ("critic.ulysses_sequence_parallel_size", "critic.fsdp.ulysses_sequence_parallel_size"),
-    ("critic.ppo_max_token_len_per_gpu", CRITIC_VALUES.token_budget),
-    ("critic.forward_max_token_len_per_gpu", CRITIC_VALUES.token_budget),
-    (f"{ACTOR}.rollout_n", f"{ROLLOUT}.n"),
-    ("critic.rollout_n", f"{ROLLOUT}.n"),
-)
-_SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+CORRECTION = "algorithm.rollout_correction"
+LOSS = f"{ACTOR}.policy_loss"
+_WEIGHTS = ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize")
+_REJECTION = ("rollout_rs", "rollout_rs_threshold")
 
 
-def setting_takes_effect(layout: Layout, pair: tuple[str, str]) -> Iterator[Problem]:
-    config, (key, winner) = layout.config, pair
-    if key not in config.settings or (key.startswith("critic.") and not layout.has_critic):
+def setting_is_not_shadowed(layout: Layout, shadow: links.Shadow) -> Iterator[Problem]:
+    config, declared, key = layout.config, layout.job.declared, shadow.key
+    if not links.is_passed_over(config, shadow, declared):
         return
-    asked, actual = (_SHORT_DTYPES.get(config[each], config[each]) for each in pair)
-    if asked != actual and config["trainer.use_v1"]:
-        message = f"verl does not read this {leaf(key)}. It reads {winner}, which is {show(actual)}."
-        yield config.problem(key, message, setting({winner: config[key]}), "warning")
+    if _has_its_role(layout, key) and config["model_engine"] == "dp":
+        alike = (each for each in links.SHADOWED if each.key == key)
+        winners = [each.winner for each in alike if links.is_passed_over(config, each, declared)]
+        # Where the runner has linked a winner to another key, that key is the one to change.
+        changes = {config.source(each) if layout.job.recipe else each: config[key] for each in winners}
+        actual = show(config[shadow.winner])
+        message = f"verl does not read this {leaf(key)}. It reads {shadow.winner}, which is {actual}."
+        yield _unread(layout, key, message, f"{setting(changes)} Or remove {config.setter(key, declared)}.")
 
 
-def clip_ratio_takes_effect(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, f"{ACTOR}.clip_ratio"
-    sides = (f"{key}_low", f"{key}_high")
-    if not any(side in config.settings for side in sides) and config[key] != config[sides[0]]:
-        message = f"clip_ratio gives way to clip_ratio_low and clip_ratio_high, which are {config[sides[0]]}."
-        yield config.problem(key, message, setting(dict.fromkeys(sides, config[key])), "warning")
+def setting_is_read(layout: Layout, inert: Inert) -> Iterator[Problem]:
+    config, key = layout.config, inert.key
+    if key not in config.settings or not _has_its_role(layout, key):
+        return
+    default = schema.trail(layout.job.image.schema, key)[-1].get("default")
+    if config[key] != default and inert.when(layout):
+        message = f"This {leaf(key)} has no effect. {inert.why}"
+        yield _unread(layout, key, message, f"{setting({key: default})} {inert.advice}".strip())
 
 
-def prefix_suits_hydra(layout: Layout) -> Iterator[Problem]:
-    """In a recipe, the runner spells the command line itself."""
-    job = layout.job
-    keys, defaults = job.image.schema, schema.defaults(job.image.schema)
-    for override in map(overrides.parse, job.typed.get("overrides", ()) if job.recipe is None else ()):
-        key, is_scalar = override.key, not isinstance(override.value, dict | list)
-        if not schema.allows(keys, key) or job.settings.get("model_engine", "dp") != "dp":
-            continue
-        if schema.is_added(keys, key) and not override.prefix:
-            message = "verl's config file lacks this key, so Hydra refuses it without a +."
-        elif override.prefix == "+" and is_scalar and not schema.is_added(keys, key) and defaults.get(key):
-            message = "verl's config file has this key, so Hydra refuses it with a single +."
-        else:
-            continue
-        yield job.settings.problem(key, message, f"Write {replace(override, prefix='++')}.", "warning")
+def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    key, temperature = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.val_kwargs.temperature"
+    if key in config.settings and config[key] != (config[temperature] > 0):
+        outcome = "is greedy" if config[key] else "samples"
+        message = (
+            f"verl does not read do_sample. At a temperature of {config[temperature]}, validation {outcome}."
+        )
+        yield _unread(layout, key, message, setting({temperature: 1.0 if config[key] else 0}))
+
+
+def correction_reaches_the_loss(layout: Layout) -> Iterator[Problem]:
+    """In bypass mode the correction is the loss's work, and the workers read it from the actor's section."""
+    config = layout.config
+    reinforces = config[f"{CORRECTION}.loss_type"] == "reinforce"
+    rejects = config[f"{CORRECTION}.bypass_mode"] and config[f"{CORRECTION}.rollout_rs"]
+    names = [*(("loss_type", *_WEIGHTS) if reinforces else ()), *(_REJECTION if rejects else ())]
+    wanted = {f"{LOSS}.rollout_correction.{name}": config[f"{CORRECTION}.{name}"] for name in names}
+    asked = {key: value for key, value in wanted.items() if f"{CORRECTION}.{leaf(key)}" in config.settings}
+    has_loss = config[f"{LOSS}.loss_mode"] == "bypass_mode"
+    if lost := [key for key, value in asked.items() if not has_loss or config.get(key) != value]:
+        message = (
+            f"verl does not pass this {leaf(lost[0])} on to the actor's loss, which has keys of its own."
+        )
+        changes = {f"{CORRECTION}.bypass_mode": True, f"{LOSS}.loss_mode": "bypass_mode", **wanted}
+        yield _unread(layout, f"{CORRECTION}.{leaf(lost[0])}", message, setting(changes))
 
 
 def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
-    if not layout.has_critic or config[CRITIC_UPDATE.dynamic] or not config["trainer.use_v1"]:
+    config, engine = layout.config, CRITIC_ENGINE_UPDATE
+    if (
+        not layout.has_critic
+        or config[CRITIC_UPDATE.dynamic]
+        or not (micro := config[CRITIC_UPDATE.micro_batch])
+    ):
         return
-    micro = config[CRITIC_UPDATE.micro_batch]
-    if micro and config[CRITIC_VALUES.dynamic]:
-        sizes = {f"critic.fsdp.{prefix}micro_batch_size_per_gpu": micro for prefix in ("", "infer_")}
-        yield config.problem(
-            CRITIC_UPDATE.micro_batch,
-            f"verl does not pass this size to the critic's engine, which packs "
-            f"{config[CRITIC_VALUES.token_budget]} tokens into each micro-batch instead.",
-            setting({CRITIC_VALUES.dynamic: False, **sizes}),
-            "warning",
-        )
+    if config[engine.dynamic]:
+        outcome = f"packs {config[engine.token_budget]} tokens into each micro-batch"
+    elif config[engine.micro_batch] not in (micro, None):
+        outcome = f"takes {config[engine.micro_batch]} samples at a time"
+    else:
+        return
+    message = f"verl does not pass this size to the critic's engine, which {outcome} instead."
+    sizes = dict.fromkeys([engine.micro_batch, CRITIC_VALUES.micro_batch], micro)
+    yield _unread(layout, CRITIC_UPDATE.micro_batch, message, setting({engine.dynamic: False, **sizes}))
+
+
+def _has_its_role(layout: Layout, key: str) -> bool:
+    return not key.startswith("critic.") or layout.has_critic
+
+
+def _unread(layout: Layout, key: str, message: str, fix: str) -> Problem:
+    """It names the key that the user wrote, even where that only refers to another."""
+    config, job = layout.config, layout.job
+    written = config.setter(key, job.declared) or key
+    return config.settings.problem(written, message, fix, "error" if job.recipe else "warning")

@@ -1,0 +1,97 @@
+"""Keys that verl accepts and passes over for another key. A recipe gets a reference from one to the other."""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rl_recipes import schema
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, load
+from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.job import Job
+from rl_recipes.settings import Settings
+
+
+@dataclass(frozen=True)
+class Shadow:
+    """verl's FSDP workers read `winner` in place of `key`, unless `winner` is null."""
+
+    key: str
+    winner: str
+    refines: bool = False
+    """`winner` covers a part of what `key` means, so setting both is no contradiction."""
+
+
+SHADOWED = (
+    Shadow(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_low", refines=True),
+    Shadow(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_high", refines=True),
+    Shadow(f"{ACTOR}.grad_clip", f"{ACTOR}.optim.clip_grad"),
+    Shadow(f"{ACTOR}.optim.clip_grad", f"{ACTOR}.optim.grad_clip"),
+    Shadow(f"{ACTOR}.optim.lr_scheduler_type", f"{ACTOR}.optim.warmup_style"),
+    Shadow(f"{ACTOR}.fsdp_config.strategy", f"{ACTOR}.strategy"),
+    Shadow(f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"),
+    Shadow(f"{ACTOR}.use_torch_compile", f"{ACTOR}.fsdp_config.use_torch_compile"),
+    Shadow(f"{ACTOR}.use_remove_padding", f"{MODEL}.use_remove_padding"),
+    Shadow(f"{ACTOR}.use_fused_kernels", f"{MODEL}.use_fused_kernels"),
+    Shadow(f"{ACTOR}.rollout_n", f"{ROLLOUT}.n"),
+    Shadow(f"{MODEL}.lora.alpha", f"{MODEL}.lora_alpha"),
+    Shadow(f"{REF}.fsdp_config.strategy", f"{REF}.strategy"),
+    Shadow(f"{REF}.fsdp_config.dtype", f"{REF}.fsdp_config.mixed_precision.param_dtype"),
+    Shadow(f"{REF}.use_torch_compile", f"{REF}.fsdp_config.use_torch_compile"),
+    Shadow(f"{REF}.rollout_n", f"{ROLLOUT}.n"),
+    Shadow("critic.grad_clip", "critic.optim.clip_grad"),
+    Shadow("critic.optim.clip_grad", "critic.optim.grad_clip"),
+    Shadow("critic.optim.lr_scheduler_type", "critic.optim.warmup_style"),
+    Shadow("critic.fsdp.strategy", "critic.strategy"),
+    Shadow("critic.fsdp.dtype", "critic.fsdp.mixed_precision.param_dtype"),
+    Shadow("critic.model.lora.alpha", "critic.model.lora_alpha"),
+    Shadow("critic.rollout_n", f"{ROLLOUT}.n"),
+    Shadow("critic.ulysses_sequence_parallel_size", "critic.fsdp.ulysses_sequence_parallel_size"),
+    Shadow("critic.ppo_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
+    Shadow("critic.forward_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
+)
+_SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def of(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """The references that make the recipe's keys take effect, over the runner's other `defaults`."""
+    asked = [each for each in SHADOWED if each.key in job.declared]
+    if not asked or job.declared.get("model_engine", "dp") != "dp":
+        return {}
+    config, invalid = load(Settings.of(defaults, "the runner") | job.declared, job.image.schema)
+    usual = schema.defaults(job.image.schema)
+    links: dict[str, str] = {}
+    for shadow in SHADOWED:
+        if shadow.winner in job.declared or shadow.key in {problem.key for problem in invalid}:
+            continue
+        try:
+            is_needed = is_passed_over(config, shadow, job.declared)
+        except (Unknown, Broken):  # Such as a variable, which the machine that trains will resolve.
+            is_needed = shadow in asked and usual[shadow.winner] is not None
+        if is_needed:
+            links.setdefault(shadow.winner, f"${{{shadow.key}}}")
+    return links
+
+
+def is_passed_over(config: Config, shadow: Shadow, declared: Container[str]) -> bool:
+    """Whether one of the `declared` keys gives the key a value, and verl runs with another."""
+    setter = config.setter(shadow.key, declared)
+    if setter is None or (shadow.refines and shadow.winner in config.settings):
+        return False
+    if setter == "critic.ppo_max_token_len_per_gpu" and not config["trainer.use_v1"]:
+        return False  # The older trainer gives the critic's update this budget.
+    asked, actual = (config[key] for key in (shadow.key, shadow.winner))
+    return actual is not None and _spelt_alike(asked) != _spelt_alike(actual)
+
+
+def following(config: Config, changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The values that keep a job's shadowed keys in step with `changes` to the keys that verl reads."""
+    for shadow in SHADOWED:
+        if shadow.key in config.settings and shadow.key not in changes:
+            with suppress(Unknown):
+                if winner := config.setter(shadow.winner, changes):
+                    yield shadow.key, changes[winner]
+
+
+def _spelt_alike(value: Any) -> Any:
+    return _SHORT_DTYPES.get(value, value) if isinstance(value, str) else value

@@ -1,0 +1,123 @@
+"""The reward must be one that verl can compute, and must return what the other settings ask of it."""
+
+from collections.abc import Iterator
+
+from rl_recipes.frameworks.verl import scoring
+from rl_recipes.frameworks.verl.layout import Layout
+from rl_recipes.frameworks.verl.paths import REWARD, REWARD_KEY
+from rl_recipes.frameworks.verl.rules.wording import count, setting
+from rl_recipes.frameworks.verl.scoring import MANAGER, REWARD_MODEL
+from rl_recipes.problems import Problem, either
+
+FILTER = "algorithm.filter_groups.enable"
+METRIC = "algorithm.filter_groups.metric"
+WHOLE_REWARD = "reward"
+"""The metric that stands for the reward itself, whatever the function returns."""
+POOL = f"{REWARD_MODEL}.enable_resource_pool"
+
+
+def result_has_a_score(layout: Layout) -> Iterator[Problem]:
+    result = scoring.returned(layout)
+    if result and not result.number and "score" not in result.keys:
+        message = f"{layout.config[f'{REWARD}.name']} returns a dict, and none that it returns has a score."
+        yield Problem(key="reward", message=message, fix='Return the reward under "score".')
+
+
+def filter_has_a_metric(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    if not filters(layout):
+        return
+    fix = f"{setting({METRIC: WHOLE_REWARD})} Or name a key that the reward returns, as DAPO does with acc."
+    if not config[METRIC]:
+        yield config.problem(METRIC, "filter_groups needs a metric, and verl stops without one.", fix)
+    elif METRIC not in config.settings:
+        message = (
+            "filter_groups is on, and no metric is named. verl would go by the whole reward, so any partial "
+            "credit or length penalty would keep a group whose answers are all wrong."
+        )
+        yield config.problem(METRIC, message, fix, "error" if layout.job.recipe else "warning")
+
+
+def filter_metric_is_returned(layout: Layout) -> Iterator[Problem]:
+    metric = layout.config[METRIC]
+    if not filters(layout) or metric in (None, "", WHOLE_REWARD) or not (result := scoring.returned(layout)):
+        return
+    if metric not in (known := scoring.metrics(result) | _of_the_manager(layout)):
+        yield layout.config.problem(
+            METRIC,
+            f"filter_groups goes by {metric}, which the reward does not return, so verl would stop.",
+            f"{setting({METRIC: WHOLE_REWARD})} Here it can be {either([WHOLE_REWARD, *sorted(known)])}.",
+        )
+
+
+def filter_has_rewards_in_time(layout: Layout) -> Iterator[Problem]:
+    if filters(layout) and layout.config[f"{REWARD_MODEL}.enable"] and not layout.config[POOL]:
+        message = (
+            "filter_groups needs each reward while it samples, and a reward model on the trainer's GPUs "
+            "scores only afterwards."
+        )
+        yield layout.config.problem(FILTER, message, f"{setting({FILTER: False})} Or set {POOL}=true.")
+
+
+def gdpo_keys_are_returned(layout: Layout) -> Iterator[Problem]:
+    config, key, weights = layout.config, "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
+    if config["algorithm.adv_estimator"] != "gdpo" or not (names := config[key]):
+        return
+    if config[weights] is not None and len(config[weights]) != len(names):
+        message = f"There are {count(len(config[weights]), 'weight')} for {count(len(names), 'reward key')}."
+        yield config.problem(weights, message, f"{setting({weights: None})} Or give one for each key.")
+    if result := scoring.returned(layout):
+        known = sorted(scoring.metrics(result) | _of_the_manager(layout))
+        if missing := [name for name in names if name not in known]:
+            message = f"The reward does not return {either(missing)}, so the first step would fail."
+            yield config.problem(key, message, f"Name only what it returns: {', '.join(known) or 'nothing'}.")
+
+
+def own_manager_is_named(layout: Layout) -> Iterator[Problem]:
+    config, path, name = layout.config, f"{MANAGER}.module.path", f"{MANAGER}.name"
+    if config[f"{MANAGER}.source"] != "importlib":
+        return
+    if not config[path]:
+        message = "With source=importlib, verl loads the reward manager from this file, which is not named."
+        yield config.problem(path, message, "Set it to the file that defines your manager.")
+    elif name not in config.settings:
+        message = f"verl looks in {config[path]} for a class called {config[name]}, and ignores module.name."
+        yield config.problem(name, message, "Set it to the name of your manager's class.")
+
+
+def reward_model_can_score(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
+    if not config[f"{REWARD_MODEL}.enable"]:
+        return
+    if not config[key := f"{REWARD_MODEL}.model_path"]:
+        yield config.problem(
+            key, "The reward model is on, and is not named.", "Set it to the model's folder."
+        )
+    if scoring.model_scores_alone(layout):
+        if config[POOL] and scoring.has_verls_loop(layout):
+            message = (
+                "With a pool of its own and no reward function, the reward model's result lacks the "
+                "reward_extra_info that verl's agent loop reads, so every rollout would fail."
+            )
+            fix = f"{setting({POOL: False})} Or name a reward function that asks the model."
+            yield config.problem(POOL, message, fix)
+    elif not config[POOL] and config["trainer.use_v1"] and scoring.has_verls_manager(layout):
+        message = (
+            "With a reward model on the trainer's GPUs, verl's default trainer gives the reward function "
+            "no data_source or ground truth, so the first step would fail."
+        )
+        fix = f"{setting({'trainer.use_v1': False})} Or set {REWARD_KEY}=null to use the model's score alone."
+        yield config.problem(f"{REWARD_MODEL}.enable", message, fix)
+
+
+def filters(layout: Layout) -> bool:
+    """Whether verl's own sampler drops groups. A sampler of the user's reads these keys as it likes."""
+    config = layout.config
+    is_own = config["trainer.v1.sampler.custom_sampler.path"]
+    return bool(config[FILTER] and config["trainer.use_v1"] and not is_own)
+
+
+def _of_the_manager(layout: Layout) -> set[str]:
+    penalty = "reward.reward_kwargs.overlong_buffer_cfg"
+    logs = layout.config.get(f"{penalty}.enable") and layout.config.get(f"{penalty}.log")
+    return {"overlong", "overlong_reward"} if logs else set()

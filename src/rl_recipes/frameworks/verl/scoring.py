@@ -1,0 +1,58 @@
+"""What scores a response in a verl job, and what can be known of its results before a run."""
+
+from contextlib import suppress
+
+from rl_recipes.data import modules
+from rl_recipes.frameworks.verl import agents, paths
+from rl_recipes.frameworks.verl.config import ROLLOUT
+from rl_recipes.frameworks.verl.layout import Layout
+from rl_recipes.problems import Refused
+from rl_recipes.reward import returns
+from rl_recipes.reward.returns import Returns
+
+MANAGER = "reward.reward_manager"
+MANAGERS = ("dapo", "gdpo", "naive", "remote")
+REWARD_MODEL = "reward.reward_model"
+
+DAPO_SCORER = Returns(keys=frozenset({"score", "acc", "pred"}))
+"""Of verl's own scorers, only the one for DAPO's maths returns more than a number."""
+
+
+def has_verls_manager(layout: Layout) -> bool:
+    return layout.config[f"{MANAGER}.source"] == "register" and layout.config[f"{MANAGER}.name"] in MANAGERS
+
+
+def has_verls_loop(layout: Layout) -> bool:
+    """An agent loop of the user's, like an environment, may score its own responses."""
+    return not layout.config[f"{ROLLOUT}.agent.agent_loop_config_path"]
+
+
+def model_scores_alone(layout: Layout) -> bool:
+    """With no reward function, verl asks the reward model itself, and its reward manager never runs."""
+    return bool(layout.config[f"{REWARD_MODEL}.enable"]) and layout.config[paths.REWARD_KEY] is None
+
+
+def uses_verls_scorers(layout: Layout) -> bool:
+    is_usual = has_verls_manager(layout) and has_verls_loop(layout)
+    return is_usual and not layout.config[paths.REWARD_KEY] and not model_scores_alone(layout)
+
+
+def returned(layout: Layout) -> Returns | None:
+    """By the reward function. None where only running it would tell."""
+    job = layout.job
+    if uses_verls_scorers(layout):
+        return DAPO_SCORER | Returns(number=True)
+    if agents.applies(job) or not (has_verls_manager(layout) and has_verls_loop(layout)):
+        return None
+    with suppress(Refused, OSError):  # The checks of the user's files report these.
+        reward = paths.named(job).reward
+        if job.recipe and (file := job.recipe.task_files.get(f"{reward.module}.py")):
+            return returns.of(file, reward.function, job.recipe.task_files)
+        if reward.file:
+            return returns.of(reward.file, reward.function, modules.carried(reward.file))
+    return None
+
+
+def metrics(result: Returns) -> set[str]:
+    """verl's reward managers record a dict's entries under their keys, and a plain number as `acc`."""
+    return {*result.keys, *(["acc"] if result.number else [])}
