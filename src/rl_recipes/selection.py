@@ -1,5 +1,6 @@
 """From what the user typed to a job: picks the target, and lays the settings over one another."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from dataclasses import asdict, dataclass, replace
@@ -186,7 +187,7 @@ def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
     is_path = str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1
     if is_path and (job.recipe is None or (not flag and _is_in_a_file(declared, key))):
         # A bare command line, or a recipe made from one, may be meant for a machine that has this folder.
-        folder = Path(reference).expanduser().absolute()
+        folder = Path(os.path.expanduser(str(reference))).absolute()  # noqa: PTH111 (pathlib's can raise)
         if not folder.is_dir():
             return Model(str(folder))
     model = models.parse(str(reference), Path.cwd(), None if flag else declared.origins[key])

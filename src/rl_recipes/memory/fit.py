@@ -74,7 +74,7 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
     )
     for larger in _larger(job.hardware):
         moved = replace(chosen, hardware=larger.name, nodes=larger.nodes)
-        if next(_estimated(moved, _resolve(moved, job)), None):
+        if _fits_somehow(moved, job):
             flags = {
                 "target": job.target,
                 "hardware": larger.name,
@@ -86,6 +86,13 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
             )
     refuse_errors(check.check_settings(job))
     return refusal("memory", message, "No hardware that the runner knows fits. Use LoRA, or a smaller model.")
+
+
+def _fits_somehow(chosen: Selection, like: Job) -> bool:
+    try:
+        return any(True for _ in _estimated(chosen, _resolve(chosen, like)))
+    except Unmodelled:  # Such as a parallel size that does not divide these devices.
+        return False
 
 
 def _larger(than: Hardware) -> list[Hardware]:

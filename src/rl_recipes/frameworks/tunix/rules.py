@@ -1,6 +1,7 @@
 """What the settings must satisfy together. Tunix checks few of these, and only once the model is loaded."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -135,7 +136,9 @@ def updates_survive_rounding(config: Config) -> Problems:
 
 def tokenizer_can_be_found(config: Config) -> Problems:
     source = config[TOKENIZER]
-    if source and not Path(source).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if not source or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return
+    if not Path(os.path.expanduser(source)).is_dir():  # noqa: PTH111 (pathlib's raises for an unknown user)
         fix = (
             "Name a folder that holds tokenizer.json, an id such as owner/name, or null for the model's own."
         )

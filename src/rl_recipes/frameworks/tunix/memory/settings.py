@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl_recipes.frameworks.tunix import mesh
+from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, GROUP, MICRO_BATCHES, RESPONSE, Config, Invalid
 from rl_recipes.frameworks.tunix.memory import arithmetic, workload
 from rl_recipes.frameworks.tunix.memory.workload import CHUNK, REMAT, Workload
@@ -26,6 +26,8 @@ _FULL_TOKENS = 2048
 def candidates(job: Job) -> Iterator[Overrides]:
     try:
         work, config = workload.of(job), Config(job.settings, job.image.schema)
+        for problem in rules.lora_is_complete(config):
+            raise Invalid(problem.key)
     except Invalid as key:
         raise Unmodelled(f"{key} is not valid.") from None
     room = work.limit_gib * GIB * (1 - ESTIMATE_HEADROOM["tpu"])
