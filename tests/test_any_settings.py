@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 from rl_recipes import image, schema
 from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.rules import inert, overlong
+from rl_recipes.memory import fit
 from support.verl_jobs import CHOICES, PENALTY, PPO, STATIC, full
 
 EXAMPLES = int(os.environ.get("ANY_SETTINGS_EXAMPLES", "15"))
 QWEN = "--model Qwen/Qwen2.5-0.5B-Instruct"
+TOO_LARGE = "model.path=Qwen/Qwen2.5-7B-Instruct algorithm.adv_estimator=grpo rollout.n=3"
 STARTS = {
     "verl": [
         "verl-gsm8k-ppo@v1 --target l4x1",
@@ -27,7 +29,7 @@ STARTS = {
         "verl-simuser-grpo@v1 --target h100x8",
         "verl-gsm8k-grpo@v1 --target 4xh100x8",
         "--framework verl --hardware h200x8",
-        f"--framework verl --hardware l4x3 {PPO} model.path=Qwen/Qwen2.5-7B-Instruct critic.enable=false",
+        f"--framework verl --hardware l4x3 {PPO} {TOO_LARGE}",
         f"--framework verl --hardware l4x1 {QWEN}",
         f"--framework verl --hardware h100x2 {PPO}",
         f"--framework verl --hardware h100x4 {PPO} {STATIC} {PENALTY}",
@@ -127,9 +129,16 @@ def test_no_settings_end_in_a_traceback(cli, repository, framework):
         "fit tunix-gsm8k-grpo --target v5e-1 model_config.lora_config.module_path='('",
         "check tunix-gsm8k-grpo --target cpu tokenizer_config.tokenizer_path='~no-such-user/x'",
         "check --framework verl --hardware h100x1 model.path='~no-such-user/x'",
-        f"fit --framework verl --hardware l4x3 {PPO} model.path=Qwen/Qwen2.5-7B-Instruct critic.enable=false "
-        "ref.ulysses_sequence_parallel_size=3",
+        f"fit --framework verl --hardware l4x3 {PPO} {TOO_LARGE} ref.ulysses_sequence_parallel_size=3",
     ],
 )
 def test_settings_that_are_hard_to_draw_are_refused(cli, arguments):
     assert cli(*map(full, arguments.split())).status == 2
+
+
+def test_fit_does_not_try_all_hardware_for_a_mistake_that_none_would_mend(cli, monkeypatch):
+    tried, estimated = [], fit._estimated
+    monkeypatch.setattr(fit, "_estimated", lambda chosen, job: tried.append(job) or estimated(chosen, job))
+    arguments = f"fit --framework verl --hardware l4x3 {PPO} {TOO_LARGE} rollout.temperature=0"
+    assert "greedy" in cli(*map(full, arguments.split())).err
+    assert len(tried) == 2

@@ -78,6 +78,22 @@ def test_overrides_are_read_and_spelt_as_hydra_does():
     assert agreed > 500
 
 
+def test_verl_resolves_the_links_to_the_values_that_were_asked_for(run_folder):
+    asked = f"""{verl_jobs.PENALTY} actor.grad_clip=0.5 critic.grad_clip=2.0 actor.clip_ratio=0.1
+        actor.fsdp_config.strategy=fsdp2 actor.fsdp_config.dtype=float16 actor.use_torch_compile=false
+        actor.rollout_n=2 actor.use_remove_padding=false model.lora.alpha=64
+        actor.loss_agg_mode=seq-mean-token-sum-norm
+        actor.loss_scale_factor=${{data.max_response_length}} algorithm.rollout_correction.bypass_mode=true
+        algorithm.rollout_correction.loss_type=reinforce actor.policy_loss.loss_mode=bypass_mode
+        actor.policy_loss.rollout_correction.loss_type=reinforce"""
+    job = verl_jobs.job(asked, recipe=True)
+    assert verl.check(job) == []
+    (answer,) = ask("validate", [verl.command(job)[3:]], "verl-cpu", run_folder)
+    assert_same_values(job, answer)
+    actor = answer["value"]["actor_rollout_ref"]["actor"]
+    assert (actor["optim"]["clip_grad"], actor["clip_ratio_low"], actor["strategy"]) == (0.5, 0.1, "fsdp2")
+
+
 @pytest.mark.full
 def test_every_gpu_target_passes_verls_own_validation(run_folder):
     recipes = [recipe.load(str(entry)) for entry in catalog.entries("recipe")]

@@ -89,10 +89,17 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
 
 
 def _fits_somehow(chosen: Selection, like: Job) -> bool:
+    """On other hardware. Errors of `like` that no settings there mend are refused, which ends the search."""
+    job = _resolve(chosen, like)
     try:
-        return any(True for _ in _estimated(chosen, _resolve(chosen, like)))
+        if not any(True for _ in memory.load(job.framework).candidates(job)):
+            return False
+        if any(True for _ in _estimated(chosen, job)):
+            return True
     except Unmodelled:  # Such as a parallel size that does not divide these devices.
         return False
+    refuse_errors(check.check_settings(like))
+    return False
 
 
 def _larger(than: Hardware) -> list[Hardware]:
