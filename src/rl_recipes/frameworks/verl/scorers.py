@@ -1,8 +1,10 @@
 """With no reward named, verl picks one of its own scorers by each row's data_source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rl_recipes.data.examples import UNNAMED_SOURCE, Example, Examples
+from rl_recipes.data.convert import UNNAMED_SOURCE
+from rl_recipes.data.examples import Examples
+from rl_recipes.data.spool import Example
 from rl_recipes.frameworks.verl import scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD_KEY
@@ -37,20 +39,26 @@ def check(layout: Layout, rows: Examples) -> Iterator[Problem]:
     if not scoring.uses_verls_scorers(layout):
         return
     validates = config["trainer.val_before_train"] or config["trainer.test_freq"] > 0
-    scored = [*rows.train, *(rows.validation if validates else ())]
-    for source, row in {row.data_source: row for row in reversed(scored)}.items():
+    trained = _first_of_each_source(rows.train)
+    for source, row in (_first_of_each_source(rows.validation if validates else ()) | trained).items():
         if source != UNNAMED_SOURCE:  # Rows that have none get other advice.
             yield from _can_be_scored(layout, row)
     metric = config[rewards.METRIC]
     if rewards.filters(layout) and metric in scoring.DAPO_SCORER.keys - {"acc"}:
-        sources = {row.data_source for row in rows.train}
-        for source in sorted(each for each in sources if scorer_of(each) not in ("math_dapo", None))[:1]:
+        for source in sorted(each for each in trained if scorer_of(each) not in ("math_dapo", None))[:1]:
             message = f"filter_groups goes by {metric}, and verl's scorer for {source} gives only acc."
             yield config.problem(rewards.METRIC, message, setting({rewards.METRIC: "acc"}))
 
 
 def scorer_of(source: str) -> str | None:
     return _BY_SOURCE.get("aime" if source.startswith("aime") else source)
+
+
+def _first_of_each_source(rows: Iterable[Example]) -> dict[str, Example]:
+    first: dict[str, Example] = {}
+    for row in rows:
+        first.setdefault(row.data_source, row)
+    return first
 
 
 def _can_be_scored(layout: Layout, row: Example) -> Iterator[Problem]:
