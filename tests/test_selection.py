@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_recipes import fingerprint, hardware, machine
+from rl_recipes import api, fingerprint, hardware, machine
 from rl_recipes.machine import Gpu
 from rl_recipes.problems import Refused
 from rl_recipes.selection import Selection, resolve
@@ -194,3 +194,19 @@ def test_a_released_version_with_a_fault_still_plans_and_says_so_in_one_line(cli
 def test_a_recipe_of_the_users_hears_of_a_fault_in_its_shared_task(cli, repository):
     shutil.copytree(ROOT / "recipes/verl-gsm8k-ppo/v1", repository / "recipes/mine/v1")
     assert "gsm8k@v1 has a known fault" in cli("mine", "--target", "cpu", "--dry-run").err
+
+
+@pytest.mark.parametrize("launcher", ["local", "docker"])
+def test_a_dry_run_refuses_several_nodes_on_one_machine(cli, launcher):
+    result = cli("verl-gsm8k-grpo", "--target", "4xh100x8", "--on", launcher, "--dry-run", "--force")
+    assert (result.status, "--on iris, kinetic, kuberay or ray" in result.err) == (2, True)
+    with pytest.raises(Refused, match="spans 4 machines"):
+        api.dry_run("verl-gsm8k-grpo", target="4xh100x8", on=launcher)
+
+
+def test_a_bare_command_line_works_in_a_clone_whose_images_hide_the_shipped_ones(cli, repository):
+    shutil.copytree(ROOT / "images", repository / "images")
+    shutil.copytree(ROOT / "images/tunix-tpu/v1", repository / "images/a-users-own/v1")
+    bare = Selection(framework="tunix", hardware="v5e-1")
+    assert resolve(bare).image.entry.name == "tunix-tpu"
+    assert cli("check", "--framework", "tunix", "--hardware", "v5e-1").status == 0

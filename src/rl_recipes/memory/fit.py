@@ -74,7 +74,7 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
     )
     for larger in _larger(job.hardware):
         moved = replace(chosen, hardware=larger.name, nodes=larger.nodes)
-        if next(_estimated(moved, _resolve(moved, job)), None):
+        if _fits_somehow(moved, job):
             flags = {
                 "target": job.target,
                 "hardware": larger.name,
@@ -86,6 +86,20 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
             )
     refuse_errors(check.check_settings(job))
     return refusal("memory", message, "No hardware that the runner knows fits. Use LoRA, or a smaller model.")
+
+
+def _fits_somehow(chosen: Selection, like: Job) -> bool:
+    """On other hardware. Errors of `like` that no settings there mend are refused, which ends the search."""
+    job = _resolve(chosen, like)
+    try:
+        if not any(True for _ in memory.load(job.framework).candidates(job)):
+            return False
+        if any(True for _ in _estimated(chosen, job)):
+            return True
+    except Unmodelled:  # Such as a parallel size that does not divide these devices.
+        return False
+    refuse_errors(check.check_settings(like))
+    return False
 
 
 def _larger(than: Hardware) -> list[Hardware]:

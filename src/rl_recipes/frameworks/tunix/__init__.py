@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rl_recipes.data.examples import Examples
 from rl_recipes.frameworks import DataLimits, Named, Reward
 from rl_recipes.frameworks.tunix import mesh, rules
-from rl_recipes.frameworks.tunix.config import BATCH, PROMPT, TOKENIZER, Config, Invalid
+from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.problems import Problem
@@ -24,9 +25,10 @@ def named(job: Job) -> Named:
 
 
 def machine_settings(job: Job) -> Mapping[str, Any]:
-    # A CPU emulates bfloat16, which is slower than float32.
-    dtype = {"model_config.dtype": "float32"} if job.hardware.kind == "cpu" else {}
-    return mesh.complete(Config(job.declared, job.image.schema), job.hardware, job.model.shape) | dtype
+    config = Config(job.declared, job.image.schema)
+    # A CPU emulates bfloat16 slowly, and without LoRA its rounding would swallow the updates.
+    dtype = {DTYPE: "float32"} if job.hardware.kind == "cpu" or not config.uses_lora else {}
+    return mesh.complete(config, job.hardware, job.model.shape) | dtype
 
 
 def derived(job: Job) -> Mapping[str, Any]:
@@ -36,6 +38,10 @@ def derived(job: Job) -> Mapping[str, Any]:
 def check(job: Job) -> list[Problem]:
     config = Config(job.settings, job.image.schema)
     return config.problems + rules.check(config, job.hardware, job.model)
+
+
+def check_rows(job: Job, rows: Examples) -> list[Problem]:
+    return []
 
 
 def data_limits(job: Job) -> DataLimits | None:

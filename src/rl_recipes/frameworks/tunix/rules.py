@@ -1,6 +1,7 @@
 """What the settings must satisfy together. Tunix checks few of these, and only once the model is loaded."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.config import (
     BATCH,
+    DTYPE,
     GROUP,
     LORA,
     MICRO_BATCHES,
@@ -124,17 +126,19 @@ def lora_is_complete(config: Config) -> Problems:
 
 
 def updates_survive_rounding(config: Config) -> Problems:
-    if not config.uses_lora and config[key := "model_config.dtype"] == "bfloat16":
+    if not config.uses_lora and config[DTYPE] == "bfloat16":
         message = (
             "Without LoRA, Tunix updates the bfloat16 weights themselves, and a change below about "
             "1/256 of a weight is rounded away."
         )
-        yield config.problem(key, message, f"Set {key}=float32, or use {LORA}.", "warning")
+        yield config.problem(DTYPE, message, f"Set {DTYPE}=float32, or use {LORA}.")
 
 
 def tokenizer_can_be_found(config: Config) -> Problems:
     source = config[TOKENIZER]
-    if source and not Path(source).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if not source or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return
+    if not Path(os.path.expanduser(source)).is_dir():  # noqa: PTH111 (pathlib's raises for an unknown user)
         fix = (
             "Name a folder that holds tokenizer.json, an id such as owner/name, or null for the model's own."
         )
