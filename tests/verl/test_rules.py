@@ -210,7 +210,7 @@ WARNINGS = [
     (STATIC, "32768 tokens"),
 ]
 LOSSES = [
-    ("trainer.save_freq=-1", "is lost"),
+    ("trainer.save_freq=-1", "Only the last step"),
     ("critic.checkpoint.save_contents=[hf_model,extra]", "lack model and optimizer"),
     ("trainer.max_actor_ckpt_to_keep=1", "lose both"),
     ("trainer.resume_mode=resume_path trainer.resume_from_path=/old/global_step_5", "Every retry"),
