@@ -22,7 +22,9 @@ MARKUP = "</script><img src=x onerror='alert(1)'>"
 def page(cli, repository):
     """Writes the dashboard of a repository that has one recipe with no evidence, and returns its body."""
     ignore = shutil.ignore_patterns("evidence.json")
-    shutil.copytree(ROOT / "recipes/verl-gsm8k-ppo", repository / "recipes/verl-gsm8k-ppo", ignore=ignore)
+    shutil.copytree(
+        ROOT / "recipes/verl-gsm8k-ppo/v1", repository / "recipes/verl-gsm8k-ppo/v1", ignore=ignore
+    )
 
     def write(*history):
         results.write(repository / results.FOLDER / "a.jsonl", history)
