@@ -47,7 +47,7 @@ def ours(job: Job) -> Run:
     short = changed(job, bench.load(job.framework).shortened(STEPS))
     with process.scratch() as folder, process.GpuPeak(job) as gpu:
         started = time.monotonic()
-        with (folder / "runner.log").open("wb") as log:
+        with (folder / "bench.log").open("wb") as log:
             runner = subprocess.Popen(
                 _command(short, folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
@@ -60,7 +60,7 @@ def ours(job: Job) -> Run:
             runner.wait()
             _unlist(folder)
         if not (folder / record.NAME).exists():
-            said = (folder / "runner.log").read_text(errors="replace").strip()
+            said = (folder / "bench.log").read_text(errors="replace").strip()
             raise refusal("run", f"It did not start: {said}", "Mend that, and run the benchmark again.")
         if cause := record.load(folder).cause:
             raise process.Failed(cause, folder)
