@@ -26,6 +26,7 @@ SITE = {
     "environments": None,
 }
 GKE = {"project": kubernetes.PROJECT, "zone": kubernetes.ZONE, "cluster": kubernetes.CLUSTER}
+BUCKET = f"gs://{kubernetes.JOBS_BUCKET}/named"  # The emulator has no other.
 EVERYTHING = {
     "format_version": 1,
     "bucket": "s3://runs/all",
@@ -233,7 +234,7 @@ def test_kinetics_runner_trains_and_a_second_job_resumes_from_the_bucket(lab, ki
     (repository / ".env").write_text(f"JUDGE_KEY={CANARY}")
     emulator = {"STORAGE_EMULATOR_HOST": lab.variables["STORAGE_EMULATOR_HOST"]}
     settings = {
-        "bucket": None,
+        "bucket": BUCKET,
         "secrets": ["JUDGE_KEY"],
         "scratch": str(repository / "cache/scratch"),
         "environment": emulator,
@@ -267,7 +268,7 @@ def test_kinetics_runner_trains_and_a_second_job_resumes_from_the_bucket(lab, ki
 def test_our_job_is_kinetics_own_with_additions_and_its_commands_list_it(lab, kinetic, repository):
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
     kubernetes.pretend_pushed("verl-cpu@v1", "kinetic")
-    clusters.write_site(repository, lab, **SITE, **GKE, bucket=None, secrets=[])
+    clusters.write_site(repository, lab, **SITE, **GKE, bucket=BUCKET, secrets=[])
     run = lab.json("tiny", "--on", "kinetic", "--detach", "--tag", "listed")
     lab.run(ROOT / "tests/e2e/kinetic_oracle.py", run["plan"]["output"])
     assert lab.json("cancel", run["id"], "--yes")["state"] == "cancelled"
