@@ -111,6 +111,18 @@ def test_status_counts_episodes_and_the_report_shows_transcripts(played):
 
 
 @pytest.mark.full
+def test_a_score_that_is_not_finite_stops_the_run_and_names_its_row(tmp_path):
+    arguments = game(tmp_path)
+    with (tmp_path / "recipes/game/v1/task.py").open("a") as file:
+        file.write("\n    async def score(self):\n        return float('nan')\n")
+    cause = status_of(train(tmp_path, *arguments, "trainer.val_before_train=false", status=1))["cause"]
+    assert (cause["kind"], "returned nan for rows/train.csv:" in cause["message"]) == (
+        "reward-function",
+        True,
+    )
+
+
+@pytest.mark.full
 def test_too_many_failures_stop_the_run_with_the_cause_and_it_resumes(tmp_path):
     arguments = [*game(tmp_path), "trainer.save_freq=1"]
     status = status_of(run := train(tmp_path, *arguments, env={"AWAY_FROM": "100"}, status=1))
