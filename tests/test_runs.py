@@ -1,5 +1,6 @@
 """A run's life, with a stand-in for the trainer. tests/e2e repeats the main paths with real ones."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -83,7 +84,8 @@ def test_a_suspended_runner_that_is_killed_and_continued_ends(run, monkeypatch):
     try:
         time.sleep(1)
         suspend(runner)
-        runner.terminate()
+        # Any thread may take a signal that is sent to the process, and only the main one was at risk.
+        assert ctypes.CDLL(None).tgkill(runner.pid, runner.pid, signal.SIGTERM) == 0
         runner.send_signal(signal.SIGCONT)
         assert (runner.wait(60), record(run)["state"]) == (1, "cancelled")
     finally:
