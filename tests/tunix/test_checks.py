@@ -13,6 +13,8 @@ NAME = "tunix-gsm8k-grpo"
 TRAINING = "rl_training_config"
 LORA = "model_config.lora_config"
 
+WHOLE_BATCHES = " ".join(f"rl_training_config.{each}_micro_batch_size=null" for each in ("train", "rollout"))
+
 
 def problems(target, *overrides, **flags):
     return check.check_settings(selection.resolve(Selection(NAME, target, overrides=overrides, **flags)))
@@ -50,8 +52,8 @@ def test_reported_mistakes(cli, shared):
         ("v5e-1", "mesh.tp=2", "mesh.tp", "1 × 2 = 2, but v5e-1 has 1"),
         ("v5e-8", "mesh.tp=8", "mesh.tp", "4 attention heads"),
         ("cpu", "mesh.tp=9", "mesh.tp", "3 key-value heads"),
-        ("cpu", "mesh.fsdp=5 batch_size=5", "mesh.fsdp", "576 hidden dimensions"),
-        ("cpu", "mesh.fsdp=96 batch_size=24", "mesh.fsdp", "at most 64"),
+        ("cpu", f"mesh.fsdp=5 batch_size=5 {WHOLE_BATCHES}", "mesh.fsdp", "576 hidden dimensions"),
+        ("cpu", f"mesh.fsdp=96 batch_size=24 {WHOLE_BATCHES}", "mesh.fsdp", "at most 64"),
         ("v5e-8", "mesh.fsdp=8 batch_size=3", "batch_size", "3 prompt(s) × 4 generations = 12"),
         ("v5e-8", f"mesh.fsdp=8 {TRAINING}.rollout_micro_batch_size=1", "rollout_micro", "multiple of 2"),
         ("v5e-1", f"{TRAINING}.train_micro_batch_size=3", "train_micro", "1, 2, 4 or 8"),

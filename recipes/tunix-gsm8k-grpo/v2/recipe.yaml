@@ -48,6 +48,8 @@ targets:
       rollout_config: {max_prompt_length: 288, max_tokens_to_generate: 48}
       rl_training_config:
         max_steps: 3
+        train_micro_batch_size: 1  # Every prompt is padded to the limit, and two at once take 9 GiB.
+        rollout_micro_batch_size: 2
         compute_logps_chunk_size: 0
         actor_optimizer_config.learning_rate: 1.0e-4
 
