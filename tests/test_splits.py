@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rl_recipes import selection
 from rl_recipes.data import examples, limits, prompts, splits
-from rl_recipes.data.sources import Files
+from rl_recipes.data.sources import Files, Listed
 from rl_recipes.problems import Refused
 from support import stand_in, tiny
 
@@ -119,6 +119,13 @@ def test_a_shard_that_holds_only_marked_rows_is_not_trained_on(repository):
     Path("part-1.jsonl").write_text(lines(rows(1, 4, split="dev")))
     Path("part-2.jsonl").write_text(lines(rows(1, 5, split="test")))
     assert (load(".").train, load(".").validation) == (["0", "1", "2"], ["3", "4"])
+
+
+def test_a_file_that_is_listed_twice_counts_twice(repository):
+    train, validation = repository / "a.jsonl", repository / "b.jsonl"
+    train.write_text(lines(rows(3)))
+    validation.write_text(lines(rows(1, 3)))
+    assert len(examples.load(Listed((train, train), (validation,)), {}).train) == 6
 
 
 def test_holding_out_takes_both_classes_of_an_alternating_file(repository):

@@ -119,10 +119,10 @@ class _Reader:
     def read(self, train_files: Sequence[Path], validation_files: Sequence[Path]) -> tuple[Spooled, Spooled]:
         """With no validation file, the training files may mark validation rows of their own."""
         train, validation = array("I"), array("I")
-        files = {path: self._file(path, by_column=not validation_files) for path in train_files}
-        names = {name for found in files.values() for name in found}
+        files = [(path, self._file(path, by_column=not validation_files)) for path in train_files]
+        names = {name for _, found in files for name in found}
         marked = next((name for name in VALIDATION_NAMES if name in names), None)
-        for path, found in files.items():
+        for path, found in files:
             if marked in found and marked and not validation_files and len(names) > 1:
                 validation += _sound(found.pop(marked))
             if names.isdisjoint(TRAIN_NAMES) or not found.keys() <= set(VALIDATION_NAMES):
