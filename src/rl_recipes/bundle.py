@@ -14,7 +14,7 @@ _PACKAGE = Path(rl_trainer.__file__).resolve().parent
 
 def trainer_files(framework: str) -> dict[str, Path]:
     """Path on PYTHONPATH -> source file."""
-    packages = (path for name in ("remote", framework) for path in (_PACKAGE / name).rglob("*.py"))
+    packages = (path for name in ("doctor", "remote", framework) for path in (_PACKAGE / name).rglob("*.py"))
     paths = sorted([*_PACKAGE.glob("*.py"), *packages, *(_PACKAGE / framework).rglob("*.yaml")])
     return {path.relative_to(_PACKAGE.parent).as_posix(): path for path in paths}
 

@@ -55,7 +55,7 @@ def _build(environment: Path, requirements: Path, python: str, lock: int) -> Non
         return subprocess.run([*uv(), *arguments], stdout=sys.__stderr__, pass_fds=[lock]).returncode
 
     shutil.rmtree(environment, ignore_errors=True)
-    if run("venv", "--quiet", "--no-project", "--python", _interpreter(python), environment):
+    if run("venv", "--quiet", "--no-project", "--python", interpreter(python) or python, environment):
         fix = f"Install Python {python} (with your package manager, pyenv or conda) and put it on PATH."
         raise refusal("environment", f"The trainer needs Python {python}, and uv found none.", fix)
     hashes = hash_option(requirements.read_text(encoding="utf-8-sig"))
@@ -67,7 +67,7 @@ def _build(environment: Path, requirements: Path, python: str, lock: int) -> Non
     (environment / _COMPLETE).touch()
 
 
-def _interpreter(version: str) -> str:
+def interpreter(version: str) -> str | None:
     """One that is installed, if any is: uv cannot download one everywhere, and does not look into pyenv."""
     command = [*uv(), "python", "find", "--no-project", "--system", "--no-python-downloads", version]
     found = subprocess.run(command, capture_output=True, text=True).stdout.strip()
@@ -75,4 +75,4 @@ def _interpreter(version: str) -> str:
         return found
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     installed = sorted(pyenv.glob(f"versions/{version}.*/bin/python{version}"))
-    return str(installed[-1]) if installed else version
+    return str(installed[-1]) if installed else None

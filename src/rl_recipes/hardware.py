@@ -17,24 +17,32 @@ class Device:
     """What a program can allocate, which is less than the size on the label."""
     capability: tuple[int, int] | None = None
     """CUDA compute capability."""
+    tflops: float | None = None
+    """The maker's rating for dense 16-bit matrix products, of the fastest form that has the name."""
+    gb_per_s: float | None = None
+    """Its memory's rated bandwidth."""
+
+    @property
+    def rated(self) -> dict[str, float] | None:
+        return {"tflops": self.tflops, "gb_per_s": self.gb_per_s} if self.tflops and self.gb_per_s else None
 
 
 DEVICES = {
     device.name: device
     for device in [
         Device("cpu", "cpu", None),
-        Device("t4", "gpu", 14.5, (7, 5)),
-        Device("v100", "gpu", 15.7, (7, 0)),
-        Device("l4", "gpu", 22.0, (8, 9)),
-        Device("l40s", "gpu", 44.3, (8, 9)),
-        Device("a100-40gb", "gpu", 39.3, (8, 0)),
-        Device("a100-80gb", "gpu", 79.1, (8, 0)),
-        Device("h100", "gpu", 79.1, (9, 0)),
-        Device("h200", "gpu", 139.7, (9, 0)),
-        Device("b200", "gpu", 178.3, (10, 0)),
-        Device("v5e", "tpu", 15.75),
-        Device("v5p", "tpu", 95.73),
-        Device("v6e", "tpu", 31.24),
+        Device("t4", "gpu", 14.5, (7, 5), tflops=65, gb_per_s=320),
+        Device("v100", "gpu", 15.7, (7, 0), tflops=125, gb_per_s=900),
+        Device("l4", "gpu", 22.0, (8, 9), tflops=121, gb_per_s=300),
+        Device("l40s", "gpu", 44.3, (8, 9), tflops=362, gb_per_s=864),
+        Device("a100-40gb", "gpu", 39.3, (8, 0), tflops=312, gb_per_s=1555),
+        Device("a100-80gb", "gpu", 79.1, (8, 0), tflops=312, gb_per_s=2039),
+        Device("h100", "gpu", 79.1, (9, 0), tflops=989, gb_per_s=3350),
+        Device("h200", "gpu", 139.7, (9, 0), tflops=989, gb_per_s=4800),
+        Device("b200", "gpu", 178.3, (10, 0), tflops=2250, gb_per_s=8000),
+        Device("v5e", "tpu", 15.75, tflops=197, gb_per_s=820),
+        Device("v5p", "tpu", 95.73, tflops=459, gb_per_s=2460),
+        Device("v6e", "tpu", 31.24, tflops=920, gb_per_s=1640),
     ]
 }
 

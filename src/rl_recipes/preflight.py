@@ -1,18 +1,47 @@
 """Whether this machine can run a job, asked before anything large is downloaded."""
 
 import os
-import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from rl_recipes import hub, launchers, machine
+from rl_recipes import environments, frameworks, hub, launchers
 from rl_recipes.job import Job
+from rl_recipes.memory import Unmodelled, verdict
+from rl_recipes.memory.usage import GIB
 from rl_recipes.problems import Problem, either
+from rl_trainer import machine
+from rl_trainer.doctor import Check, quick
 
 _BYTES_PER_WEIGHT = 2
-_BYTES_PER_CHECKPOINTED_WEIGHT = 12
-"""An fp32 weight and Adam's two moments."""
+_KEYS = {quick.DEVICES: "hardware", "free GPUs": "gpus", "RAM": "host-memory"}
+"""A problem's key, where that is not the name of its check."""
+
+
+def needs(job: Job) -> quick.Needs:
+    """The job's settings must be valid."""
+    hardware, framework, of_image = job.hardware, frameworks.load(job.framework), job.image.needs
+    checkpoint_gib = _weights(job) * framework.saved_bytes_per_weight(job) / GIB / hardware.nodes
+    memory_gib = checkpoint_gib if hardware.kind == "cpu" else 0  # All that is saved is held there first.
+    with suppress(Unmodelled):
+        memory_gib = (verdict.estimate(job).host or 0) / GIB if job.model.shape else 0
+    return quick.Needs(
+        kind=hardware.kind,
+        device=hardware.device.name,
+        devices=hardware.per_node,
+        device_gib=hardware.device.memory_gib or 0,
+        nodes=hardware.nodes,
+        driver=of_image.driver,
+        memory_gib=round(max(of_image.memory_gib, memory_gib), 1),
+        shm_gib=of_image.shm_gib,
+        checkpoint_gib=round(checkpoint_gib, 2),
+        sandbox=framework.sandbox(job),
+    )
+
+
+def _weights(job: Job) -> int:
+    return job.model.shape.parameters if job.model.shape else 0
 
 
 def credentials(job: Job) -> Iterator[Problem]:
@@ -27,24 +56,19 @@ def credentials(job: Job) -> Iterator[Problem]:
         yield Problem(key="HF_TOKEN", message=f"{model.id} is gated, and HF_TOKEN is not set.", fix=fix)
 
 
-def disk(job: Job, needs: Mapping[str, tuple[Path, float]], output: Path | None) -> Iterator[Problem]:
-    """`needs` is what the launcher will write, as what -> (where, GiB). Needs on one disk add up."""
-    needs = dict(needs)
-    billions = job.model.shape.parameters / 2**30 if job.model.shape else 0
+def disk(job: Job, downloads: Mapping[str, tuple[Path, float]], output: Path | None) -> Iterator[Problem]:
+    """`downloads` is what the launcher will write, as what -> (where, GiB). Writes to one disk add up."""
+    writes = dict(downloads)
     if not job.model.folder and not hub.cached_model(job.model.id, job.model.revision):
-        needs["the model"] = hub.cache(), billions * _BYTES_PER_WEIGHT
-    yield from _short_of_room(needs)
+        writes["the model"] = hub.cache(), _weights(job) * _BYTES_PER_WEIGHT / GIB
     if output:
-        # A guess: LoRA writes far less, and a critic twice as much.
-        needs["a checkpoint of the full model"] = output, billions * _BYTES_PER_CHECKPOINTED_WEIGHT
-        for problem in _short_of_room(needs):
-            if "checkpoint" in problem.message:
-                yield Problem(**{**vars(problem), "severity": "warning"})
+        writes["a checkpoint (estimated)"] = output, needs(job).checkpoint_gib
+    return short_of_room(writes)
 
 
-def _short_of_room(needs: Mapping[str, tuple[Path, float]]) -> Iterator[Problem]:
+def short_of_room(writes: Mapping[str, tuple[Path, float]]) -> Iterator[Problem]:
     disks: dict[int, dict[str, tuple[Path, float]]] = {}
-    for what, (path, gib) in needs.items():
+    for what, (path, gib) in writes.items():
         disks.setdefault(machine.existing_parent(path).stat().st_dev, {})[what] = path, gib
     for shares in disks.values():
         path = next(iter(shares.values()))[0]
@@ -63,65 +87,20 @@ def one_machine(job: Job) -> Iterator[Problem]:
 
 def host(job: Job) -> Iterator[Problem]:
     """Memory and accelerators, for a launcher that trains on this machine."""
-    wanted = job.hardware
     if sys.platform != "linux":
         message = f"The trainers' locks are for Linux, and this is {sys.platform}."
         yield Problem(key="platform", message=message, fix="Use a Linux machine, a container or WSL.")
     yield from one_machine(job)
-    if (available := machine.available_memory_gib()) < job.image.needs.memory_gib:
-        message = (
-            f"{available:.1f} GiB of memory is available, and {job.image} needs {job.image.needs.memory_gib}."
-        )
-        yield Problem(key="host-memory", message=message, fix="Stop other programs, or use a larger machine.")
-    if wanted.kind == "gpu":
-        yield from _gpus(job)
-    if wanted.kind == "tpu" and (chips := machine.tpu_chips()) != [wanted.device.name] * wanted.per_node:
-        has = f"{len(chips)} {chips[0]} chips" if chips else "no TPU"
-        fix = "Run it on such a TPU VM, or use --hardware or --target cpu."
-        yield Problem(
-            key="hardware", message=f"The job is for {wanted}, and this machine has {has}.", fix=fix
-        )
+    yield from _problems(quick.hardware(needs(job)))
 
 
 def local_tools(job: Job) -> Iterator[Problem]:
     """What a container would bring along."""
-    if (free := machine.free_gib(Path("/dev/shm"))) < job.image.needs.shm_gib:
-        message = f"It has {free:.2f} GiB free, and {job.image} needs {job.image.needs.shm_gib}."
-        fix = f"Start the container with --shm-size={job.image.needs.shm_gib}g, or remount it larger."
-        yield Problem(key="/dev/shm", message=message, fix=fix)
-    if job.hardware.kind == "gpu" and not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
-        message = "Triton compiles a launcher for each GPU kernel at run time, and there is no C compiler."
-        yield Problem(key="compiler", message=message, fix="Install gcc.")
+    python = environments.interpreter(job.image.python) if job.hardware.kind == "gpu" else None
+    return _problems(quick.software(needs(job), python))
 
 
-def _gpus(job: Job) -> Iterator[Problem]:
-    wanted, gpus = job.hardware, machine.gpus()
-    if len(gpus) < wanted.per_node:
-        message = (
-            f"The job is for {wanted}, and nvidia-smi and CUDA_VISIBLE_DEVICES leave {len(gpus)} GPU(s)."
-        )
-        yield Problem(
-            key="hardware", message=message, fix="Use --hardware for what you have, or --target cpu."
-        )
-        return
-    if int(gpus[0].driver.partition(".")[0]) < job.image.needs.driver:
-        message = (
-            f"The NVIDIA driver is {gpus[0].driver}, and {job.image} needs {job.image.needs.driver} or later."
-        )
-        yield Problem(key="driver", message=message, fix="Upgrade the driver.")
-    taken = gpus[: wanted.per_node]
-    if busy := [gpu for gpu in taken if not gpu.is_free]:
-        free = [gpu.index for gpu in gpus if gpu.is_free][: wanted.per_node]
-        others = f"Set CUDA_VISIBLE_DEVICES={','.join(free)} to use free ones."
-        fix = others if len(free) == wanted.per_node else "Wait for the other job, or stop it."
-        uses = ", ".join(f"GPU {gpu.index} has {gpu.used_gib:.1f} GiB in use" for gpu in busy)
-        yield Problem(key="gpus", message=f"{uses}.", fix=fix)
-    smallest = min(taken, key=lambda gpu: gpu.total_gib)
-    if smallest.total_gib < (wanted.device.memory_gib or 0):
-        message = (
-            f"The job is sized for {wanted.device.memory_gib} GiB a GPU, "
-            f"and this {smallest.name} has {smallest.total_gib:.1f}."
-        )
-        yield Problem(
-            key="hardware", message=message, fix="Name this GPU with --hardware, or another --target."
-        )
+def _problems(checks: Iterable[Check]) -> Iterator[Problem]:
+    for check in checks:
+        if check.fix:
+            yield Problem(key=_KEYS.get(check.name, check.name), message=check.figure, fix=check.fix)

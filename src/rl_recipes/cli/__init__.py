@@ -23,6 +23,7 @@ _COMMANDS = {
     "new": "new",
     "try": "new",
     "check": "check",
+    "doctor": "doctor",
     "memory": "memory",
     "fit": "memory",
     "bench": "bench",

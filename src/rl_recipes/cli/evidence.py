@@ -4,8 +4,9 @@ import click
 
 from rl_recipes import console, evidence
 from rl_recipes.cli import options
+from rl_recipes.doctor import result
 from rl_recipes.documents import short
-from rl_recipes.evidence import ran, table
+from rl_recipes.evidence import examined, ran, table
 from rl_recipes.problems import has_errors
 from rl_recipes.runs import record
 
@@ -19,17 +20,21 @@ def evidence_command() -> None:
 @click.argument("run")
 @options.json_option
 def add(run: str, as_json: bool) -> int:
-    """Check a finished run against its recipe's expected result, and record it as `ran`."""
-    found = record.find(run)
-    job = ran.target_of(found)
-    problems = ran.add(job, found)
+    """Record a finished run as `ran`, or the result of `recipe doctor` as `examined`, if it holds up."""
+    if of_doctor := result.find(run):
+        job = examined.target_of(of_doctor)
+        problems = examined.add(job, of_doctor)
+    else:
+        found = record.find(run)
+        job = ran.target_of(found)
+        problems = ran.add(job, found)
     written = [] if has_errors(problems) else [short(path) for path in (evidence.path(job), *table.write())]
     if as_json:
         subject = {"recipe": str(job.recipe), "target": job.target, "evidence": evidence.of(job).level}
         options.emit({**options.problems_json(problems), **subject, "written": written})
     else:
         console.report(problems, err=False)
-        click.echo(
-            f"{ran.summary(job)}\nCommit {', '.join(written)}." if written else "Nothing was recorded."
-        )
+        if written:
+            click.echo(examined.summary(of_doctor) if of_doctor else ran.summary(job))
+        click.echo(f"Commit {', '.join(written)}." if written else "Nothing was recorded.")
     return int(has_errors(problems))

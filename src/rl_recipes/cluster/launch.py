@@ -25,6 +25,8 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
         job = replace(job, model=replace(job.model, revision=revision_then))
     refuse_errors(planning.unready(job, planned))
     confirm(planned, force=force)
+    if force:
+        planned = without_node_checks(planned)
     fetched = inputs.fetch(job, weights=False, rows=not (earlier and earlier.inputs))
     inputs.report(job, warnings, fetched)
 
@@ -38,6 +40,10 @@ def run(job: Job, planned: Plan, warnings: list[Problem], *, force: bool, detach
     return remote.start(planned, stage, detach)
 
 
+def without_node_checks(planned: Plan) -> Plan:
+    return replace(planned, resources=planned.resources | {"needs": None})
+
+
 def confirm(planned: Plan, *, force: bool = False) -> None:
     """Ask the cluster, the registry and the disk. `force` overrules all but a cluster out of reach."""
     problems = [*cluster.load(planned.launcher).preflight(planned), *_room(planned)]
@@ -49,7 +55,7 @@ def confirm(planned: Plan, *, force: bool = False) -> None:
 
 
 def _room(planned: Plan) -> Iterator[Problem]:
-    """A bucket has no size to ask for. The size of a checkpoint is a guess, so only a clear lack refuses."""
+    """A bucket has no size to ask for. Only a disk that cannot take even one checkpoint is refused."""
     if buckets.is_uri(planned.output):
         return
     free, each = machine.free_gib(planned.folder), planned.resources["checkpoint_gib"]
@@ -59,5 +65,5 @@ def _room(planned: Plan) -> Iterator[Problem]:
             message=f"{planned.output} has {free:.1f} GiB free, and holds up to {KEEP + 1} checkpoints "
             f"of about {each:.1f} GiB.",
             fix="Free some room, or name another --output.",
-            severity="error" if free < planned.resources["least_disk_gib"] * planned.nodes else "warning",
+            severity="error" if free < each else "warning",
         )

@@ -32,7 +32,7 @@ def connect(plan: Plan) -> Iterator[Store]:
         yield files.connect(plan.output)
 
 
-def put_inputs(store: Store, run: Record) -> None:
+def put_inputs(store: Store, run: Record, *, with_model: bool = True) -> None:
     folder = run.folder
     paths = (path for path in sorted((folder / "inputs").rglob("*")) if path.is_file())
     names = [path.relative_to(folder).as_posix() for path in paths if "__pycache__" not in path.parts]
@@ -41,9 +41,8 @@ def put_inputs(store: Store, run: Record) -> None:
     ]
     for name in [*names, *([revision.DIFF] if (folder / revision.DIFF).exists() else [])]:
         retried(partial(store.fs.put_file, str(folder / name), f"{store.root}/{name}"))
-    store.write(
-        remote.INPUTS, {"format_version": formats.FORMAT_VERSION, "files": names, "model": _model(store, run)}
-    )
+    model = _model(store, run) if with_model else {"stored": _STORED_MODEL, "files": []}
+    store.write(remote.INPUTS, {"format_version": formats.FORMAT_VERSION, "files": names, "model": model})
 
 
 def _model(store: Store, run: Record) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import cluster, environments, frameworks, hashing, launchers, site
+from rl_recipes import cluster, environments, frameworks, hashing, launchers, preflight, site
 from rl_recipes.cluster import UNPUSHED, revision
 from rl_recipes.image import site as build_site
 from rl_recipes.job import Job
@@ -81,23 +81,22 @@ def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
 
 def _resources(job: Job, here: Site) -> dict[str, Any]:
     """Of one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
-    hardware = job.hardware
-    weights_gib = (job.model.shape.parameters if job.model.shape else 0) / 2**30
-    is_lora = any(
-        "lora" in key and key.endswith("rank") and value for key, value in flatten(job.settings.nested())
-    )
-    # An fp32 weight, and Adam's two moments. A node restores one whole, and holds its share of three more.
-    checkpoint_gib = weights_gib * (4 if is_lora else 12)
-    device_gib = (hardware.device.memory_gib or 0) * hardware.per_node
-    return {
+    hardware, needs = job.hardware, preflight.needs(job)
+    weights_gib = 2 * (job.model.shape.parameters if job.model.shape else 0) / 2**30
+    checkpoint_gib = needs.checkpoint_gib * hardware.nodes
+    device_gib = needs.device_gib * hardware.per_node
+    resources = {
         "cpu": 2 if hardware.kind == "cpu" else 3 * hardware.per_node,
-        "memory_gib": max(job.image.needs.memory_gib, math.ceil(1.5 * device_gib), 2),
-        "disk_gib": math.ceil(2 * weights_gib + checkpoint_gib * (1 + 3 / hardware.nodes)) + 5,
+        "memory_gib": math.ceil(max(needs.memory_gib, 1.5 * device_gib, 2)),
+        # A node restores one checkpoint whole, and holds its share of three more.
+        "disk_gib": math.ceil(weights_gib + checkpoint_gib + 3 * needs.checkpoint_gib) + 5,
         "extra": {},
         **here.resources,
         "checkpoint_gib": round(checkpoint_gib, 2),
-        "least_disk_gib": 0 if is_lora else round(2 * weights_gib / hardware.nodes, 2),
     }
+    # A site that asks for less memory than the estimate has overruled it.
+    needs = replace(needs, memory_gib=min(needs.memory_gib, resources["memory_gib"]))
+    return resources | {"needs": asdict(needs)}
 
 
 def durability(plan: Plan) -> Iterator[Problem]:

@@ -1,10 +1,11 @@
 """What is known to work, for each target of a recipe. `evidence.json` holds what goes beyond the checks.
 
-In that file, `runs` has the targets that trained and `targets` those that were traced or compiled. A target
-can be in both.
+In that file, `runs` has the targets that trained, `doctor` those whose hardware passed `recipe doctor`, and
+`targets` those that were traced or compiled. A target can be in all three.
 
-ran    turns a finished run into evidence
-table  the recipe × target table in a README
+ran       turns a finished run into evidence
+examined  turns a doctor's result into evidence
+table     the recipe × target table in a README
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from rl_recipes.problems import refusal
 from rl_trainer.metrics import write_atomically
 
 _FIX = "Restore it from git, or delete it and run `recipe bench --memory --accept` and `recipe evidence add`."
-_SECTIONS = ("targets", "runs")
+_SECTIONS = ("targets", "doctor", "runs")
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,12 @@ def every(job: Job) -> list[Evidence]:
     """
     assert job.recipe and job.target
     sections, now, found = _read(job), fingerprint.of(job), []
-    for section in ("runs", "targets"):
+    for section in reversed(_SECTIONS):
         if entry := sections[section].get(job.target):
             # Any of the trainer's code can alter a run, and only some of it a probe.
-            code = bundle.digest(bundle.files(job)) if section == "runs" else exact.code_hash(job.framework)
+            code = (
+                exact.code_hash(job.framework) if section == "targets" else bundle.digest(bundle.files(job))
+            )
             stale = (entry.get("fingerprint"), entry.get("code_hash")) != (now, code)
             found.append(Evidence(entry["level"], stale, entry))
     if found:
@@ -68,6 +71,10 @@ def record_memory(job: Job, usage: Usage) -> None:
 
 def record_run(job: Job, facts: Mapping[str, Any]) -> None:
     _write(job, "runs", {"level": "ran", **facts})
+
+
+def record_doctor(job: Job, facts: Mapping[str, Any]) -> None:
+    _write(job, "doctor", {"level": "examined", **facts})
 
 
 def path(job: Job) -> Path:

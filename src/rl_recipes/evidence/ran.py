@@ -24,18 +24,23 @@ def target_of(run: Record) -> Job:
     if run.state != "succeeded":
         fix = f"Wait for it, or finish it with `recipe resume {run.plan.id}`."
         raise refusal("run", f"Only a run that succeeded is evidence, and this one is {run.state}.", fix)
-    loaded = recipe.load(run.plan.recipe)
-    if not loaded.entry.is_local:
-        fix = "Run this in the repository that holds the recipe."
-        raise refusal("recipe", f"Evidence is kept with its recipe, and {loaded} is not in ./recipes.", fix)
-    if run.plan.target not in loaded.targets:
-        message = f"{loaded} no longer has the target {run.plan.target}."
-        raise refusal("target", message, choose_from(run.plan.target, loaded.targets))
-    job = selection.of_target(loaded, loaded.targets[run.plan.target])
+    job = own_target(run.plan.recipe, run.plan.target)
     if changes := list(outputs.differences(run.plan, plan.make(job))):
         message = f"This is not a run of {job} as the recipe has it: {'; '.join(changes)}."
         raise refusal("fingerprint", message, "Run the target with no overrides, or put them in the recipe.")
     return job
+
+
+def own_target(name: str, target: str) -> Job:
+    loaded = recipe.load(name)
+    if not loaded.entry.is_local:
+        fix = "Run this in the repository that holds the recipe."
+        raise refusal("recipe", f"Evidence is kept with its recipe, and {loaded} is not in ./recipes.", fix)
+    if target not in loaded.targets:
+        raise refusal(
+            "target", f"{loaded} no longer has the target {target}.", choose_from(target, loaded.targets)
+        )
+    return selection.of_target(loaded, loaded.targets[target])
 
 
 def add(job: Job, run: Record) -> list[Problem]:

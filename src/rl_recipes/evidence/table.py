@@ -58,14 +58,14 @@ def _lines(entries: list[Entry], beside: Path) -> Iterator[str]:
             job = selection.of_target(loaded, target)
             known = evidence.every(job)
             model = job.model.name.rpartition("/")[2]
-            peak = _peak(known[0], job.hardware.device.memory_gib)
+            peak = next(filter(None, (_peak(each, job.hardware.device.memory_gib) for each in known)), "")
             cells = [name, f"`{target.name}`", model, ", ".join(map(str, known)), peak]
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
             name = ""
 
 
-def _peak(best: evidence.Evidence, limit_gib: float | None) -> str:
-    peak = best.facts.get("peak_gib" if limit_gib else "host_gib")
+def _peak(known: evidence.Evidence, limit_gib: float | None) -> str:
+    peak = known.facts.get("peak_gib" if limit_gib else "host_gib")
     if not isinstance(peak, int | float):
         return ""
     return f"{peak:.1f} of {limit_gib:g} GiB" if limit_gib else f"{peak:.1f} GiB of RAM"

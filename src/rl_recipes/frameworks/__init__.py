@@ -93,6 +93,12 @@ class Framework(Protocol):
     def data_limits(self, job: "Job") -> DataLimits | None:
         """None if the settings that it reads are invalid, which `check` reports."""
 
+    def saved_bytes_per_weight(self, job: "Job") -> float:
+        """An estimate of one checkpoint's size, for each of the model's weights."""
+
+    def sandbox(self, job: "Job") -> str | None:
+        """The provider that runs the policy's commands, if the job has any."""
+
     def command(self, job: "Job") -> list[str]:
         """The trainer's command, beginning with `python`. It runs in the run's folder."""
 

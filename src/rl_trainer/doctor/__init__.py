@@ -1,11 +1,23 @@
-"""The checks of `recipe doctor`, which run on the machines that would train. This module is their result."""
+"""The checks of `recipe doctor`, which run on the machines that would train. This module is their result.
+
+quick    the machine against the job's needs, which every run checks too
+stages   runs a group of checks in a process of its own
+sample   the tokenizer, prompts and reward with which a small random model trains
+speeds   what a measured speed must reach
+
+Each framework's own checks are in its `doctor` package, whose `main.examine(request)` yields all of them.
+"""
 
 import json
 import traceback
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
+
+REQUEST = "inputs/doctor.json"
+LINE = "doctor: "
+"""Begins each line of the log that holds a check, since every launcher brings the log back."""
 
 State = Literal["passed", "failed", "skipped"]
 
@@ -36,6 +48,17 @@ def attempted(name: str, check: Callable[[], Check], fix: str) -> Check:
         traceback.print_exc()
         first_line = str(error).strip().partition("\n")[0]
         return Check(name, "failed", f"{type(error).__name__}: {first_line}", fix)
+
+
+def worst_of_nodes(by_node: Sequence[Sequence[Check]]) -> list[Check]:
+    """One check of each name: that of the first node where it failed, or else of the first node."""
+    merged: dict[str, Check] = {}
+    for node, checks in enumerate(by_node):
+        for check in checks:
+            known = merged.setdefault(check.name, check)
+            if check.state == "failed" and len(by_node) > 1 and (known is check or known.state != "failed"):
+                merged[check.name] = replace(check, figure=f"Node {node}: {check.figure}")
+    return list(merged.values())
 
 
 def save(checks: Iterable[Check], path: Path) -> None:

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import os
 import re
-import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 
 from rl_trainer import metrics, remote, supervise
 from rl_trainer.checkpoints import Shelf
+from rl_trainer.doctor import quick
 from rl_trainer.durable import Store, retried, step_of
 
 MODEL = "inputs/model"
@@ -51,9 +52,10 @@ def _require_fit(plan: dict[str, Any], folder: Path) -> None:
     if not is_ours and (differences := list(_differences(folder / "inputs/requirements.txt"))):
         message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
         raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
-    if (free := shutil.disk_usage(folder).free / 2**30) < (least := plan["resources"]["least_disk_gib"]):
-        message = f"{folder.parent} has {free:.1f} GiB free, and a checkpoint takes at least {least:.1f}."
-        raise Unfit(message, "Set `scratch` in the site file to a larger disk.")
+    needs = plan["resources"]["needs"]
+    for check in quick.every(quick.Needs(**needs), folder, sys.executable) if needs else ():
+        if check.fix:
+            raise Unfit(f"{check.name}: {check.figure}", f"{check.fix} To go on all the same, pass --force.")
 
 
 def _differences(lock: Path) -> Iterator[str]:

@@ -59,6 +59,16 @@ def data_limits(job: Job) -> DataLimits | None:
         return None
 
 
+def saved_bytes_per_weight(job: Job) -> float:
+    """A weight and Adam's two moments. With LoRA only the adapters are saved, which are next to nothing."""
+    config = Config(job.settings, job.image.schema)
+    return 0 if config.uses_lora else 3 * (4 if config[DTYPE] == "float32" else 2)
+
+
+def sandbox(job: Job) -> None:
+    return None
+
+
 def command(job: Job) -> list[str]:
     settings = dict(job.settings.without(MODEL_KEY))
     if (tokenizer := settings.get(TOKENIZER)) and Path(tokenizer).expanduser().is_dir():

@@ -1,12 +1,14 @@
 """verl's PPO trainer, behind the interface of `rl_recipes.frameworks`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rl_recipes import schema
 from rl_recipes.data.examples import Examples
 from rl_recipes.frameworks import DataLimits
 from rl_recipes.frameworks.verl import agents, config, launch, links, paths, rules, scorers
+from rl_recipes.frameworks.verl.agents import sandbox
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
@@ -31,6 +33,8 @@ __all__ = [
     "environment",
     "machine_settings",
     "named",
+    "sandbox",
+    "saved_bytes_per_weight",
 ]
 
 MODEL_KEY = f"{MODEL}.path"
@@ -94,6 +98,23 @@ def data_limits(job: Job) -> DataLimits | None:
         )
     except Unknown:
         return None
+
+
+def saved_bytes_per_weight(job: Job) -> float:
+    """Each trained model's weights, frozen ones too, and Adam's two moments of those that are not."""
+    values, total = effective(job), 0
+    with suppress(Unknown):  # Another engine's keys are not known.
+        for update in () if values["trainer.val_only"] else Layout(job, values).updates():
+            role = update.role
+            saved = values[f"{role.section}.checkpoint.save_contents"]
+            has_lora = values[f"{role.model}.lora_rank"] > 0
+            weights = "model" in saved and not (
+                has_lora and values.get(f"{role.section}.checkpoint.save_lora_only")
+            )
+            moments = 2 * ("optimizer" in saved and not has_lora)
+            size = 4 if values[f"{role.engine}.model_dtype"] in ("fp32", "float32") else 2
+            total += size * (weights + moments)
+    return total
 
 
 def command(job: Job) -> list[str]:

@@ -21,6 +21,7 @@ from rl_recipes.job import Job
 from rl_recipes.problems import Problem, Refused, show
 from rl_recipes.settings import Settings
 from rl_trainer.verl.agents import environment
+from rl_trainer.verl.agents.terminal.settings import BUBBLEWRAP
 
 SECTION = "environment"
 LOOP = f"{ROLLOUT}.agent.default_agent_loop"
@@ -57,6 +58,12 @@ def reward(job: Job) -> Reward:
 def secrets(job: Job) -> tuple[str, ...]:
     names = job.declared.get(f"{SECTION}.secrets")
     return tuple(filter(_is_a_variable, names)) if isinstance(names, list) else ()
+
+
+def sandbox(job: Job) -> str | None:
+    if not (applies(job) and isinstance(job.data, TaskFolders)):
+        return None
+    return str(job.declared.get(f"{SECTION}.provider", BUBBLEWRAP))
 
 
 def _is_a_variable(name: object) -> bool:

@@ -11,4 +11,4 @@ __all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "rea
 EXACT_METHOD: Final = "compiled"
 
 # The probe supplies its own prompts, and neither records nor saves a step.
-INERT_CODE = ("tunix/checkpoints.py", "tunix/data.py", "tunix/train.py")
+INERT_CODE = ("tunix/checkpoints.py", "tunix/data.py", "tunix/doctor/*", "tunix/train.py")

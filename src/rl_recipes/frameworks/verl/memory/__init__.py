@@ -21,7 +21,7 @@ __all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "rea
 
 EXACT_METHOD: Final = "traced"
 INERT_CODE: tuple[str, ...] = ("verl/cpu/*", "verl/schema*", "verl/report.py", "verl/export*")
-INERT_CODE += ("verl/agents/*", "verl/checkpoints.py", "verl/nodes.py")
+INERT_CODE += ("verl/agents/*", "verl/checkpoints.py", "verl/nodes.py", "verl/doctor/*")
 
 
 def estimate(job: Job, *, shortest: bool = False) -> Usage:

@@ -22,20 +22,13 @@ _TRACED_PACKAGES = ("torch", "transformers", "verl", "peft", "tensordict")
 
 
 def probe(job: Job, setup: Setup) -> Probe:
-    # A bare command line has verl's default, flash-attn, which no image holds.
-    attention = {f"{model}.override_config.attn_implementation": "sdpa" for model in _MODELS}
-    settings = Settings.of(attention, "the trace") | job.settings
     request: dict[str, Any] = {
         "gpus": job.hardware.devices,
         "capability": job.hardware.device.capability,
-        "model": _model_config(setup.shape),
-        "overrides": [
-            str(Override(key, value, "++" if schema.is_added(job.image.schema, key) else ""))
-            for key, value in sorted(settings.items())
-            if _matches(key, _READ) and not _matches(key, _UNREAD)
-        ],
+        "model": model_config(setup.shape),
+        "overrides": overrides(job),
     }
-    if job.recipe and any(settings.get(f"{model}.external_lib") for model in _MODELS):
+    if job.recipe and any(job.settings.get(f"{model}.external_lib") for model in _MODELS):
         request["task"] = bundle.digest(job.recipe.task_files)  # The workers import it.
     variables = {"VERL_PLATFORM": "nvidia", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return Probe(
@@ -46,7 +39,18 @@ def probe(job: Job, setup: Setup) -> Probe:
     )
 
 
-def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+def overrides(job: Job) -> list[str]:
+    """The job's settings that verl's workers read, for Hydra."""
+    # A bare command line has verl's default, flash-attn, which no image holds.
+    attention = {f"{model}.override_config.attn_implementation": "sdpa" for model in _MODELS}
+    return [
+        str(Override(key, value, "++" if schema.is_added(job.image.schema, key) else ""))
+        for key, value in sorted((Settings.of(attention, "the trace") | job.settings).items())
+        if matches(key, _READ) and not matches(key, _UNREAD)
+    ]
+
+
+def matches(key: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
@@ -62,7 +66,7 @@ def _lightest(own: Image) -> Image:
     return own
 
 
-def _model_config(shape: Shape) -> dict[str, Any]:
+def model_config(shape: Shape) -> dict[str, Any]:
     window = {"sliding_window": shape.sliding_window} if shape.family.startswith(("gemma", "mistral")) else {}
     return {
         "model_type": shape.family,

@@ -1,0 +1,44 @@
+"""`recipe doctor`."""
+
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from rl_recipes import console, launchers
+from rl_recipes.check import check_settings
+from rl_recipes.cli import options
+from rl_recipes.doctor import result, visit
+from rl_recipes.problems import refuse_errors
+from rl_recipes.runs import record
+from rl_recipes.selection import Selection, resolve
+from rl_trainer import machine
+
+
+@click.command()
+@options.selection_options
+@options.launcher_option
+@click.option("--output", metavar="DIR|URI", help="Where the job's output would go. It is left as it was.")
+@options.site_options
+@options.json_option
+def doctor(
+    selection: Selection, launcher: str, output: str | None, site_flags: dict[str, Any], as_json: bool
+) -> int:
+    """Try the machines that would train, with a small random model. It takes a few minutes.
+
+    With no recipe named, it takes the GSM8K recipe that suits this machine.
+    """
+    launchers.load(launcher)
+    default = "tunix-gsm8k-grpo" if machine.tpu_chips() else "verl-gsm8k-ppo"
+    job = resolve(replace(selection, name=selection.name or default))
+    refuse_errors(check_settings(job))
+    console.say(f"Examining {job}" + (f", as {job.why}." if job.why else "."))
+    found = visit.examine(
+        job, launcher, output, site_flags, lambda check: click.echo(result.lines([check]), err=as_json)
+    )
+    counts = ", ".join(f"{len(found.those(state))} {state}" for state in ("passed", "failed", "skipped"))
+    where = f"The result and the log are in {record.INDEX / found.id}."
+    click.echo(f"\n{counts} in {console.duration(found.seconds)}. {where}", err=as_json)
+    if as_json:
+        options.emit(found.to_json())
+    return 0 if found.ok else 1

@@ -1,0 +1,12 @@
+"""`python -m rl_trainer.doctor`, in a run's folder and in the place of its trainer."""
+
+import importlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from rl_trainer.doctor import LINE, REQUEST
+
+request = json.loads(Path(REQUEST).read_bytes())
+for check in importlib.import_module(f"rl_trainer.{request['framework']}.doctor.main").examine(request):
+    print(f"\n{LINE}{json.dumps(asdict(check))}", flush=True)

@@ -1,0 +1,55 @@
+"""Runs a group of checks in a process of its own, so that a crash or a hang fails those checks alone."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rl_trainer import doctor
+from rl_trainer.doctor import Check
+
+HANG_S = 600
+READ_THE_LOG = "The trainer would fail alike. The log has the whole error."
+
+_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .+")
+
+
+def checks_of(module: str, request: Mapping[str, Any], names: Sequence[str]) -> list[Check]:
+    """Run `python -m MODULE REQUEST.json RESULT.json`. Those of `names` that it does not give have failed."""
+    with tempfile.TemporaryDirectory(prefix="doctor-", dir=".") as folder:
+        asked, result = Path(folder, "request.json"), Path(folder, "result.json")
+        asked.write_text(json.dumps(request))
+        error = failure_of([sys.executable, "-m", module, str(asked), str(result)])
+        found = {check.name: check for check in doctor.load(result)} if result.exists() else {}
+    return [
+        found.get(name) or Check(name, "failed", error or "It gave no result.", READ_THE_LOG)
+        for name in names
+    ]
+
+
+def failure_of(
+    command: Sequence[str], variables: Mapping[str, str] | None = None, limit_s: float = HANG_S
+) -> str | None:
+    """Run a command and copy its output to the log. Returns why it failed, if it did."""
+    # A file, because a pipe stays open for as long as any process that the command has left behind.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = psutil.Popen(command, env=os.environ | dict(variables or {}), stdout=output, stderr=output)
+        try:
+            status = process.wait(limit_s)
+        except psutil.TimeoutExpired:
+            status = None
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        output.seek(0)
+        print(text := output.read(), flush=True)
+    if status is None:
+        return f"It had not ended after {limit_s:.0f} s."
+    return ([f"It ended with status {status}.", *_EXCEPTION.findall(text)][-1][:300]) if status else None

@@ -1,0 +1,98 @@
+"""What this machine has: accelerators, memory, InfiniBand and a place for the cache."""
+
+import csv
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_GIB = 2**30
+_GKE_TOOLS = "/usr/local/nvidia/bin"
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_TPU_PCI_DEVICES = {"0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: str
+    name: str
+    driver: str
+    total_gib: float
+    used_gib: float
+
+    @property
+    def is_free(self) -> bool:
+        """A desktop or an idle context holds a little memory; a job holds more."""
+        return self.used_gib <= max(1.0, 0.05 * self.total_gib)
+
+
+def cache() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rl-recipes"
+    return Path(os.environ.get("RECIPE_CACHE") or default).absolute()
+
+
+def gpus() -> list[Gpu]:
+    """The NVIDIA GPUs that a process started from here would see, in its order."""
+    fields = "uuid,index,name,driver_version,memory.total,memory.used"
+    program = shutil.which("nvidia-smi") or f"{_GKE_TOOLS}/nvidia-smi"
+    command = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+        found = {
+            uuid: Gpu(index, name, driver, float(total) / 1024, float(used) / 1024)
+            for uuid, index, name, driver, total, used in csv.reader(
+                output.splitlines(), skipinitialspace=True
+            )
+        }
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(found.values())
+    return [
+        gpu
+        for name in visible.replace(" ", "").split(",")
+        for uuid, gpu in found.items()
+        if name == gpu.index or (name.startswith("GPU-") and uuid.startswith(name))
+    ]
+
+
+def tpu_chips(pci: Path = Path("/sys/bus/pci/devices")) -> list[str]:
+    """The generation of each TPU chip, read from the PCI bus so that no metadata server is asked."""
+    ids = [
+        (vendor.parent / "device").read_text().strip()
+        for vendor in pci.glob("*/vendor")
+        if vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
+    ]
+    return [_TPU_PCI_DEVICES[device] for device in ids if device in _TPU_PCI_DEVICES]
+
+
+def infiniband_devices(devices: Path = Path("/sys/class/infiniband")) -> list[str]:
+    """Those with an active InfiniBand port. Many plain Ethernet cards are listed there too."""
+    found = set()
+    for port in devices.glob("*/ports/*"):
+        with suppress(OSError):
+            if "ACTIVE" in (port / "state").read_text() and "InfiniBand" in (port / "link_layer").read_text():
+                found.add(port.parents[1].name)
+    return sorted(found)
+
+
+def available_memory_gib() -> float:
+    """What the machine has to spare, or its container's limit if that is lower."""
+    import psutil
+
+    limits = [psutil.virtual_memory().available]
+    for path in map(Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits) / _GIB
+
+
+def existing_parent(path: Path) -> Path:
+    return next(parent for parent in (path, *path.absolute().parents) if parent.exists())
+
+
+def free_gib(path: Path) -> float:
+    stats = os.statvfs(existing_parent(path))
+    return stats.f_bavail * stats.f_frsize / _GIB
