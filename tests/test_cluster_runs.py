@@ -258,3 +258,30 @@ def test_a_registry_is_asked_for_the_image_with_the_token_that_it_demands(tmp_pa
         server.shutdown()
     found.append(list(presence.problems(f"{host}/team/image@sha256:a")))
     assert [[each.severity for each in problems] for problems in found] == [[], ["error"], ["warning"]]
+
+
+def test_a_node_that_lacks_what_the_job_needs_does_not_train_unless_forced(cli, jobs, repository):
+    image = repository / "images/stand-in/v1/image.yaml"
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"memory_gib": 10**6}}))
+    git.commit(repository)
+    cause = cli("tiny", "--on", "ray", "--json").json["cause"]
+    assert cause["message"].startswith("Node 0: RAM:")
+    assert "--force" in cause["fix"]
+    assert cli("tiny", "--on", "ray", "--force").status == 0
+
+
+def test_the_doctor_reports_a_nodes_checks_and_leaves_nothing_in_the_output(cli, jobs, repository):
+    (repository / "recipes/tiny/v1/notes.txt").write_text("Uncommitted, which is no obstacle.")
+    done = cli("doctor", "tiny", "--on", "ray", "--json")
+    checks = {check["name"]: check for check in done.json["checks"]}
+    assert "cache/scratch" in checks["disk"]["figure"]
+    assert "No module named" in checks["checkpoint"]["figure"]
+    assert not list((repository / "shared").iterdir())
+    assert "No module named" in (repository / "runs" / done.json["id"] / "train.log").read_text()
+
+
+def test_a_doctor_that_never_starts_says_why(cli, jobs, monkeypatch):
+    monkeypatch.setattr(ray, "submit", lambda _, job: jobs.update({job: subprocess.Popen(["false"])}))
+    (check,) = cli("doctor", "tiny", "--on", "ray", "--json").json["checks"]
+    assert check["state"] == "failed"
+    assert "python3: not found" in check["figure"]

@@ -135,3 +135,21 @@ def test_grpo_with_lora_learns_on_two_nodes_and_survives_the_loss_of_one(lab, cl
     receipts = [name for name in stored if name.startswith("uploads/25/") and "-" in name]
     assert [stored[name].count(b"/model_world_size_2") for name in receipts] == [1, 1]
     assert json.dumps(rewards).replace(" ", "") in stored["report.html"].decode().replace(" ", "")
+
+
+@pytest.mark.full
+def test_the_doctor_passes_on_two_nodes(lab, cluster, repository):
+    clusters.write_site(repository, lab, scratch=str(cluster.scratch), environments=None)
+    result = lab.json(
+        "doctor", "verl-gsm8k-ppo", "--target", "cpu", "--on", "ray", "--nodes", "2", timeout=1800
+    )
+    print(json.dumps(result, indent=2))
+    passed = {check["name"]: check["figure"] for check in result["checks"] if check["state"] == "passed"}
+    assert "among 2 ranks" in passed["all-reduce"]
+    assert passed.keys() >= {
+        "packed attention",
+        "checkpoint",
+        "weight sync, all weights",
+        "weight sync, LoRA",
+    }
+    assert not [name for name in lab.stored(f"s3://{clusters.BUCKET}") if result["id"] in name]

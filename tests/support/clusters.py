@@ -39,7 +39,7 @@ def sdk_python():
     folder = _CACHE / "cluster-sdks" / hashing.of_value(wanted)[:16]
     if not (folder / ".complete").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        uv, python = environments.uv(), environments._interpreter("3.12")
+        uv, python = environments.uv(), environments.interpreter("3.12") or "3.12"
         subprocess.run([*uv, "venv", "--quiet", "--no-project", "--python", python, folder], check=True)
         subprocess.run([*uv, "pip", "install", "--quiet", "--python", folder, *wanted], check=True)
         (folder / ".complete").touch()

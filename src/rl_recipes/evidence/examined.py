@@ -38,4 +38,5 @@ def add(job: Job, result: Result) -> list[Problem]:
 
 
 def summary(result: Result) -> str:
-    return f"{result.recipe} --target {result.target} passed {len(result.those('passed'))} of the doctor's checks."
+    passed = len(result.those("passed"))
+    return f"{result.recipe} --target {result.target} passed {passed} of the doctor's checks."

@@ -52,4 +52,6 @@ def failure_of(
         print(text := output.read(), flush=True)
     if status is None:
         return f"It had not ended after {limit_s:.0f} s."
-    return ([f"It ended with status {status}.", *_EXCEPTION.findall(text)][-1][:300]) if status else None
+    last_line = text.strip().rpartition("\n")[2]
+    reasons = [f"It ended with status {status}. {last_line}", *_EXCEPTION.findall(text)]
+    return reasons[-1].strip()[:300] if status else None

@@ -167,7 +167,7 @@ def checkpoint(trial: Trial) -> Check:
     )
 
 
-def _write_model(request: Mapping[str, Any], hparams: Hparams) -> None:
+def write_model(request: Mapping[str, Any], hparams: Hparams) -> None:
     sample.write_inputs(request["model"], request["rows"])
     folder, draw = Path(sample.MODEL), np.random.default_rng(0)
     graph, state = nnx.split(nnx.eval_shape(lambda: models.random_model(folder, hparams)))
@@ -189,7 +189,7 @@ def examine(request: Mapping[str, Any]) -> list[Check]:
     hparams = {
         kind: schema.with_defaults(parse(command[3:])) for kind, command in request["commands"].items()
     }
-    _write_model(request, hparams["weights"])
+    write_model(request, hparams["weights"])
     trials = {kind: Trial(each) for kind, each in hparams.items()}
     own = trials[request["own_kind"]]
     checks = [attempted("chunked log-probs", lambda: chunked_log_probs(own), READ_THE_LOG)]
