@@ -26,9 +26,8 @@ def refused(cli, repository, monkeypatch):
         assert result.status == 2
         assert not (repository / "cache").exists()
         errors = [each for each in result.json["problems"] if each["severity"] == "error"]
-        return {
-            each["key"]: f"{each['message']} {each['fix']}" for each in errors if each["key"] != "compiler"
-        }
+        own = ("compiler", "Python.h", "libraries")  # These are of the machine that runs the test.
+        return {each["key"]: f"{each['message']} {each['fix']}" for each in errors if each["key"] not in own}
 
     return launch
 
