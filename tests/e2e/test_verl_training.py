@@ -130,7 +130,12 @@ def test_the_shipped_cpu_target_trains(data, tmp_path, request):
 
 
 def test_inside_the_trainer_environment():
-    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS)
+    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS, "-m", "not full")
+
+
+@pytest.mark.full
+def test_the_slow_tests_inside_the_trainer_environment():
+    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS, "-m", "full")
 
 
 @pytest.mark.full

@@ -1,7 +1,7 @@
 """verl's own workers, taken through one training step in the trainer's order, without Ray."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,6 +37,8 @@ class Workers:
     def start(cls, config: Any) -> "Workers":
         ranks = str(torch.distributed.get_world_size())
         os.environ.update(WORLD_SIZE=ranks, RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        # With this, a worker would start Ray to ask which device is its own.
+        os.environ.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)
         critic = _critic(config) if need_critic(config) else None
         has_reference = need_reference_policy(config) and not config.actor_rollout_ref.model.lora_rank
         policy = ActorRolloutRefWorker(config.actor_rollout_ref, "actor")
@@ -89,7 +91,8 @@ class Workers:
         if mini_batch:
             options |= dict.fromkeys(["global_batch_size", "mini_batch_size"], len(lengths) * ranks)
         options["temperature"] = rollout.temperature
-        return lambda: method(_batch(lengths, rollout.response_length, options))
+        responses = [min(rollout.response_length, length - 1) for length in lengths]
+        return lambda: method(batch([torch.ones(n, dtype=torch.int64) for n in lengths], responses, options))
 
 
 def create_optimizer_state(engine: Any) -> None:
@@ -126,20 +129,20 @@ def _filling(tokens: int, longest: int) -> list[int]:
     return [tokens // count] * count
 
 
-def _batch(lengths: list[int], longest_response: int, options: dict[str, Any]) -> TensorDict:
-    responses = [min(longest_response, length - 1) for length in lengths]
-    prompts = [length - response for length, response in zip(lengths, responses, strict=True)]
+def batch(sequences: list[torch.Tensor], responses: list[int], options: dict[str, Any]) -> TensorDict:
+    """What verl's trainer sends a worker. `responses` says how many of each sequence's tokens are that."""
+    prompts = [len(row) - response for row, response in zip(sequences, responses, strict=True)]
 
-    def rows(sizes: list[int], make: Callable[[int], torch.Tensor]) -> torch.Tensor:
-        return torch.nested.as_nested_tensor([make(size) for size in sizes], layout=torch.jagged)
+    def nested(rows: Iterable[torch.Tensor]) -> torch.Tensor:
+        return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
 
-    tokens = partial(torch.ones, dtype=torch.int64)
-    scores = ("old_log_probs", "ref_log_prob", "advantages", "values", "returns")
+    masks, scores = ("response_mask", "loss_mask"), ("old_log_probs", "ref_log_prob", "advantages")
     columns = {
-        "input_ids": rows(lengths, tokens),
-        "position_ids": rows(lengths, torch.arange),
-        "prompts": rows(prompts, tokens),
-        **{name: rows(responses, tokens) for name in ("responses", "response_mask", "loss_mask")},
-        **{name: rows(responses, torch.ones) for name in scores},
+        "input_ids": nested(sequences),
+        "position_ids": nested(torch.arange(len(row)) for row in sequences),
+        "prompts": nested(row[:prompt] for row, prompt in zip(sequences, prompts, strict=True)),
+        "responses": nested(row[prompt:] for row, prompt in zip(sequences, prompts, strict=True)),
+        **{name: nested(torch.ones(size, dtype=torch.int64) for size in responses) for name in masks},
+        **{name: nested(map(torch.ones, responses)) for name in (*scores, "values", "returns")},
     }
     return tensordict_utils.get_tensordict(columns, options)

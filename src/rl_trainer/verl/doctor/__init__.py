@@ -1,0 +1,1 @@
+"""The checks of `recipe doctor` that need verl's environment."""

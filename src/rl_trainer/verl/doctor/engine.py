@@ -1,0 +1,61 @@
+"""`python -m rl_trainer.verl.doctor.engine REQUEST.json RESULT.json`: the checks of verl's training engine.
+
+The request has `model`, the transformers config fields of a small model; `overrides`, the job's own for
+Hydra; and optionally `rated`, the device's `tflops` and `gb_per_s`. It runs with the job's variables, on one
+device, without Ray. The result is rewritten after each check, so a crash loses only those that were left.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from verl.utils.device import get_device_name
+
+from rl_trainer import doctor
+from rl_trainer.doctor import Check, attempted, skipped
+from rl_trainer.verl.doctor import checkpoint, numerics, peak, speed
+from rl_trainer.verl.doctor.small import SmallJob
+from rl_trainer.verl.memory import measure
+
+
+def engine_checks(job: SmallJob) -> Iterator[Check]:
+    strategy = job.config({}).actor_rollout_ref.actor.strategy
+    if strategy not in ("fsdp", "fsdp2"):
+        for name in (*numerics.FIXES, checkpoint.NAME, peak.NAME):
+            yield skipped(name, f"It checks verl's FSDP engine, and the job uses {strategy}.")
+        return
+    with peak.trace(job) as traced:
+        for name, check in [(numerics.ATTENTION, numerics.attention), (numerics.HEAD, numerics.head)]:
+            yield attempted(name, partial(check, job), numerics.FIXES[name])
+        yield attempted(checkpoint.NAME, partial(checkpoint.check, job), checkpoint.FIX)
+        yield attempted(peak.NAME, partial(peak.check, job, traced), peak.FIX)
+
+
+def speed_checks(rated: Mapping[str, float]) -> Iterator[Check]:
+    fix = speed.FIXES[get_device_name()]
+    yield attempted(speed.MATRIX, partial(speed.matrix, rated.get("tflops")), fix)
+    yield attempted(speed.MEMORY, partial(speed.memory, rated.get("gb_per_s")), fix)
+
+
+def checks(request: Mapping[str, Any]) -> Iterator[Check]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from engine_checks(SmallJob.create(request["model"], request["overrides"], Path(folder)))
+    yield from speed_checks(request.get("rated") or {})  # Last, when the trace no longer takes a core.
+
+
+def main(request: Path, result: Path) -> None:
+    measure.join_group()
+    done: list[Check] = []
+    for check in checks(json.loads(request.read_bytes())):
+        done.append(check)
+        doctor.save(done, result)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

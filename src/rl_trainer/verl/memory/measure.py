@@ -1,0 +1,103 @@
+"""verl's real step on the device at hand, with each phase's peak. It shares only the step with the trace."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.checkpoint import checkpoint
+from verl.utils.device import get_device_name, get_torch_device
+
+from rl_trainer.verl.memory import engine, step
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Bytes. A CPU has only the first figure."""
+
+    tensors: int
+    reserved: int | None = None
+    """What CUDA's caching allocator took from the driver."""
+    outside: int | None = None
+    """What the device held beyond that: the context, kernels and NCCL's buffers, and any other process."""
+
+
+def join_group() -> None:
+    """Become the only rank, with the backends that verl asks for."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    get_torch_device().set_device(0)
+    backend = "gloo" if get_device_name() == "cpu" else "cpu:gloo,cuda:nccl"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
+def peaks(config: Any) -> dict[str, Peak]:
+    gc.collect()
+    return _on_cpu(config) if get_device_name() == "cpu" else _on_gpu(config)
+
+
+def _warmed_up(config: Any) -> step.Workers:
+    """The first step allocates the optimizer's state."""
+    workers = step.Workers.start(config)
+    for name, work in workers.passes():
+        if name.endswith("update"):
+            work()
+    workers.warm_up_reference()
+    return workers
+
+
+def _on_cpu(config: Any) -> dict[str, Peak]:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        for name, work in _warmed_up(config).passes():
+            with record_function(f"phase {name}"):
+                work()
+    events = profiler.profiler.kineto_results.events()
+    phases = [event for event in events if event.name().startswith("phase ")]
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    held = 0
+    highest: dict[str, int] = {}
+    for moment, change in changes:
+        held += change
+        for phase in phases:
+            if phase.start_ns() <= moment <= phase.end_ns():
+                name = phase.name().removeprefix("phase ")
+                highest[name] = max(highest.get(name, 0), held)
+    return {name: Peak(size) for name, size in highest.items()}
+
+
+def _on_gpu(config: Any) -> dict[str, Peak]:
+    _allocate_workspaces()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    found: dict[str, Peak] = {}
+    for name, work in _phases(_warmed_up(config)):
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        torch.cuda.synchronize()
+        statistics, (free, total) = torch.cuda.memory_stats(), torch.cuda.mem_get_info()
+        peak = Peak(
+            tensors=statistics["requested_bytes.all.peak"] - before,
+            reserved=statistics["reserved_bytes.all.peak"],
+            outside=total - free - statistics["reserved_bytes.all.current"],
+        )
+        found[name] = max(peak, found.get(name, peak), key=lambda each: each.tensors)
+    return found
+
+
+def _phases(workers: step.Workers) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """A step begins with what the last one's sync left, which includes verl's settings of the allocator."""
+    sync = partial(engine.sync_weights, workers.policy)
+    sync()
+    yield from workers.passes()
+    yield "weight sync", sync
+
+
+def _allocate_workspaces() -> None:
+    """cuBLAS takes its workspaces from torch's allocator, once in each thread, and they are no tensors."""
+    layer = torch.nn.Linear(64, 64, device="cuda")
+    rows = torch.ones(64, 64, device="cuda", requires_grad=True)
+    # The backward pass has a thread of its own, and this makes it run the forward pass too.
+    checkpoint(layer, rows, use_reentrant=True).sum().backward()
