@@ -56,9 +56,8 @@ def draw(rng):
             ("FSDP2", {f"{ACTOR}.strategy": "fsdp2", "critic.strategy": "fsdp2"}) if fsdp2 else ("FSDP1", {}),
         ]
     )
-    can_chunk = KNOWN_SHAPES[model].tied_embeddings or not fsdp2
     optional = [
-        ("chunked", 0.6 * can_chunk, {f"{MODEL}.use_fused_kernels": True}),
+        ("chunked", 0.6, {f"{MODEL}.use_fused_kernels": True}),
         (f"LoRA {rank}", 0.3, {f"{MODEL}.lora_rank": rank}),
         ("KL", 0.5, {f"{ACTOR}.use_kl_loss": True}),
         ("entropy", 0.3, {f"{ACTOR}.entropy_coeff": 0.001}),

@@ -65,7 +65,7 @@ def document(repository, *arguments, **options):
 def test_the_trace_lists_its_substitutes_and_agrees_with_the_estimate_on_vllm(repository):
     traced, estimated = (document(repository, "memory", *TARGET, *flag) for flag in (["--exact"], []))
     assert (traced["method"], traced["fits"]) == ("traced", True)
-    assert any("loop over log-probs" in note for note in traced["notes"])
+    assert any("block of log-probs" in note for note in traced["notes"])
     assert traced["kv_bytes_per_token"] == estimated["kv_bytes_per_token"] == 3 * 2 * 64 * 2
     assert traced["weights_gib"] == pytest.approx(estimated["weights_gib"], rel=0.02)
 

@@ -129,8 +129,9 @@ def test_the_shipped_cpu_target_trains(data, tmp_path, request):
     assert json.loads(changed) == {"actor": 1, "critic": 1}
 
 
-def test_inside_the_trainer_environment():
-    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS)
+@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
+def test_inside_the_trainer_environment(marks):
+    real.pytest_inside("verl-cpu@v1", TRAINER_TESTS, "-m", marks)
 
 
 @pytest.mark.full

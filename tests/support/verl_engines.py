@@ -9,23 +9,23 @@ from verl.workers.engine import EngineRegistry
 
 
 def model_config(folder, attention="sdpa", **options):
-    options["fused_kernel_options"] = {"impl_backend": "torch"}  # The YAML's default, which the class lacks.
+    # The YAML's default, which the class lacks.
+    options.setdefault("fused_kernel_options", {"impl_backend": "torch"})
     return HFModelConfig(path=folder, override_config={"attn_implementation": attention}, **options)
 
 
 def build(folder, role="actor", *, dtype="fp32", engine=None, **model):
     kind = "value_model" if role == "critic" else "language_model"
+    engine = {"strategy": "fsdp2", "use_torch_compile": False, **(engine or {})}
     built = EngineRegistry.new(
         model_type=kind,
-        backend="fsdp2",
+        backend=engine["strategy"],
         model_config=model_config(folder, model_type=kind, **model),
         engine_config=FSDPEngineConfig(
-            strategy="fsdp2",
             model_dtype="fp32",
             forward_only=role == "reference",
-            use_torch_compile=False,
             mixed_precision={"param_dtype": dtype},
-            **(engine or {}),
+            **engine,
         ),
         optimizer_config=FSDPOptimizerConfig(lr=1e-2, total_training_steps=10),
         checkpoint_config=CheckpointConfig(),

@@ -243,16 +243,6 @@ def cpu_engine(fsdp: Any) -> None:
         return use_onednn(original(self))
 
 
-def rollout_keeps_its_forward(fsdp: Any) -> None:
-    """`use_fused_kernels` replaces `forward` on the model's class, which the CPU rollout's model shares."""
-
-    @around(fsdp, "apply_monkey_patch")
-    def on_a_subclass(apply: Any, model: Any, **options: Any) -> None:
-        shared = type(model)
-        model.__class__ = type(shared.__name__, (shared,), {"__module__": shared.__module__})
-        apply(model, **options)
-
-
 def no_router(router: Any) -> None:
     """The router is a process that imports all of verl. On a CPU, the first replica takes its place."""
     around(router, "get_router_handle")(lambda _start, servers, **_options: next(iter(servers.values())))
@@ -363,5 +353,4 @@ ON_CPU: tuple[Patch, ...] = (
     ("ray.actor", trainer_in_the_driver),
     (TRAINER, queue_starts_meanwhile),
     (FSDP, cpu_engine),
-    (FSDP, rollout_keeps_its_forward),
 )

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop import agent_loop
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from rl_trainer.verl import guards, patches
+from rl_trainer.verl import guards, head_patches, patches
 from support.verl_engines import build, infer, sequences
 
 # Patch -> (module:object, text of its upstream source that the patch rests on).
@@ -79,8 +79,17 @@ PREMISES = {
         ("verl.workers.rollout.base:get_rollout_class", "_ROLLOUT_REGISTRY[(rollout_name, mode)]")
     ],
     "cpu_engine": [(f"{patches.FSDP}:FSDPEngine._build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)")],
-    "rollout_keeps_its_forward": [
-        ("verl.models.transformers.monkey_patch:patch_forward_with_backends", "model.__class__.forward =")
+    "chunked_head": [
+        ("verl.models.transformers.dense_common:", "vocab_weights=self.lm_head.weight"),
+        ("verl.models.transformers.dense_common:", 'rolled_labels,\n        temperature,\n        "none"'),
+        ("verl.utils.fsdp_utils:_select_fsdp2_wrap_targets", '{"embed_tokens", "lm_head"}'),
+        (f"{patches.FSDP}:FSDPEngineWithLMHead.prepare_model_inputs", 'extra_args["shift_labels"] ='),
+        ("verl.trainer.ppo.v1.agent_loop_tq:", 'field["loss_mask"] = field["response_mask"]'),
+        ("verl.workers.utils.padding:left_right_2_no_padding", 'data["loss_mask"] = data["response_mask"]'),
+    ],
+    "log_probs_in_blocks": [
+        ("verl.utils.torch_functional:logprobs_from_logits_v2", "for row_logits, row_labels in zip("),
+        (f"{patches.FSDP}:FSDPEngineWithLMHead.prepare_model_outputs", "inplace_backward = False"),
     ],
     "no_router": [
         ("verl.workers.rollout.llm_server:LLMServerManager", "global_load_balancer = get_router_handle("),
@@ -114,7 +123,8 @@ def upstream_source(name):
 
 
 @pytest.mark.parametrize(
-    "name", [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU + guards.GUARDS]
+    "name",
+    [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU + guards.GUARDS + head_patches.HEAD],
 )
 def test_upstream_is_as_the_patch_expects(name):
     for where, text in PREMISES[name]:

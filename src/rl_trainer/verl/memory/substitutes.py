@@ -9,9 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
-from verl.utils import torch_functional
+from verl.utils import tensordict_utils, ulysses
 from verl.workers import engine_workers
 from verl.workers.engine.fsdp import transformer_impl
+
+from rl_trainer.verl import log_probs, scored_tokens
 
 ALWAYS = (
     "Floating-point tensors have no values and read as 1; a kernel's own workspace is not seen.",
@@ -20,27 +22,30 @@ ALWAYS = (
     "The batch is two of the fullest micro-batches that the settings allow, after a step on zero gradients.",
     "vLLM does not run: its weights are counted from the model's, and it takes its whole share.",
 )
-ROWS = 64
 
 
 @contextmanager
 def installed() -> Iterator[set[str]]:
     """Yields the sentences of the substitutes that come to be used."""
     used: set[str] = set()
-    log_probs = torch_functional.logprobs_from_logits_v2
+    flags_of = scored_tokens.flags_of
 
-    def log_probs_in_blocks(logits: Tensor, labels: Tensor) -> Tensor:
-        rows = max(size for size in range(1, ROWS + 1) if len(logits) % size == 0)
-        if logits.dim() != 2 or rows == 1:
-            return log_probs(logits, labels)
-        used.add(f"verl's loop over log-probs takes up to {ROWS} tokens at a time, not one.")
-        return log_probs(logits.unflatten(0, (-1, rows)), labels.unflatten(0, (-1, rows))).flatten()
+    def most_flags(micro_batch: Any) -> Tensor:
+        """The traced prompts are at their limit. With shorter ones, more of a micro-batch is scored."""
+        flags = flags_of(micro_batch)
+        is_dynamic = tensordict_utils.get_non_tensor_data(micro_batch, "use_dynamic_bsz", default=True)
+        if not is_dynamic and ulysses.get_ulysses_sequence_parallel_world_size() == 1:
+            return flags
+        used.add("The chunked head scores every token, as it nearly does when prompts are short.")
+        return torch.ones_like(flags)
 
     def compiled(function: Any, **_: Any) -> Any:
         def entropy(logits: Tensor, **_: Any) -> Tensor:
             used.add("The compiled entropy is one reduction, with no temporary of the logits' size.")
             return Reduction.apply(logits)
 
+        if function.__module__ == log_probs.__name__:
+            used.add("A block of log-probs is taken uncompiled, with temporaries that compiling removes.")
         is_entropy = function.__name__.startswith("entropy_from_logits")
         return entropy if is_entropy else function
 
@@ -52,7 +57,7 @@ def installed() -> Iterator[set[str]]:
 
     loaders = (transformers.AutoModelForCausalLM, transformers.AutoModelForTokenClassification)
     replacements = [
-        (torch_functional, "logprobs_from_logits_v2", log_probs_in_blocks),
+        (scored_tokens, "flags_of", most_flags),
         (torch, "compile", compiled),
         *((loader, "from_pretrained", classmethod(from_config)) for loader in loaders),
         # These look at the machine, or serve only checkpoints and metrics.

@@ -1,7 +1,6 @@
 """What `recipe fit` tries. The order is by what each saving is known to cost; none of it has been timed.
 
-Packed batches, chunked log-probs and CUDA graphs are always on. Without flash-attn, verl's unchunked
-log-probs loop over single tokens in Python, so chunking saves time as well as memory.
+Packed batches, chunked log-probs and CUDA graphs are always on. Chunked log-probs also skip the prompts.
 """
 
 import bisect
@@ -99,14 +98,11 @@ def _always(layout: Layout) -> dict[str, Any]:
         f"{ROLLOUT}.enforce_eager": False,
         f"{ROLLOUT}.free_cache_engine": True,
     }
-    if not layout.shape().tied_embeddings:
-        # The chunked head reads `lm_head.weight` directly, which FSDP2 leaves sharded unless it is tied.
-        settings[f"{ACTOR}.strategy"] = "fsdp"
     if layout.has_lora:
         # vLLM can load the base model for itself. FSDP1 gathers all of that in each sync unless it is
         # `layered_summon`, which on one GPU fails.
         settings[f"{ROLLOUT}.load_format"] = "safetensors"
-        if settings.get(f"{ACTOR}.strategy", config[f"{ACTOR}.strategy"]) == "fsdp":
+        if config[f"{ACTOR}.strategy"] == "fsdp":
             settings[f"{ROLLOUT}.layered_summon"] = layout.gpus > 1
     return settings
 

@@ -85,7 +85,7 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (algorithm.critic_has_a_model, None),
     (algorithm.learning_rate_is_not_zero, Layout.updates),
     (algorithm.lora_rank_suits_engines, None),
-    (algorithm.fused_head_is_gathered, None),
+    (algorithm.adapted_embeddings_can_train, None),
     (algorithm.resume_path_names_a_step, None),
     (rewards.result_has_a_score, None),
     (rewards.filter_has_a_metric, None),

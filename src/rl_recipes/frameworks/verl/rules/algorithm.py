@@ -1,5 +1,6 @@
 """Settings that start without complaint, and then crash or learn nothing."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -235,14 +236,33 @@ def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
         yield config.problem(key, message, setting({key: VLLM_MAX_LORA_RANK}))
 
 
-def fused_head_is_gathered(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, f"{MODEL}.use_fused_kernels"
-    if config[key] and config[f"{ACTOR}.strategy"] == "fsdp2" and not layout.shape().tied_embeddings:
-        message = (
-            "The fused kernels read lm_head.weight directly, and fsdp2 leaves it sharded in a model "
-            "with untied embeddings, so the first log-probs fail."
-        )
-        yield config.problem(key, message, setting({f"{ACTOR}.strategy": "fsdp"}))
+def adapted_embeddings_can_train(layout: Layout) -> Iterator[Problem]:
+    config, key, chunked = layout.config, f"{MODEL}.target_modules", f"{MODEL}.use_fused_kernels"
+    if not config[f"{MODEL}.lora_rank"]:
+        return
+    adapted = [path for path in ("lm_head", "model.embed_tokens") if _is_target(path, config[key])]
+    needed: dict[str, Any] = {}
+    reasons = []
+    if "lm_head" in adapted and config[chunked]:
+        needed[chunked] = False
+        reasons.append("chunked log-probs read only the layer's own weight")
+    if adapted and config[f"{ACTOR}.strategy"] == "fsdp2" and not layout.shape().tied_embeddings:
+        needed[f"{ACTOR}.strategy"] = "fsdp"
+        reasons.append("fsdp2 cannot wrap an adapter on untied embeddings")
+    if needed:
+        message = f"target_modules puts an adapter on {' and '.join(adapted)}, but {', and '.join(reasons)}."
+        otherwise = " ".join(str(Override(*each)) for each in needed.items())
+        yield config.problem(key, message, f"{setting({key: 'all-linear'})} Or keep it, with {otherwise}.")
+
+
+def _is_target(path: str, targets: Any) -> bool:
+    """As peft reads `target_modules`: a pattern for the whole path, or a list of its endings."""
+    if not isinstance(targets, str):
+        return any(f".{path}".endswith(f".{each}") for each in targets or ())
+    try:
+        return bool(re.fullmatch(targets, path))
+    except re.error:
+        return False
 
 
 def resume_path_names_a_step(layout: Layout) -> Iterator[Problem]:
