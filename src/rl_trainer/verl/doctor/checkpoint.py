@@ -29,14 +29,13 @@ def check(job: SmallJob) -> Check:
     settings = {f"{ACTOR}.optim.lr": RATE, f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0}
     with tempfile.TemporaryDirectory() as name:
         saved, exported = Path(name, "global_step_1"), Path(name, "exported")
-        with job.actor(settings) as worker:
-            untrained = weights_of(worker.engine)
-            _train(worker, job)
-            trained, moments = weights_of(worker.engine), _moments(worker.engine)
-            worker.save_checkpoint(str(saved / "actor"), global_step=1)
-        with job.actor(settings) as fresh:
-            fresh.load_checkpoint(str(saved / "actor"))
-            loaded, loaded_moments = weights_of(fresh.engine), _moments(fresh.engine)
+        worker, fresh = job.actor(settings), job.actor(settings)
+        untrained = weights_of(worker.engine)
+        _train(worker, job)
+        trained, moments = weights_of(worker.engine), _moments(worker.engine)
+        worker.save_checkpoint(str(saved / "actor"), global_step=1)
+        fresh.load_checkpoint(str(saved / "actor"))
+        loaded, loaded_moments = weights_of(fresh.engine), _moments(fresh.engine)
         export.export(Request(checkpoint=saved, base=job.folder, output=exported, hparams={}, merge=True))
         result = AutoModelForCausalLM.from_pretrained(exported, dtype=torch.float32).state_dict()
         adapter = adapter_of(worker.engine)

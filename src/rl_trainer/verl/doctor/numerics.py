@@ -15,13 +15,14 @@ ATTENTION, HEAD = "packed attention", "chunked log-probs"
 FIXES = {
     ATTENTION: f"Set {MODEL}.override_config.attn_implementation=eager, which is slower, and the same for "
     "critic.model. If the check still fails, the device computes wrongly: use another machine.",
-    HEAD: f"Set {MODEL}.use_fused_kernels=false, and run `recipe fit`, as the logits then take more memory. "
+    HEAD: f"Set {ACTOR}.fsdp_config.use_torch_compile=false, and the same for ref. If that does not help, "
+    f"set {MODEL}.use_fused_kernels=false and run `recipe fit`, as the logits then take more memory. "
     "If packed attention fails too, suspect the device and use another machine.",
 }
 
 PROMPTS = (40, 1, 67, 9, 23, 5)
-RESPONSES = (301, 17, 1, 190, 64, 130)
-"""Uneven, with the shortest of each kind, and together more than one of verl's chunks of 512 tokens."""
+RESPONSES = (301, 17, 1, 290, 64, 390)
+"""Uneven, with the shortest of each kind, and together more than the head's largest block."""
 TEMPERATURE = 0.7
 
 
@@ -45,7 +46,9 @@ class Outcome:
 
 
 def attention(job: SmallJob) -> Check:
-    return _compare(ATTENTION, job, {f"{MODEL}.use_fused_kernels": False}, entropy=False)
+    """With the plainest head, so that a fault in the job's own fails only the next check."""
+    settings = {f"{MODEL}.use_fused_kernels": False, f"{ACTOR}.fsdp_config.use_torch_compile": False}
+    return _compare(ATTENTION, job, settings, entropy=False)
 
 
 def head(job: SmallJob) -> Check:
@@ -77,15 +80,15 @@ def _compare(name: str, job: SmallJob, settings: Mapping[str, Any], *, entropy: 
     rows = sequences(job)
     # The loss weighs each value differently, so that a gradient that goes to the wrong token shows.
     factors = torch.randn(1 + entropy, sum(RESPONSES), generator=torch.Generator().manual_seed(2))
-    with job.actor({**settings, f"{ACTOR}.fsdp_config.use_torch_compile": False}) as worker:
-        engine = worker.engine
-        if adapter := adapter_of(engine):
-            _disturb(engine, job.model["initializer_range"] / 4)
-        weights = weights_of(engine)
-        data = one_micro_batch(worker, rows, entropy=entropy)
-        with engine.eval_mode():
-            inferred = of_responses(engine.infer_batch(data)["model_output"]).cpu()
-        ours = _in_engine(engine, data, factors)
+    worker = job.actor(settings)
+    engine = worker.engine
+    if adapter := adapter_of(engine):
+        _disturb(engine, job.model["initializer_range"] / 4)
+    weights = weights_of(engine)
+    data = one_micro_batch(worker, rows, entropy=entropy)
+    with engine.eval_mode():
+        inferred = of_responses(engine.infer_batch(data)["model_output"]).cpu()
+    ours = _in_engine(engine, data, factors)
     plain = _in_transformers(job.plain(weights, adapter), rows, factors)
 
     value = (torch.stack([inferred, ours.values]) - plain.values).abs().max().item()

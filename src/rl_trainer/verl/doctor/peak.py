@@ -33,18 +33,21 @@ FIX = (
 )
 MIB = 2**20
 TOLERANCE = {"cpu": 0.05, "cuda": 0.10}
-"""On a GPU, kernels have workspaces that the trace does not see."""
+WORKSPACES = {"cpu": 0, "cuda": 32 * MIB}
+"""Allowed besides: a GPU's kernels have workspaces that the trace does not see."""
 LENGTH = {"cpu": 64, "cuda": 1024}
 """Of a prompt, and of a response. A GPU's are long enough that those workspaces are a small share."""
 ROWS = 4
 """In a micro-batch."""
 
+# The trace counts temporaries that compiling removes, which are a large share of so small a model's peak.
+UNCOMPILED = {f"{each}.use_torch_compile": False for each in ENGINES}
+_OFFLOADS = ("param_offload", "optimizer_offload", "offload_policy")
 # A CPU cannot tell the host's tensors from the device's, so nothing may be offloaded, as the reference model
 # always is. Its optimizer takes a GPU's path only when fused.
 AS_ON_A_GPU = {
     **NO_REFERENCE,
-    **{f"{each}.{key}": False for each in ENGINES for key in ("param_offload", "optimizer_offload")},
-    **{f"{each}.{key}": False for each in ENGINES for key in ("offload_policy", "use_torch_compile")},
+    **{f"{each}.{key}": False for each in ENGINES for key in _OFFLOADS},
     **{f"{model}.enable_activation_offload": False for model in (MODEL, "critic.model")},
     **{f"{role}.optim.override_optimizer_config": "{fused:true}" for role in (ACTOR, "critic")},
 }
@@ -69,7 +72,7 @@ def batches(length: int, rows: int) -> dict[str, Any]:
 
 def settings() -> dict[str, Any]:
     device = get_device_name()
-    return batches(LENGTH[device], ROWS) | (AS_ON_A_GPU if device == "cpu" else {})
+    return batches(LENGTH[device], ROWS) | UNCOMPILED | (AS_ON_A_GPU if device == "cpu" else {})
 
 
 @contextmanager
@@ -101,13 +104,13 @@ def trace(job: SmallJob) -> AbstractContextManager[Callable[[], dict[str, int]]]
 
 
 def check(job: SmallJob, traced: Callable[[], Mapping[str, int]]) -> Check:
-    with job.restoring_forward():
-        measured = {name: peak.tensors for name, peak in measure.peaks(job.config(settings())).items()}
-    expected, allowed = traced(), TOLERANCE[get_device_name()]
+    measured = {name: peak.tensors for name, peak in measure.peaks(job.config(settings())).items()}
+    expected, device = traced(), get_device_name()
+    allowed = {name: TOLERANCE[device] + WORKSPACES[device] / size for name, size in measured.items()}
     errors = {name: expected[name] / size - 1 for name, size in measured.items()}
-    worst = max(errors, key=lambda name: abs(errors[name]))
+    worst = max(errors, key=lambda name: abs(errors[name]) / allowed[name])
     figure = (
         f"{expected[worst] / MIB:.1f} MiB traced and {measured[worst] / MIB:.1f} measured in the worst "
-        f"phase, {worst}: {errors[worst]:+.1%} (limit {allowed:.0%})"
+        f"phase, {worst}: {errors[worst]:+.1%} (limit {allowed[worst]:.0%})"
     )
-    return judged(NAME, abs(errors[worst]) <= allowed, figure, FIX)
+    return judged(NAME, abs(errors[worst]) <= allowed[worst], figure, FIX)

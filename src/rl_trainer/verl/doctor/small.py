@@ -1,18 +1,16 @@
 """A job's settings on one device, with a small random model of its architecture."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from peft import get_peft_model
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from rl_trainer.verl.memory import step
 from rl_trainer.verl.memory.trace import write_model_config
@@ -60,18 +58,9 @@ class SmallJob:
     def config(self, settings: Mapping[str, Any]) -> Any:
         return step.load_config([*self.overrides, *as_overrides(settings)], str(self.folder))
 
-    @contextmanager
-    def restoring_forward(self) -> Iterator[None]:
-        """`use_fused_kernels` replaces `forward` on the model's class, which every later model would get."""
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(self.folder))]
-        with mock.patch.object(kind, "forward", kind.forward):
-            yield
-
-    @contextmanager
-    def actor(self, settings: Mapping[str, Any]) -> Iterator[Any]:
+    def actor(self, settings: Mapping[str, Any]) -> Any:
         """verl's training worker for the actor."""
-        with self.restoring_forward():
-            yield step.Workers.start(self.config({**ACTOR_ALONE, **settings})).policy.actor
+        return step.Workers.start(self.config({**ACTOR_ALONE, **settings})).policy.actor
 
     def plain(self, weights: Mapping[str, Tensor], adapter: Any) -> Any:
         """transformers' own model with `weights`, on the CPU, in float32 and with eager attention."""

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,29 +40,34 @@ def peaks(config: Any) -> dict[str, Peak]:
     return _on_cpu(config) if get_device_name() == "cpu" else _on_gpu(config)
 
 
+def phases(workers: step.Workers, rollouts: step.Rollouts | None = None) -> Iterator[step.Phase]:
+    """A step's passes, and on a GPU the trainer's side of the weight sync, which also sets the allocator."""
+    yield from workers.passes(rollouts)
+    if get_device_name() != "cpu":
+        yield "weight sync", partial(engine.sync_weights, workers.policy)
+
+
 def _warmed_up(config: Any) -> step.Workers:
-    """The first step allocates the optimizer's state."""
+    """The first step allocates the optimizer's state, and compiles."""
     workers = step.Workers.start(config)
-    for name, work in workers.passes():
-        if name.endswith("update"):
-            work()
-    workers.warm_up_reference()
+    for _name, work in phases(workers):
+        work()
     return workers
 
 
 def _on_cpu(config: Any) -> dict[str, Peak]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        for name, work in _warmed_up(config).passes():
+        for name, work in phases(_warmed_up(config)):
             with record_function(f"phase {name}"):
                 work()
     events = profiler.profiler.kineto_results.events()
-    phases = [event for event in events if event.name().startswith("phase ")]
+    spans = [event for event in events if event.name().startswith("phase ")]
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     held = 0
     highest: dict[str, int] = {}
     for moment, change in changes:
         held += change
-        for phase in phases:
+        for phase in spans:
             if phase.start_ns() <= moment <= phase.end_ns():
                 name = phase.name().removeprefix("phase ")
                 highest[name] = max(highest.get(name, 0), held)
@@ -73,7 +78,7 @@ def _on_gpu(config: Any) -> dict[str, Peak]:
     _allocate_workspaces()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     found: dict[str, Peak] = {}
-    for name, work in _phases(_warmed_up(config)):
+    for name, work in phases(_warmed_up(config)):
         torch.cuda.reset_peak_memory_stats()
         work()
         torch.cuda.synchronize()
@@ -85,14 +90,6 @@ def _on_gpu(config: Any) -> dict[str, Peak]:
         )
         found[name] = max(peak, found.get(name, peak), key=lambda each: each.tensors)
     return found
-
-
-def _phases(workers: step.Workers) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """A step begins with what the last one's sync left, which includes verl's settings of the allocator."""
-    sync = partial(engine.sync_weights, workers.policy)
-    sync()
-    yield from workers.passes()
-    yield "weight sync", sync
 
 
 def _allocate_workspaces() -> None:

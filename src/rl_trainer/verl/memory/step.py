@@ -25,6 +25,12 @@ def load_config(overrides: list[str], model_folder: str) -> Any:
         return compose("ppo_trainer", [*overrides, *fixed])
 
 
+Phase = tuple[str, Callable[[], Any]]
+"""Its name and its work."""
+Rollouts = tuple[list[torch.Tensor], list[int]]
+"""Sequences of tokens, and how many of each are the response."""
+
+
 @dataclass(frozen=True)
 class Workers:
     """What shares one GPU's training process."""
@@ -55,11 +61,11 @@ class Workers:
         if self.policy.ref:
             self._pass(self.policy.ref, self.policy.compute_ref_log_prob, None, compute_loss=False)()
 
-    def passes(self) -> Iterator[tuple[str, Callable[[], Any]]]:
-        """Each phase's name and its work, with the options that verl's trainer sends along."""
+    def passes(self, rollouts: Rollouts | None = None) -> Iterator[Phase]:
+        """With the options that verl's trainer sends along. The default batch is the fullest possible."""
         config, policy = self.config, self.policy
         actor = config.actor_rollout_ref.actor
-        infer = partial(self._pass, mini_batch=None, compute_loss=False)
+        infer = partial(self._pass, mini_batch=None, rollouts=rollouts, compute_loss=False)
         if not (config.algorithm.get("rollout_correction") or {}).get("bypass_mode"):
             yield "log-probs", infer(policy.actor, policy.compute_log_prob, calculate_entropy=True)
         if policy.ref:
@@ -69,14 +75,31 @@ class Workers:
         if self.critic:
             yield "log-probs", infer(self.critic, self.critic.infer_batch)
             mini_batch = config.critic.ppo_mini_batch_size
-            yield "critic update", self._pass(self.critic, self.critic.train_mini_batch, mini_batch)
+            yield "critic update", self._pass(self.critic, self.critic.train_mini_batch, mini_batch, rollouts)
         entropy = actor.calculate_entropy or actor.entropy_coeff != 0
         update = self._pass(
-            policy.actor, policy.update_actor, actor.ppo_mini_batch_size, calculate_entropy=entropy
+            policy.actor, policy.update_actor, actor.ppo_mini_batch_size, rollouts, calculate_entropy=entropy
         )
         yield "actor update", update
 
-    def _pass(self, worker: Any, method: Any, mini_batch: int | None, **options: Any) -> Callable[[], Any]:
+    def _pass(
+        self,
+        worker: Any,
+        method: Any,
+        mini_batch: int | None,
+        rollouts: Rollouts | None = None,
+        **options: Any,
+    ) -> Callable[[], Any]:
+        rollout, ranks = self.config.actor_rollout_ref.rollout, worker.engine.get_data_parallel_size()
+        sequences, responses = rollouts or self._fullest(worker, mini_batch)
+        if mini_batch:
+            rows = min(mini_batch * rollout.n, len(sequences) * ranks) if rollouts else len(sequences) * ranks
+            options |= dict.fromkeys(["global_batch_size", "mini_batch_size"], rows)
+        options["temperature"] = rollout.temperature
+        return lambda: method(batch(sequences, responses, options))
+
+    def _fullest(self, worker: Any, mini_batch: int | None) -> Rollouts:
+        """Two of the fullest micro-batches that the settings allow."""
         rollout, settings = self.config.actor_rollout_ref.rollout, worker.engine_config
         ranks = worker.engine.get_data_parallel_size()
         rows = max(1, (mini_batch or self.config.data.train_batch_size) * rollout.n // ranks)
@@ -88,11 +111,8 @@ class Workers:
             lengths *= 2 if rows * longest > budget else 1
         else:
             lengths = [longest] * min(rows, 2 * settings[f"{prefix}micro_batch_size_per_gpu"])
-        if mini_batch:
-            options |= dict.fromkeys(["global_batch_size", "mini_batch_size"], len(lengths) * ranks)
-        options["temperature"] = rollout.temperature
         responses = [min(rollout.response_length, length - 1) for length in lengths]
-        return lambda: method(batch([torch.ones(n, dtype=torch.int64) for n in lengths], responses, options))
+        return [torch.ones(length, dtype=torch.int64) for length in lengths], responses
 
 
 def create_optimizer_state(engine: Any) -> None:
