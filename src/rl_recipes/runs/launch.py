@@ -119,6 +119,7 @@ def resume(
     if before.launcher in launchers.CLUSTERS:
         here = cluster.load(before.launcher).settle(site.load(site_flags or {}, before.site))
         before = replace(before, site=here.to_json())
+        before = on_cluster.without_node_checks(before) if force else before
         refuse_errors(cluster.load(before.launcher).check(before))
     _require_secrets(before)
     if step is not None:
