@@ -91,7 +91,7 @@ def request(job: Job, small: Shape) -> dict[str, Any]:
             f"{ROLLOUT}.layered_summon": False,
             f"{ACTOR}.optim.lr": 2 / small.hidden,
         },
-        "lora": {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 16, f"{ACTOR}.optim.lr": 0.03},
+        "lora": {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 16, f"{ACTOR}.optim.lr": 0.06},
     }
     commands = {
         kind: command(replace(job, recipe=None, settings=shared | Settings.of(changes, "the doctor")))
