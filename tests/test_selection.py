@@ -157,7 +157,7 @@ def test_every_shipped_recipe_is_listed_and_passes_its_checks(cli):
     listed = {each["name"]: each for each in cli("list", "--json").json}
     assert set(listed) == {path.name for path in ROOT.glob("recipes/[!_]*/")}
     assert [target["name"] for target in listed[PPO]["targets"]] == ["cpu", "l4x1", "h100x1"]
-    assert "strict at least 0.54 after 435 steps" in cli("show", PPO).out
+    assert "strict at least 0.51 after 435 steps" in cli("show", PPO).out
     assert cli("check", "--json").json["ok"]
 
 

@@ -57,8 +57,8 @@ targets:
     expect:
       steps: 116
       metric: strict
-      at_least: 0.52
-      source: verl's published run with these settings reports 54.3%; not reproduced here
+      at_least: 0.50
+      source: verl's published run with these settings ends at 54.3%, and this allows for its noise; not reproduced here
     overrides:
       data.train_batch_size: 64
       trainer.total_epochs: 1

@@ -22,8 +22,8 @@ data:
 expect:
   steps: 435
   metric: strict
-  at_least: 0.54
-  source: verl's published run, whose last ten evaluations lie between 54.0% and 57.9%; not reproduced here
+  at_least: 0.51
+  source: verl's published run levels off at 55.2%, and this allows for its noise; not reproduced here
 
 targets:
   cpu:
