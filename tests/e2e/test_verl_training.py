@@ -141,3 +141,9 @@ def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
     assert output.splitlines()[-1] == "LlamaForTokenClassification packed"
     # A training step imports more as it goes, so take one with the GPU targets' dtype and kernels.
     real.pytest_inside("verl-cuda@v1", TRAINER_TESTS / "test_attention.py", "-k", "gpu_targets or gpu_kernel")
+
+
+@pytest.mark.full
+def test_the_locked_vllm_is_as_its_patches_expect():
+    output = real.pytest_inside("verl-cuda@v1", TRAINER_TESTS / "test_vllm_patches.py", "-k", "upstream")
+    assert "skipped" not in output

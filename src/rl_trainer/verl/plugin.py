@@ -2,9 +2,9 @@
 
 import os
 
-from rl_trainer.verl import guards, patches
+from rl_trainer.verl import guards, patches, vllm_patches
 
-patches.install(patches.EVERYWHERE + guards.GUARDS)
+patches.install(patches.EVERYWHERE + guards.GUARDS + vllm_patches.IN_VLLM)
 
 if os.environ.get("VERL_PLATFORM") == "cpu":
     from rl_trainer.verl.cpu import platform
