@@ -2,9 +2,9 @@
 
 import os
 
-from rl_trainer.verl import guards, head_patches, patches
+from rl_trainer.verl import guards, head_patches, patches, vllm_patches
 
-patches.install(patches.EVERYWHERE + guards.GUARDS + head_patches.HEAD)
+patches.install(patches.EVERYWHERE + guards.GUARDS + head_patches.HEAD + vllm_patches.IN_VLLM)
 
 if os.environ.get("VERL_PLATFORM") == "cpu":
     from rl_trainer.verl.cpu import platform
