@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ MODEL = "inputs/model"
 ROWS = "inputs/train.jsonl"
 SYNCS = {"weights": "weight sync, all weights", "lora": "weight sync, LoRA"}
 
-_SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+# verl insists that a Qwen model's tokenizer has this end token, and a newline of one token.
+_SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": "<unk>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 _LEAST_MOVE = 0.02
 _MOVE_PER_MISMATCH = 20
@@ -21,13 +23,16 @@ _MOVE_PER_MISMATCH = 20
 
 def write_inputs(fields: Mapping[str, Any], rows: int) -> None:
     """All but the weights. `fields` are those of the model's config.json."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     folder = Path(MODEL)
     folder.mkdir(parents=True, exist_ok=True)
-    words = [*_SPECIAL.values(), *(f"w{index}" for index in range(len(_SPECIAL), fields["vocab_size"]))]
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # A token for each byte, and then numbers up to the model's size: vLLM samples only the tokenizer's ids.
+    words = [*_SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words += map(str, range(len(words), fields["vocab_size"]))
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(_SPECIAL.values()))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE, **_SPECIAL}
@@ -40,7 +45,7 @@ def write_inputs(fields: Mapping[str, Any], rows: int) -> None:
     draw = random.Random(0)
     with Path(ROWS).open("w") as file:
         for _ in range(rows):
-            prompt = " ".join(draw.sample(words[len(_SPECIAL) :], draw.randint(2, 6)))
+            prompt = "".join(draw.sample(string.ascii_letters, draw.randint(2, 6)))
             row = {"prompt": [{"role": "user", "content": prompt}], "data_source": "doctor"}
             print(json.dumps(row | {"reward_model": {"ground_truth": "even"}}), file=file)
 
