@@ -35,8 +35,8 @@ MIB = 2**20
 TOLERANCE = {"cpu": 0.05, "cuda": 0.10}
 WORKSPACES = {"cpu": 0, "cuda": 32 * MIB}
 """Allowed besides: a GPU's kernels have workspaces that the trace does not see."""
-LENGTH = {"cpu": 64, "cuda": 1024}
-"""Of a prompt, and of a response. A GPU's are long enough that those workspaces are a small share."""
+LENGTH = {"cpu": 128, "cuda": 2048}
+"""Of a sequence. A GPU's are long enough that those workspaces are a small share."""
 ROWS = 4
 """In a micro-batch."""
 
@@ -54,18 +54,21 @@ AS_ON_A_GPU = {
 
 
 def batches(length: int, rows: int) -> dict[str, Any]:
-    """Every pass gets two micro-batches of `rows` sequences, with prompts and responses of `length`."""
+    """Every pass gets two micro-batches of `rows` sequences of `length` tokens.
+
+    A prompt is one token, because the trace takes the worst case, in which the head scores them all.
+    """
     passes = (f"{ACTOR}.ppo_", f"{REF}.log_prob_", f"{ROLLOUT}.log_prob_", "critic.ppo_", "critic.forward_")
     return {
-        "data.max_prompt_length": length,
-        "data.max_response_length": length,
-        f"{ROLLOUT}.prompt_length": length,
-        f"{ROLLOUT}.response_length": length,
+        "data.max_prompt_length": 1,
+        "data.max_response_length": length - 1,
+        f"{ROLLOUT}.prompt_length": 1,
+        f"{ROLLOUT}.response_length": length - 1,
         f"{ROLLOUT}.n": 1,
         "data.train_batch_size": 2 * rows,
         **{f"{role}.ppo_mini_batch_size": 2 * rows for role in (ACTOR, "critic")},
         **{f"{each}micro_batch_size_per_gpu": rows for each in passes},
-        **{f"{each}max_token_len_per_gpu": 2 * length * rows for each in (*passes, "critic.ppo_infer_")},
+        **{f"{each}max_token_len_per_gpu": length * rows for each in (*passes, "critic.ppo_infer_")},
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 256,
     }
 
