@@ -1,6 +1,6 @@
 # Trains the affected targets on self-hosted runners. A runner's label is its hardware, such as h100x8, and the
 # repository variable RECIPE_RUNNERS lists those labels. No pull request starts this, as it would run a
-# stranger's code on those machines.
+# stranger's code on those machines. RECIPE_GPU_RUNNER names one label with a GPU, on which ci/gpu runs.
 name: Accelerators
 
 on:
@@ -32,6 +32,22 @@ jobs:
         env:
           SINCE: ${{ inputs.since || github.event.before }}
           RUNNERS: ${{ vars.RECIPE_RUNNERS }}
+
+  gpu:
+    if: vars.RECIPE_GPU_RUNNER != ''
+    runs-on: [self-hosted, "${{ vars.RECIPE_GPU_RUNNER }}"]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: hatch run ci/gpu local --output runs/gpu/gpu-results.json
+      - if: always()
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: gpu-results
+          path: runs/gpu
 
   train:
     needs: affected

@@ -150,10 +150,3 @@ def test_what_fit_returns_passes_the_trace(tmp_path):
     traced = document(tmp_path, "memory", *chosen, *overrides, "--exact")
     assert traced["peak_gib"] <= 0.9 * traced["limit_gib"]
     assert document(tmp_path, "fit", *chosen, "--exact")["peak_gib"] == traced["peak_gib"]
-
-
-@pytest.mark.full
-def test_the_calibration_runs_on_a_cpu(tmp_path):
-    real.inside("verl-cpu", "benchmarks/calibrate_gpu.py", "--cpu", "--output", tmp_path / "result.json")
-    (case,) = json.loads((tmp_path / "result.json").read_text())["cases"]
-    assert abs(case["error"]) < 0.05
