@@ -36,7 +36,7 @@ MEASURED_TARGETS = 5
 
 BACKEND = f"{MODEL}.fused_kernel_options.impl_backend"
 UNCHUNKED = {f"{MODEL}.use_fused_kernels": False}
-HEADS = {
+HEADS: dict[str, dict[str, Any]] = {
     "ours": {},
     "ours-uncompiled": {f"{ACTOR}.fsdp_config.use_torch_compile": False},
     "ours-unchunked": UNCHUNKED,
@@ -64,7 +64,7 @@ SMALL = {
     "vocab_size": 512,
 }
 SMALL_LENGTHS = {"prompt": (4, 12, 5), "response": (4, 32, 8)}
-SMALL_BATCHES = {
+SMALL_BATCHES: dict[str, Any] = {
     "data.train_batch_size": 16,
     "data.max_prompt_length": 1,  # The trace takes the worst case, in which the head scores every token.
     "data.max_response_length": 63,
@@ -149,7 +149,9 @@ def _heads(job: Job) -> Iterator[Case]:
 
 def _rehearsed(parts: Mapping[str, list[Case]]) -> dict[str, list[Case]]:
     """Each kind of case on a tiny model, in as few processes as can be. A CPU has no FSDP1."""
-    on_cpu = {key: value for key, value in launch.CPU_SETTINGS.items() if not key.startswith(("tr", "data."))}
+    on_cpu = {
+        key: value for key, value in launch.CPU_SETTINGS.items() if key.startswith(("actor_", "critic."))
+    }
 
     def small(case: Case) -> Case:
         arguments = dict(case["arguments"])

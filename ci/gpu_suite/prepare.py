@@ -19,7 +19,7 @@ BROUGHT = (
     *("verl", "codetiming", "wrapt", "pillow", "requests", "urllib3", "charset-normalizer"),
     *("hydra-core", "omegaconf", "antlr4-python3-runtime"),
     *("tensordict", "pyvers", "orjson", "cloudpickle", "importlib-metadata", "zipp"),
-    *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
+    *("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
 )
 
 
@@ -61,7 +61,15 @@ def _fetch(requirements: str, python: str) -> None:
         wanted.write_text(requirements)
         machine = ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
         options = ["--quiet", "--no-deps", "--require-hashes", "--python", sys.executable, "--link-mode=copy"]
-        command = [*environments.uv(), "pip", "install", *options, *machine, "--target", site, "-r", wanted]
+        command = [
+            *environments.uv(),
+            "pip",
+            "install",
+            *options,
+            *machine,
+            f"--target={site}",
+            f"-r{wanted}",
+        ]
         if subprocess.run(command).returncode:
             sys.exit("uv could not fetch the packages; its reason is above.")
         shutil.rmtree(site / "bin", ignore_errors=True)

@@ -152,7 +152,8 @@ def take(
                 print(f"{outcome['state']:8} {case['name']} [{outcome['seconds']:.0f} s]{reason}", flush=True)
                 if outcome["state"] == "failed":
                     unfinished.append(case["name"])
-                    _print_tail(log, position)
+                    if not outcome.keys() & {"figures", "checks"}:  # It ended early, and the log says where.
+                        _print_tail(log, position)
                     worker.stop()  # After a CUDA error, nothing works in that process.
                     worker = None
     finally:

@@ -6,6 +6,7 @@ unseen. A package that the machine has comes first.
 
 import os
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -44,8 +45,8 @@ class Package(ModuleType):
         return _attribute(self.__name__, name)
 
 
-class Finder:
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+class Finder(Loader):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         top = name.partition(".")[0]
         is_ours = top in PACKAGES and (top == name or isinstance(sys.modules.get(top), Package))
         return ModuleSpec(name, self, is_package=True) if is_ours else None
