@@ -11,8 +11,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from support import ROOT, tiny
 
-GAME = ROOT / "recipes/verl-simuser-grpo/v1"
-TERMINAL = ROOT / "recipes/verl-terminal-grpo/v1"
+GAME = ROOT / "recipes/verl-simuser-grpo/v2"
+TERMINAL = ROOT / "recipes/verl-terminal-grpo/v2"
 
 TASK_TOML = """\
 [environment]

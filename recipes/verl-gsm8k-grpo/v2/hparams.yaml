@@ -10,9 +10,9 @@ algorithm:
 
 actor_rollout_ref:
   model:
-    use_fused_kernels: true  # Log-probs 512 tokens at a time, so a micro-batch's logits never exist at once.
+    use_fused_kernels: true  # Log-probs of the responses only, a block at a time, so their logits never exist at once.
   actor:
-    strategy: fsdp  # Under fsdp2, use_fused_kernels works only for models with tied embeddings.
+    strategy: fsdp2
     optim:
       lr: 1e-6
     ppo_mini_batch_size: 64

@@ -44,8 +44,8 @@ targets:
         max_response_length: 48
         val_max_samples: 8
       actor_rollout_ref:
-        model: {lora_rank: 32, lora_alpha: 32, use_fused_kernels: false, enable_gradient_checkpointing: false}
-        actor: {strategy: fsdp2, optim: {lr: 3e-5}, ppo_mini_batch_size: 2, ppo_max_token_len_per_gpu: 368}
+        model: {lora_rank: 32, lora_alpha: 32, enable_gradient_checkpointing: false}
+        actor: {optim: {lr: 3e-5}, ppo_mini_batch_size: 2, ppo_max_token_len_per_gpu: 368}
         rollout: {n: 4}
       # A model this small is rarely right. Partial credit makes a group's rewards differ, so the update is real.
       reward.custom_reward_function.reward_kwargs: {lenient_credit: 0.5, format_credit: 0.1, near_credit: 0.3}
@@ -64,7 +64,7 @@ targets:
       trainer.total_epochs: 1
       actor_rollout_ref:
         model: {lora_rank: 32, lora_alpha: 32}
-        actor: {strategy: fsdp2, optim: {lr: 3e-5}, entropy_coeff: 0.001}
+        actor: {optim: {lr: 3e-5}, entropy_coeff: 0.001}
       # From `recipe fit`, as in the targets below.
       actor_rollout_ref.model.enable_gradient_checkpointing: false
       actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768

@@ -46,7 +46,7 @@ targets:
         max_response_length: 48
         val_max_samples: 8
       actor_rollout_ref:
-        model: {use_fused_kernels: false, enable_gradient_checkpointing: false}
+        model: {enable_gradient_checkpointing: false}
         actor: {ppo_mini_batch_size: 4, ppo_max_token_len_per_gpu: 368}
         ref.fsdp_config.model_dtype: bf16  # As published, so nothing is lost. It still computes in float32.
       critic:

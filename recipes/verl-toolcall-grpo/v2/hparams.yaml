@@ -14,7 +14,7 @@ actor_rollout_ref:
   model:
     lora_rank: 16
     lora_alpha: 8
-    use_fused_kernels: true  # Log-probs 512 tokens at a time, so a micro-batch's logits never exist at once.
+    use_fused_kernels: true  # Log-probs of the responses only, a block at a time, so their logits never exist at once.
   actor:
     strategy: fsdp2
     optim:

@@ -37,7 +37,7 @@ targets:
     overrides:
       data: {train_batch_size: 2, max_prompt_length: 512, max_response_length: 40, val_max_samples: 8}
       actor_rollout_ref:
-        model: {use_fused_kernels: false, enable_gradient_checkpointing: false}
+        model: {enable_gradient_checkpointing: false}
         actor: {ppo_mini_batch_size: 2, ppo_max_token_len_per_gpu: 552, loss_scale_factor: 40}
       # A model this small rarely writes a call. Partial credit makes a group's rewards differ, so the update is real.
       reward.custom_reward_function.reward_kwargs: {mention_credit: 0.25}

@@ -25,6 +25,7 @@ def chunked_head(fsdp: Any) -> None:
             backend = (config.fused_kernel_options or {}).get("impl_backend") or "torch"
             use_chunked_head(model, backend, compiled=self.engine_config.use_torch_compile)
             self.has_chunked_head = True
+            print(f"Using rl_trainer's chunked head with the {backend} backend, in place of verl's patch.")
         return model
 
     @around(fsdp.FSDPEngineWithLMHead, "prepare_model_inputs")

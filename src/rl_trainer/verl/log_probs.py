@@ -100,9 +100,8 @@ def of_hidden(
 class _OfLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool) -> Tensor:
-        with torch.autocast(logits.device.type, enabled=False):
-            blocks = _blocks(len(labels), FORWARD_BLOCK)
-            measured = torch.cat([softmax.measure(logits[at].detach(), labels[at], False) for at in blocks])
+        blocks = _blocks(len(labels), FORWARD_BLOCK)
+        measured = torch.cat([softmax.measure(logits[at].detach(), labels[at], False) for at in blocks])
         ctx.save_for_backward(logits, labels, measured)
         ctx.softmax, ctx.overwrite = softmax, overwrite
         return measured[:, 1].clone()
@@ -129,13 +128,12 @@ class _OfHidden(torch.autograd.Function):
         with_entropy: bool,
         product: Product | None,
     ) -> tuple[Tensor, Tensor]:
-        with torch.autocast(hidden.device.type, enabled=False):
-            measured = torch.cat(
-                [
-                    softmax.measure(_logits(hidden[rows], weight, bias, product), labels[rows], with_entropy)
-                    for rows in _blocks(len(labels), FORWARD_BLOCK)
-                ]
-            )
+        measured = torch.cat(
+            [
+                softmax.measure(_logits(hidden[rows], weight, bias, product), labels[rows], with_entropy)
+                for rows in _blocks(len(labels), FORWARD_BLOCK)
+            ]
+        )
         ctx.set_materialize_grads(False)  # An entropy that is only reported then costs nothing more.
         ctx.save_for_backward(hidden, weight, bias, labels, measured)
         ctx.softmax, ctx.product = softmax, product

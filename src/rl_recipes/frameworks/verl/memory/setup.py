@@ -16,12 +16,24 @@ SHORTEST_PROMPT = 16
 """About what a chat template adds to an empty message."""
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """Of one sequence, in tokens."""
+
+    total: int
+    response: int
+    is_limit: bool
+    """Whether a sequence may also be shorter."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Work:
     """One pass over a batch."""
 
     tokens: float
     """On one GPU, in the fullest micro-batch."""
+    scored: float
+    """The most of them that can be in responses."""
     accumulates: bool
     """Whether there is a second micro-batch, which meets the gradients of the first."""
     entropy: bool
@@ -87,11 +99,12 @@ def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
         scope.require(layout, covered)
         if layout.has_critic:
             layout.shape(verl.CRITIC_ROLE.model)
-        length = layout.sequence_tokens
+        longest = layout.sequence_tokens
+        sequence = Lengths(longest, layout.response_tokens, is_limit=True)
         if shortest:
             response = layout.response_tokens if layout.config[f"{ROLLOUT}.ignore_eos"] else 1
-            length = min(length, SHORTEST_PROMPT + response)
-        roles = {role: _trained(layout, role, length) for role in layout.roles()}
+            sequence = Lengths(min(longest, SHORTEST_PROMPT + response), response, is_limit=False)
+        roles = {role: _trained(layout, role, sequence) for role in layout.roles()}
         return Setup(
             hardware=job.hardware,
             shape=layout.shape(),
@@ -115,9 +128,11 @@ def passes(layout: Layout) -> list[Pass]:
     return [verl.CRITIC_ENGINE_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
 
 
-def _trained(layout: Layout, role: Role, length: int) -> Trained:
+def _trained(layout: Layout, role: Role, sequence: Lengths) -> Trained:
     config, engine, model = layout.config, role.engine, role.model
-    own = {bool(each.mini_batch): _work(layout, each, length) for each in passes(layout) if each.role is role}
+    own = {
+        bool(each.mini_batch): _work(layout, each, sequence) for each in passes(layout) if each.role is role
+    }
     fsdp2, group = config[f"{role.section}.strategy"] == "fsdp2", config[f"{engine}.fsdp_size"]
     chunks_entropy = config[f"{engine}.entropy_from_logits_with_chunking"]
     return Trained(
@@ -151,13 +166,17 @@ def rows(layout: Layout, each: Pass) -> int:
     return max(1, int(prompts * layout.config[verl.GROUP]) // layout.data_parallel(each.role))
 
 
-def _work(layout: Layout, each: Pass, length: int) -> Work:
-    config, split = layout.config, layout.sequence_parallel(each.role)
+def _work(layout: Layout, each: Pass, sequence: Lengths) -> Work:
+    config, split, length = layout.config, layout.sequence_parallel(each.role), sequence.total
     everything = rows(layout, each) * length / split
     most = config[each.token_budget] if config[each.dynamic] else config[each.micro_batch] * length / split
     bonus = config[f"{ACTOR}.calculate_entropy"] or config[f"{ACTOR}.entropy_coeff"] != 0
     entropy = each is verl.OLD_LOG_PROBS or (each is verl.ACTOR_UPDATE and bonus)
-    return Work(tokens=min(most, everything), accumulates=everything > most, entropy=entropy)
+    tokens = min(most, everything)
+    # Short prompts fill a token budget with responses, and one rank's part of a row may hold nothing else.
+    is_all_responses = sequence.is_limit and (config[each.dynamic] or split > 1)
+    scored = tokens if is_all_responses else tokens * sequence.response / length
+    return Work(tokens=tokens, scored=scored, accumulates=everything > most, entropy=entropy)
 
 
 def _rollout(layout: Layout) -> Rollout:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from rl_recipes.frameworks.verl.memory.setup import Setup, Trained, Work
 from rl_recipes.models import Shape
 
-HEAD_CHUNK = 512
-"""The tokens whose logits exist at once under `use_fused_kernels`."""
+FORWARD_BLOCK, BACKWARD_BLOCK = 512, 1024
+"""The tokens whose logits are in float32 at once, as in `rl_trainer.verl.log_probs`."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def logits(setup: Setup, model: Trained, work: Work, *, training: bool) -> float
         return 0
     vocab, size = setup.shape.vocab, model.compute
     if model.chunked_head:
-        copies = 3 if not training else 7 if work.entropy else 5
-        return min(work.tokens, HEAD_CHUNK) * vocab * 4 * copies
+        return _block(setup, work.scored, size, training=training, entropy=work.entropy)
+    block = _block(setup, work.tokens, 0, training=training, entropy=False)
     whole = size * (1 + setup.rollout.scales_logits)
     repacked = 0 if model.packed else size
     # Autocast takes a softmax in float32. Compiled, it leaves no temporaries; verl compiles it if packed.
@@ -78,7 +78,19 @@ def logits(setup: Setup, model: Trained, work: Work, *, training: bool) -> float
     chunk = min(work.tokens, model.entropy_chunk) if model.entropy_chunk and model.packed else None
     if not training:
         entropy = 0 if not eager else 12 * chunk / work.tokens if chunk else 8
-        return work.tokens * vocab * (whole + max(entropy, repacked))
+        temporary = max(work.tokens * vocab * entropy, work.tokens * vocab * repacked + block)
+        return work.tokens * vocab * whole + temporary
     if eager:
-        return work.tokens * vocab * (14 + 16 * chunk / work.tokens if chunk else 26)
-    return work.tokens * vocab * (whole + repacked + (4 if size == 2 else 8))
+        return work.tokens * vocab * (10 + 20 * chunk / work.tokens if chunk else 26)
+    if work.entropy or not model.packed:
+        return work.tokens * vocab * 3 * size  # The logits and two gradients, or their copies in packing.
+    return work.tokens * vocab * whole + block  # The logits become their own gradient.
+
+
+def _block(setup: Setup, tokens: float, size: int, *, training: bool, entropy: bool) -> float:
+    """Bytes for one block of logits, of `size` bytes each, and its float32 temporaries, if not compiled."""
+    forward = min(tokens, FORWARD_BLOCK) * (size + 2 * 4)  # The scaled logits, and their log-softmax.
+    # The log-softmax, and the factor that an entropy gives it. The slope of Gemma 2's cap takes two more.
+    temporaries = 1 + entropy + 2 * (setup.shape.family == "gemma2" and size > 0)
+    backward = min(tokens, BACKWARD_BLOCK) * (size + temporaries * 4)
+    return setup.shape.vocab * max(forward, backward * training)

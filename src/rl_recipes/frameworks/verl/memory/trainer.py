@@ -108,14 +108,17 @@ class Sharded:
         )  # FSDP2 copies out of the buffer it gathers into.
         layers = copies if model.reshards else shape.layers
         logits = tensors.logits(self.setup, model, work, training=False)
-        first = 0 if self.root or model.is_critic else work.tokens * shape.vocab * model.compute
+        # An untied head's gathering buffer is freed only after the head has run.
+        head = 0 if self.root or model.is_critic else copies * self.embedding
+        first = logits if model.chunked_head else work.tokens * shape.vocab * model.compute
         moments: list[Parts] = [
             {
                 "weights": self._gathered(self.root + layers * self.layer),
                 "activations": work.tokens * tensors.inference_in_layer(shape, model),
             },
-            {"weights": self._gathered(self.root + self._kept_layers), "logits": logits},
-            {"weights": self._gathered(copies * (self.root or self.embedding)), "logits": first},
+            {"weights": self._gathered(self._root_beside_logits + self._kept_layers), "logits": logits},
+            {"weights": self._gathered(copies * (self.root or self.embedding))},
+            {"weights": self._gathered(head + self._kept_layers), "logits": first * bool(head)},
             {"weights": self.shard(self.parameters) * self._sync_pins_weights + self._gathered(self.root)},
         ]
         return _sum(self.resting(weights=True), _fullest(moments))
@@ -170,9 +173,25 @@ class Sharded:
         # The head, at the turn from the forward to the backward pass.
         held = self._gathered(self.root + self._kept_layers)
         turn: Parts = {"weights": held, "gradients": earlier, "activations": saved + 4 * hidden}
-        chunk_gradient = self.embedding * size + head_gradient if model.chunked_head else 0
         logits = tensors.logits(self.setup, model, work, training=True)
-        yield _sum(turn, {"gradients": chunk_gradient, "logits": logits})
+        # FSDP2 gathers an untied head, and prefetches the last layer while that runs.
+        own_unit = 0 if self.root or model.is_critic else self.embedding
+        head: Parts = {"weights": self._gathered(own_unit + self.layer * bool(own_unit) * model.reshards)}
+        if model.chunked_head:
+            is_summed = work.scored > tensors.BACKWARD_BLOCK  # The weight's gradient, over the blocks.
+            yield _sum(turn, head, {"gradients": head_gradient * is_summed, "logits": logits})
+        else:
+            yield {
+                **turn,
+                "weights": self._gathered(self._root_beside_logits + self._kept_layers),
+                "logits": logits,
+            }
+        # The product that gives the head's gradient, and then that gradient's reduction.
+        rows = min(work.scored, tensors.BACKWARD_BLOCK) if model.chunked_head else work.tokens
+        last = 0 if model.is_critic else rows * shape.vocab * size
+        yield _sum(turn, head, {"gradients": head_gradient, "logits": last})
+        head_reduced = 0 if model.lora_rank else own_unit
+        yield _sum(turn, {"gradients": self._reducing(head_reduced)})
 
         # A layer's backward pass, with the next one prefetched: the last layer's, then the first's.
         reducing = 4 * self.trainable_layer if model.fsdp2 else 0
@@ -182,19 +201,23 @@ class Sharded:
             "gradients": reducing + head_gradient * bool(self.root),
             "activations": working,
         }
-        yield _sum(in_layer, {"gradients": earlier, "activations": saved})
+        # The buffer from which an untied head's gradient was reduced stays until the last layer's is.
+        after_head = earlier + max(0, 4 * head_reduced - reducing)
+        yield _sum(in_layer, {"gradients": after_head, "activations": saved})
         yield _sum(in_layer, {"gradients": gradients, "activations": saved / kept_layers})
 
-        # The embeddings' gradient, cast to float32 and reduced.
+        # The embeddings' gradient.
         unit = 0 if model.lora_rank else self.root or self.embedding
-        yield {
-            "gradients": gradients
-            + unit * (4 + max(size, 4 / model.shards) + 4 / model.shards * (model.shards > 1))
-        }
+        yield {"gradients": gradients + self._reducing(unit)}
 
         # AdamW's multi-tensor step holds one more copy of the second moment.
         step = 0 if model.fused_optimizer or model.streams else self.shard(self.trainable)
         yield {"gradients": 0 if model.streams else self.shard(self.trainable), "optimizer": step}
+
+    def _reducing(self, parameters: float) -> float:
+        """A unit's gradient, with its float32 copy and the shard that the reduction makes of that."""
+        shards = self.model.shards
+        return parameters * (4 + max(self.model.compute, 4 / shards) + 4 / shards * (shards > 1))
 
     @property
     def _sync_pins_weights(self) -> bool:
@@ -203,6 +226,12 @@ class Sharded:
         """
         model = self.model
         return model is self.setup.actor and model.offloads_weights and not model.fsdp2 and model.shards == 1
+
+    @property
+    def _root_beside_logits(self) -> int:
+        """Unchunked log-probs are taken after the model has returned, when FSDP2 has freed its root."""
+        model = self.model
+        return 0 if model.fsdp2 and model.reshards and not model.chunked_head else self.root
 
     @property
     def _kept_layers(self) -> int:

@@ -1,0 +1,2 @@
+#!/bin/bash
+awk '$2 == "ERROR"' service.txt | wc -l >answer.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+find site -name '*.bak' -delete

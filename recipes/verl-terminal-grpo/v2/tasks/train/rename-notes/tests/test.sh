@@ -1,0 +1,12 @@
+#!/bin/bash
+# Bounded, because the policy may have left a pipe or a huge file there.
+text() { [[ -f $1 ]] && timeout 5 head -c 4096 -- "$1"; }
+
+solved() {
+    cd /app &&
+        [[ $(echo notes/*) == 'notes/costs.csv notes/friday.md notes/monday.md' ]] &&
+        [[ $(text notes/monday.md) == 'water the beans' ]] &&
+        [[ $(text notes/friday.md) == 'mend the gate' ]]
+}
+
+if solved; then echo 1; else echo 0; fi >/logs/verifier/reward.txt

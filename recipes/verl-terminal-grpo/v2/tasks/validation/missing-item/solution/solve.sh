@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -vxFf delivered.txt ordered.txt >answer.txt
