@@ -3,12 +3,14 @@
     python benchmarks/accuracy/gpu_grid.py             prints the table from the figures in gpu_grid.json
     python benchmarks/accuracy/gpu_grid.py --seed N    traces new settings first, and rewrites that file
 
+`--layers N` cuts each model to that depth, which traces several times sooner.
 After a change to the estimate, take a new seed, so that the grid stays held out.
 """
 
 import argparse
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from rl_recipes import check, formats
@@ -86,7 +88,9 @@ def job_of(case):
     chosen = Selection(
         framework="verl", hardware=hardware, nodes=nodes, model=case["model"], overrides=case["overrides"]
     )
-    return resolve(chosen)
+    job = resolve(chosen)
+    shape = replace(job.model.shape, layers=case.get("layers") or job.model.shape.layers)
+    return replace(job, model=replace(job.model, shape=shape))
 
 
 def tensors(usage):
@@ -102,10 +106,10 @@ def errors(case):
     return max(estimated.values()) / max(traced.values()) - 1, worst, by_phase[worst]
 
 
-def trace(seed, count):
+def trace(seed, count, layers):
     rng, cases = random.Random(seed), []
     while len(cases) < count:
-        case = draw(rng)
+        case = draw(rng) | {"layers": layers}
         if not has_errors(check.check_settings(job := job_of(case))):
             cases.append(case | {"traced": tensors(exact.usage(job, exact.take(job)))})
     RECORD.write_text(formats.to_json({"seed": seed, "cases": cases}))
@@ -115,9 +119,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--count", type=int, default=32)
+    parser.add_argument("--layers", type=int)
     arguments = parser.parse_args()
     if arguments.seed is not None:
-        trace(arguments.seed, arguments.count)
+        trace(arguments.seed, arguments.count, arguments.layers)
     print("| Model | GPUs | Settings | Traced, GiB | Error | Worst phase |\n|---|--:|---|--:|--:|---|")
     for case in json.loads(RECORD.read_text())["cases"]:
         peak, phase, worst = errors(case)

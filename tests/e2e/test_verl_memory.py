@@ -128,6 +128,9 @@ def test_the_trace_is_within_five_percent_of_the_real_step(repository, tmp_path,
         f"{ROLLOUT}.n=1",
         f"{ROLLOUT}.tensor_model_parallel_size=1",
         "algorithm.adv_estimator=gae",
+        # The trace takes the worst case, in which a micro-batch is all responses.
+        "data.max_prompt_length=1",
+        "data.max_response_length=255",
         "critic.ppo_max_token_len_per_gpu=1024",
     ]
     monkeypatch.chdir(repository)

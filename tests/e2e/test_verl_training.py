@@ -13,6 +13,7 @@ TRAINER_TESTS = ROOT / "tests" / "trainer" / "verl"
 PPO = {
     "data": {"train_batch_size": 16, "max_prompt_length": 16, "max_response_length": 16},
     "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_mini_batch_size": 8, "use_dynamic_bsz": True},
+    "actor_rollout_ref.model.use_fused_kernels": True,
     "critic.optim.lr": 1e-3,
     "algorithm.use_kl_in_reward": True,
     "trainer": {"total_training_steps": 25, "test_freq": 25, "save_freq": 25},
@@ -25,6 +26,7 @@ GRPO = [
     "data.train_batch_size=8",
     "actor_rollout_ref.actor.ppo_mini_batch_size=4",
 ]
+UNCHUNKED = ["actor_rollout_ref.model.use_fused_kernels=false"]
 LORA = ["--model", "./for-lora", "actor_rollout_ref.model.lora_rank=8"]
 
 
@@ -86,7 +88,9 @@ def test_one_seed_gives_the_same_run(train, ppo):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("overrides", [GRPO + LORA, GRPO, LORA], ids=["grpo-lora", "grpo", "ppo-lora"])
+@pytest.mark.parametrize(
+    "overrides", [GRPO + LORA, GRPO + UNCHUNKED, LORA], ids=["grpo-lora", "grpo-unchunked", "ppo-lora"]
+)
 def test_other_algorithms_learn(train, overrides):
     assert_learns(train(*overrides))
 

@@ -30,14 +30,19 @@ def assert_plain(engine, episodes_of_ranks=(EPISODES,), *, temperature=1.0, entr
     wanted = {name: each.grad for name, each in plain.named_parameters() if each.requires_grad}
     assert all(gradient.any() for gradient in wanted.values())
     with engine.train_mode():
-        for _ in range(2):  # The second micro-batch meets the first's gradients.
-            engine.forward_backward_batch(
-                batch_of(engine, episodes, temperature, entropy),
-                lambda model_output, **_: (_loss(_counted(model_output, episodes), entropy) / 2, {}),
-            )
+        backward(engine, episodes, temperature, entropy)
         for name, gradient in (found := _whole(engine, gradients=True)).items():
             assert (gradient - wanted[name]).norm() <= tolerance * wanted[name].norm() + 1e-5, name
     assert found.keys() == wanted.keys()
+
+
+def backward(engine, episodes, temperature, entropy):
+    """In two halves, so that the second micro-batch meets the first's gradients."""
+    for _ in range(2):
+        engine.forward_backward_batch(
+            batch_of(engine, episodes, temperature, entropy),
+            lambda model_output, **_: (_loss(_counted(model_output, episodes), entropy) / 2, {}),
+        )
 
 
 def batch_of(engine, episodes, temperature=1.0, entropy=None):

@@ -65,6 +65,7 @@ MISTAKES = [
     ("h100x1", "", "actor.strategy=megatron", "actor.strategy", "model_engine=megatron"),
     ("h100x1", "", "critic.model.override_config.attn_implementation=spda", "attn_implementation", "called spda"),
     ("cpu!", "rollout.name=cpu", "trainer.use_v1=false", "use_v1", "older trainer"),
+    ("cpu!", "rollout.name=cpu model.use_fused_kernels=true", "model.fused_kernel_options.impl_backend=triton", "impl_backend", "needs a GPU"),
     ("cpu!", "rollout.name=cpu", "actor.strategy=fsdp", "actor.strategy", "only under fsdp2"),
     # Parallel sizes
     ("h100x1", "", "rollout.tensor_model_parallel_size=2", "tensor_model_parallel_size", "has only 1"),

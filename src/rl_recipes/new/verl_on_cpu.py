@@ -35,7 +35,7 @@ _SMOKE = {
 }
 # Settings that are about GPUs, or are sized for the real run. They go back to verl's defaults.
 _FOR_THE_REAL_RUN = re.compile(
-    r"offload|parallel_size|fsdp_size|fused_kernels|use_liger|torch_compile|layered_summon|load_format"
+    r"offload|parallel_size|fsdp_size|impl_backend|use_liger|torch_compile|layered_summon|load_format"
     r"|micro_batch_size|max_token_len|use_dynamic_bsz|mini_batch_size|(?:gen|val)_batch_size|\.strategy$"
     r"|rollout\.(?:max_model_len|prompt_length|response_length)|resume_|critic_warmup|lr_warmup_steps$"
 )

@@ -9,12 +9,13 @@ from datetime import timedelta
 
 import torch
 from sequence_parallel import exchange
+from torch.testing import assert_close
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
 from rl_trainer.verl import log_probs, patches
 from support.verl_engines import build
-from support.verl_heads import EPISODES, assert_plain
+from support.verl_heads import EPISODES, assert_plain, backward
 
 # The ranks' shares take three blocks, none, and one. Split in two, the last has nothing in its first half.
 SHARES = [EPISODES, [(5, [0, 0])], [(2, [1, 1])], [(13, [1, 0, 1])]]
@@ -53,6 +54,19 @@ def compare(rank, ranks, cases, untied, tied, meeting):
     for folder, options in [(untied, {}), *([(tied, {}), *((untied, o) for o in more)] * (cases == "all"))]:
         engine = {"strategy": "fsdp", "use_orig_params": True, **options.pop("engine", {})}
         check(build(folder, use_fused_kernels=True, engine=engine, **options))
+    for options in [{}, {"lora_rank": 4}] * (cases == "all"):
+        engines = (
+            build(untied, use_fused_kernels=flag, engine={"strategy": "fsdp"}, **options)
+            for flag in (True, False)
+        )
+        assert_close(*(flat_gradients(engine, SHARES[rank]) for engine in engines), atol=2e-4, rtol=2e-4)
+
+
+def flat_gradients(engine, episodes):
+    """By default FSDP1 has one parameter for each unit, so the yardstick is the unchunked engine."""
+    with engine.train_mode():
+        backward(engine, episodes, 0.7, 0.3)
+        return [each.grad.clone() for each in engine.module.parameters() if each.requires_grad]
 
 
 def check(engine):

@@ -44,6 +44,7 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (devices.trainer_suits_hardware, None),
     (devices.cpu_has_its_trainer, None),
     (devices.cpu_has_its_strategy, Layout.roles),
+    (devices.triton_head_can_run, None),
     (devices.rollout_dtype_suits_gpu, Layout.engines),
     (devices.training_dtype_suits_gpu, Layout.roles),
     (devices.rollout_dtype_suits_model, None),

@@ -91,6 +91,19 @@ def cpu_has_its_strategy(layout: Layout, role: Role) -> Iterator[Problem]:
         yield layout.config.problem(key, message, setting({layout.config.source(key): "fsdp2"}))
 
 
+def triton_head_can_run(layout: Layout) -> Iterator[Problem]:
+    config, key = layout.config, f"{MODEL}.fused_kernel_options.impl_backend"
+    if not config[f"{MODEL}.use_fused_kernels"] or config.get(key) != "triton":
+        return
+    if layout.job.hardware.kind == "cpu":
+        need = "a GPU"
+    elif (hidden := layout.shape().hidden) % 128:
+        need = f"a hidden size that divides by 128, and the model's is {hidden}"
+    else:
+        return
+    yield config.problem(key, f"verl's Triton head needs {need}.", setting({key: "torch"}))
+
+
 def rollout_dtype_suits_gpu(layout: Layout, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.dtype"
     if _is_older(layout, AMPERE) and layout.config.get(key, "bfloat16") == "bfloat16":
