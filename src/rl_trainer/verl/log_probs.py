@@ -1,7 +1,7 @@
 """Log-probs and entropy with their gradients, a block of tokens at a time.
 
 Only one block is ever in float32. Two functions touch a block's logits, `_measure` and `_into_gradient`.
-Each is written to move few bytes eagerly, and torch.compile makes one or two kernels of it.
+Each is written to move few bytes eagerly, and has only operations that torch.compile can fuse.
 """
 
 import functools

@@ -45,7 +45,7 @@ def installed() -> Iterator[set[str]]:
             return Reduction.apply(logits)
 
         if function.__module__ == log_probs.__name__:
-            used.add("A block of log-probs is taken uncompiled, with temporaries that compiling removes.")
+            used.add("A block of log-probs is taken uncompiled, with temporaries that compiling may save.")
         is_entropy = function.__name__.startswith("entropy_from_logits")
         return entropy if is_entropy else function
 
