@@ -26,7 +26,8 @@ def run(names: list[str], output: Path, *, rehearsal: bool) -> int:
             (folder / site / name).symlink_to(python.parents[1] / site / name)
         command = [f"{folder}/bin/python", str(ROOT / "ci/gpu"), "run", *names, "--output", str(output)]
         if rehearsal:
-            output.unlink(missing_ok=True)
+            for earlier in (output, output.with_suffix(".log")):
+                earlier.unlink(missing_ok=True)
             command = _offline([*command, "--cpu"])
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         return subprocess.run(command, env=variables).returncode

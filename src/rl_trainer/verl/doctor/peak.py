@@ -33,8 +33,8 @@ FIX = (
 )
 MIB = 2**20
 TOLERANCE = {"cpu": 0.05, "cuda": 0.10}
-WORKSPACES = {"cpu": 0, "cuda": 32 * MIB}
-"""Allowed besides: a GPU's kernels have workspaces that the trace does not see."""
+UNTRACED = {"cpu": MIB // 4, "cuda": 32 * MIB}
+"""Allowed besides: a CPU counts the host's copies of the batch, and a GPU its kernels' workspaces."""
 LENGTH = {"cpu": 128, "cuda": 2048}
 """Of a sequence. A GPU's are long enough that those workspaces are a small share."""
 ROWS = 4
@@ -109,7 +109,7 @@ def trace(job: SmallJob) -> AbstractContextManager[Callable[[], dict[str, int]]]
 def check(job: SmallJob, traced: Callable[[], Mapping[str, int]]) -> Check:
     measured = {name: peak.tensors for name, peak in measure.peaks(job.config(settings())).items()}
     expected, device = traced(), get_device_name()
-    allowed = {name: TOLERANCE[device] + WORKSPACES[device] / size for name, size in measured.items()}
+    allowed = {name: TOLERANCE[device] + UNTRACED[device] / size for name, size in measured.items()}
     errors = {name: expected[name] / size - 1 for name, size in measured.items()}
     worst = max(errors, key=lambda name: abs(errors[name]) / allowed[name])
     figure = (

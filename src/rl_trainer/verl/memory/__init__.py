@@ -7,5 +7,5 @@ driver       the parts of `torch.cuda` that would call NVIDIA's driver; needs on
 substitutes  everything else that the trace replaces, each with its reason
 step         verl's workers, taken through one training step
 engine       vLLM's side of the GPU
-measure      the same step with nothing substituted, on the device at hand
+measure      the same step with real tensors, on the device at hand
 """

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils.checkpoint import checkpoint
 from verl.utils.device import get_device_name, get_torch_device
 
+from rl_trainer.verl.cpu import kernels
 from rl_trainer.verl.memory import engine, step
 
 
@@ -56,7 +58,11 @@ def _warmed_up(config: Any) -> step.Workers:
 
 
 def _on_cpu(config: Any) -> dict[str, Peak]:
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    """With torch's linear layers, as on a GPU: those of `cpu.kernels` copy a gradient to transpose it."""
+    with (
+        mock.patch.object(kernels, "use_onednn", lambda model: model),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+    ):
         for name, work in phases(_warmed_up(config)):
             with record_function(f"phase {name}"):
                 work()
