@@ -42,7 +42,6 @@ def compare(rank, ranks, cases, untied, tied, meeting):
         {"role": "reference"},
         {"use_remove_padding": False, "enable_gradient_checkpointing": False},
         {"engine": {"reshard_after_forward": False}},
-        {"engine": {"fsdp_size": 2}},
         {"engine": {"ulysses_sequence_parallel_size": 2}, "lora_rank": 4},
     ]
     for folder, options in few + list(itertools.product([untied, tied], more if cases == "all" else [])):

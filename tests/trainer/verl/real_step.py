@@ -1,6 +1,6 @@
 """`real_step.py REQUEST.json`: take verl's real step on the CPU, and print each phase's peak tensor bytes.
 
-Nothing is substituted, and torch's profiler does the counting, so this shares only the batch with the trace.
+torch's own kernels run, and its profiler does the counting, so this shares only the batch with the trace.
 """
 
 import json
@@ -12,8 +12,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from transformers import AutoModelForCausalLM
 
+from rl_trainer.verl.cpu import kernels
 from rl_trainer.verl.memory import step, trace
 
+kernels.use_onednn = lambda model: model  # It copies a transposed matrix, which a GPU reads in place.
 request = json.loads(Path(sys.argv[1]).read_text())
 with tempfile.TemporaryDirectory() as folder:
     model_config = trace.write_model_config(request["model"], folder)

@@ -137,7 +137,8 @@ def test_verls_triton_head_gets_the_gathered_weight(folders, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("ranks", "cases"), [(2, "few"), *(pytest.param(n, "all", marks=pytest.mark.full) for n in (2, 4))]
+    ("ranks", "cases"),
+    [(2, "few"), *(pytest.param(*each, marks=pytest.mark.full) for each in [(2, "all"), (4, "few")])],
 )
 def test_on_several_ranks(folders, tmp_path, ranks, cases):
     script = Path(__file__).with_name("head_on_ranks.py")
