@@ -35,7 +35,7 @@ def test_the_estimate_against_the_held_out_traces():
     assert len(errors) >= 30
     assert sum(abs(peak) <= 0.1 for peak, _, _ in errors) >= 0.9 * len(errors)
     # What docs/memory-accuracy.md reports for the worst phase of each case.
-    assert sum(abs(worst) > 0.1 for _, _, worst in errors) <= 4
+    assert sum(abs(worst) > 0.1 for _, _, worst in errors) <= 2
 
 
 @given(st.randoms(use_true_random=False))
