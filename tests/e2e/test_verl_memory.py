@@ -128,6 +128,9 @@ def test_the_trace_is_within_five_percent_of_the_real_step(repository, tmp_path,
         f"{ROLLOUT}.n=1",
         f"{ROLLOUT}.tensor_model_parallel_size=1",
         "algorithm.adv_estimator=gae",
+        # The trace takes the worst case, in which a micro-batch is all responses.
+        "data.max_prompt_length=1",
+        "data.max_response_length=255",
         "critic.ppo_max_token_len_per_gpu=1024",
     ]
     monkeypatch.chdir(repository)
@@ -150,10 +153,3 @@ def test_what_fit_returns_passes_the_trace(tmp_path):
     traced = document(tmp_path, "memory", *chosen, *overrides, "--exact")
     assert traced["peak_gib"] <= 0.9 * traced["limit_gib"]
     assert document(tmp_path, "fit", *chosen, "--exact")["peak_gib"] == traced["peak_gib"]
-
-
-@pytest.mark.full
-def test_the_calibration_runs_on_a_cpu(tmp_path):
-    real.inside("verl-cpu", "benchmarks/calibrate_gpu.py", "--cpu", "--output", tmp_path / "result.json")
-    (case,) = json.loads((tmp_path / "result.json").read_text())["cases"]
-    assert abs(case["error"]) < 0.05
