@@ -18,6 +18,7 @@ from typing import Literal
 REQUEST = "inputs/doctor.json"
 LINE = "doctor: "
 """Begins each line of the log that holds a check, since every launcher brings the log back."""
+READ_THE_LOG = "The trainer would fail alike. The log has the whole error."
 
 State = Literal["passed", "failed", "skipped"]
 

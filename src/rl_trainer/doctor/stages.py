@@ -13,10 +13,9 @@ from typing import Any
 import psutil
 
 from rl_trainer import doctor
-from rl_trainer.doctor import Check
+from rl_trainer.doctor import READ_THE_LOG, Check
 
 HANG_S = 600
-READ_THE_LOG = "The trainer would fail alike. The log has the whole error."
 
 _EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .+")
 

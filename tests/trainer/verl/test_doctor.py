@@ -6,6 +6,7 @@ import pytest
 import torch
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from rl_trainer.doctor import speeds
 from rl_trainer.verl import attention, export
 from rl_trainer.verl.doctor import checkpoint, engine, numerics, peak, speed
 from rl_trainer.verl.doctor.small import ACTOR, ENGINES, MODEL, ROLLOUT, SmallJob, as_overrides
@@ -30,6 +31,7 @@ SETTINGS = {
     f"{ACTOR}.use_dynamic_bsz": True,
     f"{ACTOR}.ulysses_sequence_parallel_size": 2,
     f"{MODEL}.override_config.attn_implementation": "sdpa",
+    f"{MODEL}.use_fused_kernels": True,
     f"{ROLLOUT}.name": "cpu",
     **{f"{each}.mixed_precision.param_dtype": "fp32" for each in ENGINES},
 }
@@ -149,8 +151,12 @@ def test_logits_that_the_trace_does_not_know_of_fail_the_peak(small, change):
         failed(peak.check(job, traced))
 
 
+def rating(value):
+    return {"tflops": value, "gb_per_s": value}
+
+
 def seconds_a_call(monkeypatch, seconds):
-    monkeypatch.setattr(speed, "perf_counter", itertools.count(step=seconds).__next__)
+    monkeypatch.setattr(speeds, "perf_counter", itertools.count(step=seconds).__next__)
 
 
 @pytest.mark.parametrize(
@@ -158,9 +164,9 @@ def seconds_a_call(monkeypatch, seconds):
 )
 def test_a_device_fails_well_below_its_rating_or_below_the_floor(monkeypatch, check, rate):
     seconds_a_call(monkeypatch, 0.25)
-    assert check(None).figure.startswith(f"{rate:.4g} ")
-    assert [check(rated).state for rated in (None, rate / 0.7)] == ["passed", "passed"]
-    assert "35% of the rated" in failed(check(rate / 0.35))
+    assert check(None).figure.startswith(f"{rate:.3g} ")
+    assert check(None).state == check(rating(rate / 0.7)).state == "passed"
+    assert "20% of the rated" in failed(check(rating(rate / 0.2)))
     seconds_a_call(monkeypatch, 5)
     failed(check(None))
 

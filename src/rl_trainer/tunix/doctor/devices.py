@@ -13,8 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rl_trainer import doctor
-from rl_trainer.doctor import Check, attempted, judged, skipped, speeds
-from rl_trainer.doctor.stages import READ_THE_LOG
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, skipped, speeds
 
 _ALL_REDUCE_BYTES = {"cpu": 2**24, "tpu": 2**28}
 

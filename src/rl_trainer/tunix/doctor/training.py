@@ -18,8 +18,7 @@ from tunix.rl import common
 from tunix.sft.checkpoint_manager import CheckpointManager
 
 from rl_trainer import doctor, paths
-from rl_trainer.doctor import Check, attempted, judged, sample
-from rl_trainer.doctor.stages import READ_THE_LOG
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, sample
 from rl_trainer.export import Request
 from rl_trainer.tunix import Hparams, data, export, models, schema
 from rl_trainer.tunix.__main__ import parse

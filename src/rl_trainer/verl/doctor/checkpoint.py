@@ -49,9 +49,12 @@ def check(job: SmallJob) -> Check:
         wrong["the optimizer's state"] = _differing(loaded_moments, moments)
 
     if not _differing(trained, untrained):
-        return judged(NAME, False, "a training step changed no weight", "Mend the other failed checks first.")
+        return judged(
+            NAME, False, "A training step changed no weight.", "Mend the other failed checks first."
+        )
     faults = [f"{len(names)} tensors of {what} differ" for what, names in wrong.items() if names]
-    return judged(NAME, not faults, "; ".join(faults) or f"{', '.join(wrong)}: all as trained", FIX)
+    figure = "; ".join(faults) or f"These are as trained, to the bit: {', '.join(wrong)}"
+    return judged(NAME, not faults, f"{figure}.", FIX)
 
 
 def _train(worker: Any, job: SmallJob) -> None:

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from verl.utils.device import get_device_name
 
 from rl_trainer import doctor
-from rl_trainer.doctor import Check, attempted, skipped
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, skipped, speeds
 from rl_trainer.verl.doctor import checkpoint, numerics, peak, speed
 from rl_trainer.verl.doctor.small import SmallJob
 from rl_trainer.verl.memory import measure
@@ -36,16 +35,15 @@ def engine_checks(job: SmallJob) -> Iterator[Check]:
         yield attempted(peak.NAME, partial(peak.check, job, traced), peak.FIX)
 
 
-def speed_checks(rated: Mapping[str, float]) -> Iterator[Check]:
-    fix = speed.FIXES[get_device_name()]
-    yield attempted(speed.MATRIX, partial(speed.matrix, rated.get("tflops")), fix)
-    yield attempted(speed.MEMORY, partial(speed.memory, rated.get("gb_per_s")), fix)
+def speed_checks(rated: Mapping[str, float] | None) -> Iterator[Check]:
+    yield attempted(speeds.MATRIX, partial(speed.matrix, rated), READ_THE_LOG)
+    yield attempted(speeds.MEMORY, partial(speed.memory, rated), READ_THE_LOG)
 
 
 def checks(request: Mapping[str, Any]) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         yield from engine_checks(SmallJob.create(request["model"], request["overrides"], Path(folder)))
-    yield from speed_checks(request.get("rated") or {})  # Last, when the trace no longer takes a core.
+    yield from speed_checks(request.get("rated"))  # Last, when the trace no longer takes a core.
 
 
 def main(request: Path, result: Path) -> None:

@@ -52,8 +52,8 @@ def attention(job: SmallJob) -> Check:
 
 
 def head(job: SmallJob) -> Check:
-    """With eager attention, so that a fault there fails only its own check."""
-    settings = {f"{MODEL}.use_fused_kernels": True, f"{MODEL}.override_config.attn_implementation": "eager"}
+    """The job's own head, with eager attention, so that a fault there fails only its own check."""
+    settings = {f"{MODEL}.override_config.attn_implementation": "eager"}
     return _compare(HEAD, job, settings, entropy=True)
 
 
@@ -95,8 +95,8 @@ def _compare(name: str, job: SmallJob, settings: Mapping[str, Any], *, entropy: 
     gradient = _worst_share(ours.gradients, plain.gradients)
     allowed = FLOAT32 if engine._autocast_dtype == torch.float32 else HALF
     figure = (
-        f"in {str(engine._autocast_dtype).removeprefix('torch.')}, values differ by {value:.1e} "
-        f"(limit {allowed.value:g}) and gradients by {gradient:.1e} (limit {allowed.gradient:g})"
+        f"In {str(engine._autocast_dtype).removeprefix('torch.')}, values differ by {value:.1e} "
+        f"(limit {allowed.value:g}) and gradients by {gradient:.1e} (limit {allowed.gradient:g})."
     )
     return judged(name, value <= allowed.value and gradient <= allowed.gradient, figure, FIXES[name])
 

@@ -114,6 +114,6 @@ def check(job: SmallJob, traced: Callable[[], Mapping[str, int]]) -> Check:
     worst = max(errors, key=lambda name: abs(errors[name]) / allowed[name])
     figure = (
         f"{expected[worst] / MIB:.1f} MiB traced and {measured[worst] / MIB:.1f} measured in the worst "
-        f"phase, {worst}: {errors[worst]:+.1%} (limit {allowed[worst]:.0%})"
+        f"phase, {worst}: {errors[worst]:+.1%} (limit {allowed[worst]:.0%})."
     )
     return judged(NAME, abs(errors[worst]) <= allowed[worst], figure, FIX)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_trainer import metrics
-from rl_trainer.doctor import Check, sample, skipped, stages
+from rl_trainer.doctor import READ_THE_LOG, Check, sample, skipped, stages
 from rl_trainer.doctor.quick import Needs
 from rl_trainer.verl.doctor.nodes import on_every_node
 
@@ -24,7 +24,7 @@ def checks(needs: Needs, request: Mapping[str, Any]) -> Iterator[Check]:
     errors = on_every_node(needs, _write_inputs, request["model"], request["rows"])
     for kind, name in sample.SYNCS.items():
         if error := next(filter(None, errors), None) or _train(needs, request["commands"][kind]):
-            yield Check(name, "failed", error, stages.READ_THE_LOG)
+            yield Check(name, "failed", error, READ_THE_LOG)
             continue
         # verl's trainer, which writes the metrics, may have landed on any node.
         steps = [line["native"] for lines in on_every_node(needs, _steps) for line in lines]
