@@ -262,18 +262,23 @@ def test_a_registry_is_asked_for_the_image_with_the_token_that_it_demands(tmp_pa
 
 def test_a_node_that_lacks_what_the_job_needs_does_not_train_unless_forced(cli, jobs, repository):
     image = repository / "images/stand-in/v1/image.yaml"
-    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"memory_gib": 10**6}}))
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"shm_gib": 10**6}}))
     git.commit(repository)
     cause = cli("tiny", "--on", "ray", "--json").json["cause"]
-    assert cause["message"].startswith("Node 0: RAM:")
+    assert cause["message"].startswith("Node 0: /dev/shm:")
     assert "--force" in cause["fix"]
     assert cli("tiny", "--on", "ray", "--force").status == 0
 
 
 def test_the_doctor_reports_a_nodes_checks_and_leaves_nothing_in_the_output(cli, jobs, repository):
+    site = repository / "site.yaml"
+    site.write_text(json.dumps(json.loads(site.read_text()) | {"resources": {"memory_gib": 1}}))
+    image = repository / "images/stand-in/v1/image.yaml"
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"memory_gib": 10**6}}))
     (repository / "recipes/tiny/v1/notes.txt").write_text("Uncommitted, which is no obstacle.")
     done = cli("doctor", "tiny", "--on", "ray", "--json")
     checks = {check["name"]: check for check in done.json["checks"]}
+    assert checks["RAM"]["state"] == "passed"  # By the site's figure, as for a run.
     assert "cache/scratch" in checks["disk"]["figure"]
     assert "No module named" in checks["checkpoint"]["figure"]
     assert not list((repository / "shared").iterdir())

@@ -68,3 +68,12 @@ def test_tpu_chips_are_read_from_the_pci_bus(tmp_path):
         for name, value in zip(("vendor", "device"), ids, strict=True):
             (tmp_path / str(slot) / name).write_text(f"{value}\n")
     assert machine.tpu_chips(tmp_path) == ["v5e"]
+
+
+def test_a_job_sees_only_the_tpu_chips_that_ray_gave_it(tmp_path, monkeypatch):
+    for slot in range(4):
+        (tmp_path / str(slot)).mkdir()
+        (tmp_path / f"{slot}/vendor").write_text("0x1ae0\n")
+        (tmp_path / f"{slot}/device").write_text("0x0063\n")
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "2")
+    assert machine.tpu_chips(tmp_path) == ["v5e"]

@@ -1,6 +1,7 @@
 """YAML files, read as people save them and with the line of every key."""
 
 import codecs
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,11 @@ class Document:
         for name in under:
             tree = tree.get(name) or {}
         return Settings.of(tree, lambda key: self.origin(".".join((*under, key))))
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` expanded. That of an unknown user stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def short(path: Path) -> str:

@@ -1,7 +1,6 @@
 """Which model a run trains, and the facts about its architecture that checks need."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import hub
-from rl_recipes.documents import decode, short
+from rl_recipes.documents import decode, expanded, short
 from rl_recipes.problems import refusal
 
 
@@ -105,7 +104,7 @@ class Model:
 
 def parse(reference: str, base: Path, origin: str | None = None) -> Model:
     """`ID[@REV]`, or a folder, which is relative to `base`."""
-    folder = base / os.path.expanduser(reference)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    folder = base / expanded(reference)
     if reference and folder.is_dir():
         return Model(str(folder.resolve()))
     if not (found := re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?", reference)):

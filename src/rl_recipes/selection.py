@@ -1,6 +1,5 @@
 """From what the user typed to a job: picks the target, and lays the settings over one another."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from dataclasses import asdict, dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any
 from rl_recipes import catalog, frameworks, hardware, image, leaks, machine, models, overrides, recipe
 from rl_recipes.data import modules, sources
 from rl_recipes.data.folders import TaskFolders
+from rl_recipes.documents import expanded
 from rl_recipes.hardware import Hardware
 from rl_recipes.job import Job
 from rl_recipes.models import Model
@@ -192,7 +192,7 @@ def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
     is_path = str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1
     if is_path and (job.recipe is None or (not flag and _is_in_a_file(declared, key))):
         # A bare command line, or a recipe made from one, may be meant for a machine that has this folder.
-        folder = Path(os.path.expanduser(str(reference))).absolute()  # noqa: PTH111 (pathlib's can raise)
+        folder = expanded(str(reference)).absolute()
         if not folder.is_dir():
             return Model(str(folder))
     model = models.parse(str(reference), Path.cwd(), None if flag else declared.origins[key])

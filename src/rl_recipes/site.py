@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from rl_recipes import formats, leaks
-from rl_recipes.documents import Document
+from rl_recipes.documents import Document, expanded
 from rl_recipes.problems import Problem, refusal, refuse_errors
 
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
@@ -124,7 +124,7 @@ def document(path: str | Path | None = None) -> Document | None:
     """The named site file, or else ./site.yaml if there is one."""
     if not (named := path or os.environ.get("RECIPE_SITE")):
         return formats.load(Path(FILE).absolute(), "site") if Path(FILE).exists() else None
-    if not (file := Path(named).expanduser().absolute()).is_file():
+    if not (file := expanded(named).absolute()).is_file():
         raise refusal("--site" if path else "RECIPE_SITE", f"There is no file {named}.", "Correct the path.")
     return formats.load(file, "site")
 

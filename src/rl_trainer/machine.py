@@ -65,7 +65,9 @@ def tpu_chips(pci: Path = Path("/sys/bus/pci/devices")) -> list[str]:
         for vendor in pci.glob("*/vendor")
         if vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
     ]
-    return [_TPU_PCI_DEVICES[device] for device in ids if device in _TPU_PCI_DEVICES]
+    chips = [_TPU_PCI_DEVICES[device] for device in ids if device in _TPU_PCI_DEVICES]
+    visible = os.environ.get("TPU_VISIBLE_CHIPS")  # Ray sets it for a job that has a part of the host.
+    return chips[: len(visible.split(","))] if visible else chips
 
 
 def infiniband_devices(devices: Path = Path("/sys/class/infiniband")) -> list[str]:

@@ -102,4 +102,6 @@ def test_a_failed_stale_or_empty_result_is_not_evidence(cli, folder, result, rep
     assert "code has changed" in cli("evidence", "add", result(code_hash="other")).out
     assert "No model was trained" in cli("evidence", "add", result(checks=[])).out
     assert "not a doctor's result" in cli("evidence", "add", result(checks=[1])).err
+    assert "not a doctor's result" in cli("evidence", "add", result(recipe=5)).err
+    assert cli("evidence", "add", "~nobody-has-this-name/result.json").status == 2
     assert not (folder / "evidence.json").exists()

@@ -38,6 +38,7 @@ class Machine:
         self.program("nvidia-smi", H100.format(**SOUND))
         self.program("python", f"echo {folder}")
         self.program("gcc", "true")
+        self.program("unshare", 'shift 3; exec "$@"')
         self.program("bwrap", "true")
 
     def program(self, name, script):

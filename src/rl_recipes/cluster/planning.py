@@ -93,6 +93,7 @@ def _resources(job: Job, here: Site) -> dict[str, Any]:
         "extra": {},
         **here.resources,
         "checkpoint_gib": round(checkpoint_gib, 2),
+        "least_disk_gib": 0,  # Part of a plan's format: a resumed run's image may hold a node program that reads it.
     }
     # A site that asks for less memory than the estimate has overruled it.
     needs = replace(needs, memory_gib=min(needs.memory_gib, resources["memory_gib"]))

@@ -11,7 +11,7 @@ from typing import Any
 from rl_recipes import hashing, hub
 from rl_recipes.data.folders import TaskFolders, holds_tasks
 from rl_recipes.data.splits import SUFFIXES, choose, suffix_of
-from rl_recipes.documents import short
+from rl_recipes.documents import expanded, short
 from rl_recipes.problems import either, refusal
 
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>[^@]+?))?/?(?:@(?P<revision>\S+))?")
@@ -145,7 +145,7 @@ def parse(tree: Mapping[str, Any], folder: Path) -> Source:
         return Hub(**tree["hub"])
     if "generate" in tree:
         return Generated(**tree["generate"])
-    return at(folder / Path(tree["path"]).expanduser())
+    return at(folder / expanded(tree["path"]))
 
 
 def from_flag(flag: Path) -> Source:
@@ -172,11 +172,11 @@ def pinned(flag: Path, source: Source | None) -> Path:
 
 def is_gone(flag: Path) -> bool:
     """Whether a recorded `--data` is a path that is no longer there."""
-    return not flag.expanduser().exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
+    return not expanded(flag).exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
 
 
 def at(path: Path) -> Files | TaskFolders:
-    path = path.expanduser().resolve()
+    path = expanded(path).resolve()
     return TaskFolders(path) if holds_tasks(path) else Files(path)
 
 

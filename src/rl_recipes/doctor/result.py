@@ -1,6 +1,7 @@
 """A doctor's result: the checks, and what they were made on."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 from rl_recipes import formats
-from rl_recipes.documents import short
+from rl_recipes.documents import expanded, short
 from rl_recipes.problems import refusal
 from rl_recipes.runs import record
 from rl_trainer.doctor import Check
@@ -43,7 +44,7 @@ class Result:
 
 def find(name: str) -> Result | None:
     """By its id, its folder, or a file that holds the output of `--json`. None for anything else."""
-    given = Path(name).expanduser()
+    given = expanded(name)
     for path in (given, given / NAME, record.INDEX / name / NAME):
         if path.is_file():
             return _load(path)
@@ -53,12 +54,18 @@ def find(name: str) -> Result | None:
 def _load(path: Path) -> Result:
     fix = "Name a run, or a file that holds the output of `recipe doctor --json`."
     tree = formats.read_json(path, fix)
-    try:
+    with suppress(KeyError, TypeError):
         fields = {name: value for name, value in tree.items() if name not in ("format_version", "ok")}
         fields["checks"] = tuple(Check(**check) for check in tree["checks"])
-        return Result(**fields)
-    except (KeyError, TypeError):
-        raise refusal(short(path), "This is not a doctor's result.", fix) from None
+        found = Result(**fields)
+        texts = [
+            found.recipe,
+            found.target,
+            *(text for check in found.checks for text in (check.name, check.figure)),
+        ]
+        if all(isinstance(text, str) for text in texts):
+            return found
+    raise refusal(short(path), "This is not a doctor's result.", fix)
 
 
 def lines(checks: Iterable[Check]) -> str:

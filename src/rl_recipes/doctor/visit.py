@@ -69,10 +69,12 @@ def _plan(job: Job, launcher: str, parent: str | None, site_flags: Mapping[str, 
     return planned
 
 
-def _stage(job: Job, folder: Path) -> None:
+def _stage(job: Job, planned: Plan) -> None:
+    folder, asked = planned.folder, request.of(job)
+    asked["needs"] = planned.resources.get("needs", asked["needs"])  # A site may ask for less memory.
     bundle.write(bundle.files(job), folder / plan.CODE)
     shutil.copyfile(job.image.requirements, folder / plan.REQUIREMENTS)
-    (folder / doctor.REQUEST).write_text(json.dumps(request.of(job)), encoding="utf-8")
+    (folder / doctor.REQUEST).write_text(json.dumps(asked), encoding="utf-8")
 
 
 def _on_this_machine(job: Job, planned: Plan) -> Generator[Check, None, None]:
@@ -85,7 +87,7 @@ def _on_this_machine(job: Job, planned: Plan) -> Generator[Check, None, None]:
         return
     planned = launcher.prepare(job, planned)
     with record.claim(folder):
-        _stage(job, folder)
+        _stage(job, planned)
         (folder / "inputs/small-model").mkdir()
         (folder / plan.MODEL).symlink_to(folder / "inputs/small-model")
         log, handle = _Log(folder), launcher.submit(planned)
@@ -108,12 +110,13 @@ def _on_a_cluster(job: Job, planned: Plan) -> Generator[Check, None, None]:
     )
     refuse_errors(planning.unready(job, replace(planned, site=planned.site | {"allow_dirty": True})))
     on_cluster.confirm(planned)
-    planned = on_cluster.without_node_checks(planned)  # The doctor makes them, and reports them all.
     attempt = Attempt(launcher=planned.launcher, handle={"job": name, "site": planned.site}, log_offset=0)
-    run, log, said = Record(plan=planned, attempts=(attempt,)), _Log(planned.folder), ""
+    # A node would stop at the first of the quick checks that fails. The doctor makes and reports them all.
+    run = Record(plan=on_cluster.without_node_checks(planned), attempts=(attempt,))
+    log, said = _Log(planned.folder), ""
     with record.claim(planned.folder), output.connect(planned) as store:
         try:
-            _stage(job, planned.folder)
+            _stage(job, planned)
             output.put_inputs(store, output.save(store, run), with_model=False)
             launcher.submit(planned, name)
             console.say(f"Submitted the doctor to {planned.launcher} as the job {name}.")

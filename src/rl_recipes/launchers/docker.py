@@ -21,6 +21,7 @@ from docker.types import DeviceRequest, Mount, Ulimit
 
 from rl_recipes import hardware, hub, machine
 from rl_recipes import preflight as checks
+from rl_recipes.documents import expanded
 from rl_recipes.image import build, engine, registry, site
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
@@ -169,7 +170,7 @@ def _link_target(link: Path) -> Path:
 
 def _extra_mounts() -> list[Path]:
     names = filter(None, os.environ.get("RECIPE_DOCKER_MOUNTS", "").split(os.pathsep))
-    paths = [Path(name).expanduser().absolute() for name in names]
+    paths = [expanded(name).absolute() for name in names]
     if missing := [path for path in paths if not path.exists()]:
         raise refusal("RECIPE_DOCKER_MOUNTS", f"{missing[0]} does not exist.", "List paths, between colons.")
     return paths

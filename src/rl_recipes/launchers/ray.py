@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +11,7 @@ import requests
 
 from rl_recipes import cluster, hardware
 from rl_recipes.cluster import Seen, secrets
+from rl_recipes.documents import expanded
 from rl_recipes.image import Image
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal
@@ -157,7 +157,7 @@ def _headers() -> dict[str, str]:
     default = "~/.ray/auth_token" if os.environ.get("RAY_AUTH_MODE") == "token" else None
     if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH", default)):
         with suppress(OSError):
-            token = Path(path).expanduser().read_text()
+            token = expanded(path).read_text()
     try:
         extra = dict(json.loads(os.environ.get("RAY_JOB_HEADERS") or "{}"))
     except (ValueError, TypeError):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import hashing, machine
+from rl_recipes.documents import expanded
 from rl_recipes.problems import Refused, either, refusal
 from rl_trainer.durable import Store, retried
 
@@ -30,7 +31,7 @@ def normal(output: str | Path) -> str:
     """An absolute path, or a bucket's URI with no closing slash."""
     text = str(output).removeprefix("file://")
     if not is_uri(text):
-        return str(Path(text).expanduser().absolute())
+        return str(expanded(text).absolute())
     if not re.fullmatch(rf"({'|'.join(_EXTRAS)})://[\w.-]+(/+[^/*?\[\]]+)+/*", text):
         forms = either(["a folder", *(f"{scheme}://BUCKET/PATH" for scheme in _EXTRAS)])
         raise refusal("--output", f"{text} is not a place where a run can be kept.", f"Name {forms}.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_recipes import bundle, console, environments, frameworks
-from rl_recipes.documents import short
+from rl_recipes.documents import expanded, short
 from rl_recipes.plan import MODEL, REQUIREMENTS
 from rl_recipes.problems import either, refusal
 from rl_recipes.runs import buckets, causes, inputs
@@ -40,7 +40,7 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
     checkpoint = _checkpoint(run, step)
     step = frameworks.step_of(checkpoint)
     home = Path("export", run.plan.id) if buckets.is_uri(run.plan.output) else run.folder / "export"
-    folder = (output or home / f"step-{step}{'-merged' * merge}").expanduser().absolute()
+    folder = expanded(output or home / f"step-{step}{'-merged' * merge}").absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("--output", f"{short(folder)} is not empty.", "Name a new folder.")
     if not (run.folder / MODEL).exists():

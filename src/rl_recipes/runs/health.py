@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from rl_recipes.console import duration
+from rl_recipes.documents import expanded
 from rl_recipes.runs import console_log, history, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.curves import Figures, finite
@@ -46,7 +46,7 @@ class Verdict:
 
 def read(reference: str) -> History:
     """A run's id, folder or URI, or a console log."""
-    path = Path(reference).expanduser()
+    path = expanded(reference)
     if path.is_dir() or not path.exists():
         return history.of_run(record.find(reference))
     # The record beside one of our own logs knows more than the log does.

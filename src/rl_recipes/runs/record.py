@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from rl_recipes import formats
-from rl_recipes.documents import short
+from rl_recipes.documents import expanded, short
 from rl_recipes.launchers import CLUSTERS, Handle
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Refused, choose_from, refusal
@@ -116,7 +116,7 @@ def find(run: str, *, checkpoint: bool = False) -> Record:
     if buckets.is_uri(run):
         return _find_in_bucket(buckets.normal(run), checkpoint)
     by_id = (folder for folder, each in _indexed() if each == run)
-    for folder in chain((Path(run).expanduser(), INDEX / run), by_id):
+    for folder in chain((expanded(run), INDEX / run), by_id):
         if (folder / NAME).is_file():
             plan = load(folder).plan
             # Any machine may have gone on with a cluster's run, so its bucket knows better than this copy.

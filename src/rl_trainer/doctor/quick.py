@@ -13,11 +13,14 @@ from rl_trainer import machine
 from rl_trainer.doctor import Check, judged, skipped
 
 DEVICES = "devices"
+TRANSIENT = ("free GPUs", "RAM")
+"""These checks fail for as long as another job runs."""
 _VITAL = (DEVICES, "driver", "free GPUs")
 _CUDA_DRIVER = "libcuda.so.1"
 _RDMA = "libibverbs.so.1"
 _SANDBOX_PROBES = {
     "bubblewrap": (
+        "unshare --user --map-root-user --mount "  # As the jail does. bwrap refuses a caller with capabilities.
         "bwrap --unshare-all --unshare-user --disable-userns --ro-bind / / --proc /proc true",
         "Install bubblewrap 0.8 or later and allow user namespaces, or set another environment.provider.",
     ),

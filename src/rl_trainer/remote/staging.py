@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -52,10 +53,18 @@ def _require_fit(plan: dict[str, Any], folder: Path) -> None:
     if not is_ours and (differences := list(_differences(folder / "inputs/requirements.txt"))):
         message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
         raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
-    needs = plan["resources"]["needs"]
-    for check in quick.every(quick.Needs(**needs), folder, sys.executable) if needs else ():
-        if check.fix:
-            raise Unfit(f"{check.name}: {check.figure}", f"{check.fix} To go on all the same, pass --force.")
+    if needs := plan["resources"].get("needs"):
+        _require_machine(quick.Needs(**needs), folder)
+
+
+def _require_machine(needs: quick.Needs, folder: Path) -> None:
+    # After a preemption, the attempt before may still be giving its memory back.
+    deadline = time.monotonic() + 2 * supervise.GRACE_S
+    while failed := [check for check in quick.every(needs, folder, sys.executable) if check.fix]:
+        if time.monotonic() > deadline or any(check.name not in quick.TRANSIENT for check in failed):
+            fix = f"{failed[0].fix} To go on all the same, pass --force."
+            raise Unfit(f"{failed[0].name}: {failed[0].figure}", fix)
+        time.sleep(1)
 
 
 def _differences(lock: Path) -> Iterator[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes.data.examples import Examples
+from rl_recipes.documents import expanded
 from rl_recipes.frameworks import DataLimits, Named, Reward
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
@@ -71,8 +72,8 @@ def sandbox(job: Job) -> None:
 
 def command(job: Job) -> list[str]:
     settings = dict(job.settings.without(MODEL_KEY))
-    if (tokenizer := settings.get(TOKENIZER)) and Path(tokenizer).expanduser().is_dir():
-        settings[TOKENIZER] = str(Path(tokenizer).expanduser().resolve())  # The trainer runs elsewhere.
+    if (tokenizer := settings.get(TOKENIZER)) and expanded(tokenizer).is_dir():
+        settings[TOKENIZER] = str(expanded(tokenizer).resolve())  # The trainer runs elsewhere.
     arguments = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in settings.items()]
     return ["python", "-m", "rl_trainer.tunix", *arguments]
 
@@ -84,7 +85,7 @@ def environment(job: Job) -> Mapping[str, str]:
         "WANDB_MODE": "disabled",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # That torch is absent.
     }
-    if (tokenizer := job.settings.get(TOKENIZER)) and not Path(tokenizer).expanduser().is_dir():
+    if (tokenizer := job.settings.get(TOKENIZER)) and not expanded(tokenizer).is_dir():
         variables["HF_HUB_OFFLINE"] = "0"  # A hub id, which the trainer fetches.
     if job.hardware.kind == "tpu":
         return variables | _slice(job.hardware)

@@ -1,12 +1,11 @@
 """What the settings must satisfy together. Tunix checks few of these, and only once the model is loaded."""
 
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
+from rl_recipes.documents import expanded
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.config import (
     BATCH,
@@ -138,7 +137,7 @@ def tokenizer_can_be_found(config: Config) -> Problems:
     source = config[TOKENIZER]
     if not source or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return
-    if not Path(os.path.expanduser(source)).is_dir():  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not expanded(source).is_dir():
         fix = (
             "Name a folder that holds tokenizer.json, an id such as owner/name, or null for the model's own."
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes.data.sources import Listed
+from rl_recipes.documents import expanded
 from rl_recipes.frameworks import CARRIED_REWARD, Named, Reward
 from rl_recipes.frameworks.verl import agents
 from rl_recipes.frameworks.verl.config import MODEL, ONLY_THE_LAST_STEP, Config
@@ -114,4 +115,4 @@ def _value(job: Job, key: str) -> Any:
 
 
 def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return expanded(name).resolve()
