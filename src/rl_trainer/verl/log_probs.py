@@ -203,7 +203,10 @@ def _into_gradient(
 ) -> None:
     """Overwrite the logits with `p * (constant + slope * log p)`, times the cap's slope."""
     log_p = torch.addcmul(shift, _capped(logits, cap), scale)
+    if slope is None and not cap:
+        torch.mul(log_p.exp_(), constant, out=logits)
+        return
     factor = constant if slope is None else torch.addcmul(constant, log_p, slope)
     if cap:
         factor = _slope_of_cap(logits, cap).mul_(factor)
-    torch.mul(log_p.exp_(), factor, out=logits)
+    logits.copy_(factor.mul_(log_p.exp_()))  # With `out`, a CPU would make a third float32 block.
