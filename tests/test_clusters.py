@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from rl_recipes import api, cluster, site
-from rl_recipes.cluster import Seen, kube, pods
+from rl_recipes import api, cluster, image, plan, recipe, selection, site
+from rl_recipes.cluster import Seen, kube, planning, pods
 from rl_recipes.launchers import CLUSTERS, kuberay, ray
 from rl_recipes.plan import Plan, parse_tags
 from rl_recipes.problems import Refused
+from rl_recipes.selection import Selection
 from support import git, kubernetes, stand_in, tiny
 
 CANARY = "canary-0f3e9b12d4"
@@ -189,7 +190,8 @@ def test_a_rayjob_has_its_accelerators_shared_memory_secrets_and_queue(write_sit
     write_site(
         secrets=["JUDGE_KEY"], environment={"PROMPT": "$(JUDGE_KEY)"}, resources={"extra": {"rdma/ib": 1}}
     )
-    reference = kubernetes.pretend_pushed("verl-cuda@v1", registry=SITE["registry"])
+    locked = recipe.load("verl-toolcall-grpo").targets["2xh100x2"].image
+    reference = kubernetes.pretend_pushed(locked, registry=SITE["registry"])
     rayjob = api.dry_run("verl-toolcall-grpo", target="2xh100x2", on="kuberay", queue="gpus")["manifest"]
     (container,), volumes = worker(rayjob)["spec"]["containers"], worker(rayjob)["spec"]["volumes"]
     assert rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"] == 2
@@ -209,6 +211,48 @@ def test_a_rayjob_has_its_accelerators_shared_memory_secrets_and_queue(write_sit
     ):
         change(broken := copy.deepcopy(rayjob))
         assert len(list(kuberay.faults(broken))) == 1
+
+
+def plan_on_gpus(repository, image_name, nodes, on="kuberay"):
+    targets = {"gpus": {"hardware": "h100x1", "nodes": nodes, "image": image_name}}
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS, targets=targets)
+    job = selection.resolve(Selection("tiny", target="gpus"))
+    planned, warnings = planning.place(job, plan.make(job, on), site.load({}), None)
+    return planned, [warning.key for warning in warnings if "TCP" in warning.message]
+
+
+@pytest.mark.parametrize(
+    ("image_name", "nodes", "resources", "asks", "warnings"),
+    [
+        ("verl-cuda@v2", 2, {"extra": {"rdma/ib": 1}}, True, []),
+        ("verl-cuda@v2", 2, {}, True, ["resources"]),
+        ("verl-cuda@v2", 2, {"ipc_lock": False}, False, []),
+        ("verl-cuda@v2", 1, {"ipc_lock": True}, False, []),
+        ("verl-cuda@v1", 2, {"extra": {"rdma/ib": 1}}, False, ["image"]),
+    ],
+)
+def test_only_pods_that_can_use_rdma_ask_for_ipc_lock(
+    write_site, repository, image_name, nodes, resources, asks, warnings
+):
+    write_site(resources=resources)
+    planned, warned = plan_on_gpus(repository, image_name, nodes)
+    rayjob = kuberay.manifest(planned, "job")
+    context = worker(rayjob)["spec"]["containers"][0].get("securityContext")
+    assert context == ({"capabilities": {"add": ["IPC_LOCK"]}} if asks else None)
+    assert json.dumps(rayjob).count("IPC_LOCK") == asks
+    assert rayjob["spec"]["entrypoint"].endswith(f"--python={'python-with-ipc-lock' if asks else 'python3'}")
+    assert warned == warnings
+
+
+def test_nodes_that_share_an_environment_get_its_images_variables(write_site, repository):
+    write_site(environments="/mnt/envs")
+    planned, _ = plan_on_gpus(repository, "verl-cuda@v2", 2, on="ray")
+    assert planned.environment["CUDA_HOME"] == f"{planned.image['environment']}/cuda"
+    assert image.load("verl-cuda@v2").container.environment.keys() - planned.environment.keys() == {
+        "LD_LIBRARY_PATH",
+        "LIBRARY_PATH",
+    }
+    assert "ipc-lock" not in ray.entrypoint(planned, "job")
 
 
 def test_an_image_without_ray_gets_its_variant_and_a_tpu_its_node_pool(write_site):

@@ -36,7 +36,8 @@ def test_a_shipped_dockerfile_is_pinned_and_ends_with_our_code(entry):
     text = dockerfile.render(shipped)
     layers = re.findall(r"^(?:RUN|COPY) .*", text, re.MULTILINE)
     assert re.search(r"^ARG BASE_IMAGE=\S+@sha256:[0-9a-f]{64}\nFROM \$\{BASE_IMAGE\}$", text, re.MULTILINE)
-    assert "--require-hashes --build-constraints" in text
+    installs = re.findall(r"(?:uv pip|install_layer.py) (?:install|sync) (?:.*\\\n)*.*", text)
+    assert installs and all("--require-hashes" in command for command in installs)
     assert layers[-1].startswith("COPY code")
     assert re.findall(r"^USER (.*)", text, re.MULTILINE) == ["1000"]
     assert ("gcc" in text) == (shipped.accelerator == "gpu")
@@ -125,6 +126,8 @@ def test_an_extension_that_replaces_the_framework_gets_its_own_schema(repository
         ({"extends": "verl-cpu@v1", "prebuilt": f"mine@{DIGEST}", "base": images.BASE}, "prebuilt"),
         ({"system": {"packages": ["git"]}}, "system.snapshot"),
         ({"system": {"snapshot": "20270101T000000Z", "packages": ["git && ls"]}}, "system.packages.0"),
+        ({"layers": {"big": ["Torch"]}}, "layers.big.0"),
+        ({"extends": "verl-cpu@v1", "prebuilt": f"mine@{DIGEST}", "rdma": True}, "prebuilt"),
         ({"environment": {"A": "two\nlines"}}, "environment.A"),
     ],
 )
@@ -159,7 +162,7 @@ def test_the_tag_follows_content_and_not_where_it_comes_from(repository):
     assert build.tag(cuda, mirrors) == build.tag(cuda, Site())
     assert len({build.tag(cuda, each) for each in others}) == 3
     assert len({build.tag(cpu, each) for each in others}) == 2
-    shutil.copytree(cuda.entry.folder, repository / "images/verl-cuda/v1")
+    shutil.copytree(cuda.entry.folder, repository / "images/verl-cuda" / cuda.entry.version)
     assert build.tag(image.load("verl-cuda"), Site()) == build.tag(cuda, Site())
 
 
@@ -199,13 +202,14 @@ def test_a_wrong_site_setting_is_named_and_not_shown(cli, flag):
     assert "hunter2" not in done.text
 
 
-def test_a_context_holds_all_that_its_dockerfile_copies(repository, cli):
-    assert cli("image", "render", "tunix-tpu", "--output", "context").status == 0
+@pytest.mark.parametrize("name", ["tunix-tpu@v1", "verl-cuda@v2"])
+def test_a_context_holds_all_that_its_dockerfile_copies(repository, cli, name):
+    assert cli("image", "render", name, "--output", "context").status == 0
     copies = re.findall(r"^COPY (.*) \S+$", (repository / "context/Dockerfile").read_text(), re.MULTILINE)
-    assert {*" ".join(copies).split(), "Dockerfile"} == {
-        path.name for path in (repository / "context").iterdir()
-    }
-    assert cli("image", "render", "tunix-tpu", "--output", "context").status == 2
+    context = repository / "context"
+    written = {str(path.relative_to(context)) for path in [*context.iterdir(), *context.glob("layers/*")]}
+    assert {*" ".join(copies).split(), "Dockerfile"} == written - {"layers"}
+    assert cli("image", "render", name, "--output", "context").status == 2
 
 
 @pytest.mark.parametrize("command", [["image", "build", "verl-cpu"], ["tiny", "--on", "docker", "--force"]])
@@ -233,6 +237,20 @@ def test_the_visible_gpus_are_passed_in(staged, monkeypatch):
     (request,) = docker.host_config(replace(staged, hardware="h100x2"))["device_requests"]
     assert (request.device_ids, request.capabilities) == (["3", "5"], [["gpu"]])
     assert not {"device_requests", "devices"} & docker.host_config(staged).keys()
+
+
+def test_a_gpu_container_may_pin_memory_and_open_the_rdma_adapters(staged, tmp_path, monkeypatch):
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    for name in ["uverbs0", "rdma_cm", "umad0", "issm0"]:
+        (tmp_path / "dev/infiniband" / name).touch()
+    found = docker.rdma_devices(tmp_path / "dev")
+    assert [path.name for path in found] == ["rdma_cm", "uverbs0"]
+    monkeypatch.setattr(docker, "rdma_devices", lambda: found)
+    config = docker.host_config(replace(staged, hardware="h100x2"))
+    assert config["devices"] == [f"{device}:{device}:rwm" for device in found]
+    assert config["cap_add"] == ["IPC_LOCK"]
+    assert [(limit.name, limit.hard) for limit in config["ulimits"]] == [("memlock", -1)]
+    assert "cap_add" not in docker.host_config(staged)
 
 
 def test_a_tpus_devices_are_passed_in(staged, tmp_path, monkeypatch):

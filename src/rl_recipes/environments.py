@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from rl_recipes import console, machine
-from rl_recipes.image import lock_hash
+from rl_recipes.image import cuda_home, lock_hash
 from rl_recipes.image.requirements import hash_option
 from rl_recipes.problems import refusal
 
@@ -64,6 +64,7 @@ def _build(environment: Path, requirements: Path, python: str, lock: int) -> Non
     if run("pip", "sync", *options, requirements.absolute()):
         fix = "Check the network, the package index and the disk, then run the same command again."
         raise refusal("environment", "uv could not install the locked packages; its reason is above.", fix)
+    cuda_home.create(environment)
     (environment / _COMPLETE).touch()
 
 

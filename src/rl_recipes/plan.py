@@ -62,6 +62,8 @@ class Plan:
     folder: Path
     """Where the trainer writes: the output, or a local folder that stands in for the bucket."""
     tags: dict[str, str] = field(default_factory=dict)
+    image_environment: dict[str, str] = field(default_factory=dict)
+    """The image's variables as its container has them, for a launcher that runs none."""
     site: dict[str, Any] = field(default_factory=dict)
     """On a cluster: its `site.Site`."""
     resources: dict[str, Any] = field(default_factory=dict)
@@ -122,6 +124,7 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         hparams=job.settings.nested(),
         command=framework.command(job),
         environment=_QUIET | dict(framework.environment(job)),
+        image_environment=dict(job.image.container.environment),
         secrets=sorted({*job.recipe.secrets, *needs_token}),
         selection=dict(job.typed),
         launcher=launcher,

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_recipes import models, schema
+from rl_recipes import image, models, schema
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import rules
 from rl_recipes.frameworks.verl.layout import Layout
+from support import images
 from support.verl_jobs import OVERLONG, PENALTY, STATIC, full, job, random_case
 
 QWEN_7B = "model.path=Qwen/Qwen2.5-7B-Instruct critic.model.path=Qwen/Qwen2.5-7B-Instruct"
@@ -59,6 +60,8 @@ MISTAKES = [
     ("h100x1!", "", "model.override_config.attn_implementation=flash_attention_2", "attn_implementation", "flash-attn"),
     ("h100x1!", "", "rollout.name=sglang", "rollout.name", "verl-cuda@v1 does not have"),
     ("h100x1!", "", "trainer.logger=[console,mlflow]", "trainer.logger", "package mlflow"),
+    ("h100x1!", "", "rollout.engine_kwargs.vllm.attention_backend=FLASHINFER", "attention_backend", "CUDA toolkit"),
+    ("h100x1!", "", "rollout.checkpoint_engine.backend=nccl", "checkpoint_engine.backend", "needs cupy"),
     ("h100x1!", "", "model.use_liger=true", "use_liger", "liger-kernel"),
     ("h100x1!", "", "model_engine=megatron", "model_engine", "megatron-core"),
     ("h100x1!", "", "actor.strategy=megatron", "actor.strategy", "megatron-core"),
@@ -312,6 +315,33 @@ def test_a_replica_may_cover_whole_nodes_but_not_part_of_one():
 def test_cuda_13_has_no_kernels_for_a_v100():
     (problem,) = problems(FP16, "v100x1!")
     assert "CUDA 13" in problem.message
+
+
+def problems_in(image_name, changes, hardware):
+    made = replace(job(changes, hardware, recipe=True), image=image.load(image_name))
+    return [problem for problem in verl.check(made) if problem.severity == "error"]
+
+
+def test_a_b200_needs_an_image_in_which_flashinfer_compiles(repository):
+    (problem,) = problems_in("verl-cuda@v1", "", "b200x1")
+    assert (problem.key, "verl-cuda@v2" in problem.fix) == ("hardware", True)
+    images.write(
+        repository, "own-toolkit", extends="verl-cuda@v1", environment={"CUDA_HOME": "/usr/local/cuda"}
+    )
+    images.write(repository, "theirs", extends="verl-cuda@v1", prebuilt=f"theirs@sha256:{'0' * 64}")
+    for name in ["verl-cuda@v2", "verl-harbor-cuda@v2", "own-toolkit", "theirs"]:
+        assert problems_in(name, "", "b200x1") == []
+
+
+def test_the_backend_that_a_fix_recommends_is_in_the_image_or_the_fix_says_so():
+    def of_backend(image_name, backend):
+        found = problems_in(image_name, f"{SEPARATE} rollout.checkpoint_engine.backend={backend}", "h100x8")
+        return [problem for problem in found if problem.key.endswith("checkpoint_engine.backend")]
+
+    assert "cupy" in of_backend("verl-cuda@v1", "naive")[0].fix
+    assert "cupy" not in of_backend("verl-cuda@v2", "naive")[0].fix
+    assert of_backend("verl-cuda@v2", "nccl") == []
+    assert "needs nixl" in of_backend("verl-cuda@v2", "nixl")[0].message
 
 
 def test_a_default_at_fault_is_shown_as_one():

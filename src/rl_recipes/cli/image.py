@@ -9,11 +9,22 @@ from typing import Any
 import click
 from docker import APIClient
 
-from rl_recipes import bundle, catalog, console
+from rl_recipes import catalog, console
 from rl_recipes.cli import options
 from rl_recipes.documents import short
-from rl_recipes.image import Image, build, dockerfile, engine, generated, load, registry, site, variants
-from rl_recipes.problems import refusal
+from rl_recipes.image import (
+    Image,
+    build,
+    dockerfile,
+    engine,
+    generated,
+    layers,
+    load,
+    registry,
+    site,
+    variants,
+)
+from rl_recipes.problems import Problem, refusal
 
 _names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
 _variant = click.option(
@@ -70,7 +81,7 @@ def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
             console.say(f"Wrote {short(path)}.")
     if output:
         build.require_fresh(images[0])
-        bundle.write(dockerfile.context(images[0]), output)
+        dockerfile.write_context(images[0], output)
     if as_json:
         options.emit([{"image": str(image), "dockerfile": dockerfile.render(image)} for image in images])
     elif output or not names:
@@ -127,13 +138,19 @@ def _images(names: tuple[str, ...]) -> list[Image]:
 def _facts(
     api: APIClient, image: Image, variant: str | None, here: site.Site, reference: str
 ) -> dict[str, Any]:
-    """The size is unknown if only the registry has the container."""
+    """The sizes are unknown if only the registry has the container."""
     found = engine.inspect(api, reference)
+    layers_gib = engine.layers_gib(api, reference) if found else None
+    if layers_gib and max(layers_gib) > layers.LIMIT_GIB:
+        message = f"It has a layer of {max(layers_gib):.1f} GiB, which is pushed and pulled in one piece."
+        fix = f"Keep each within {layers.LIMIT_GIB} GiB, by naming packages under `layers` in image.yaml."
+        console.report([Problem(key=str(image), message=message, fix=fix, severity="warning")])
     return {
         "image": str(image),
         "tag": variants.tag(image, variant or "", here),
         "reference": reference,
         "size_gib": round(found["Size"] / 2**30, 2) if found else None,
+        "layers_gib": layers_gib,
     }
 
 

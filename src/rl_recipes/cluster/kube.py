@@ -14,6 +14,10 @@ from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, Refused, refusal
 from rl_recipes.site import FILE
 
+_ALLOW_IPC_LOCK = (
+    f"Have the namespace allow IPC_LOCK, or write `resources: {{ipc_lock: false}}` in {FILE}. "
+    "RDMA then needs nodes whose containers have no memlock limit."
+)
 _TIMEOUTS = {"_request_timeout": (5, cluster.PATIENCE_S - 5), "_preload_content": False}
 
 
@@ -80,7 +84,8 @@ class Server:
             # A user may be allowed jobs but not pods, and a quota that is full now may not stay so.
             if "cannot create resource" not in (message := denied.problems[0].message):
                 severity: Any = "warning" if "exceeded quota" in message else "error"
-                yield Problem(key="pod", message=message, fix=f"Correct {FILE}.", severity=severity)
+                fix = _ALLOW_IPC_LOCK if "IPC_LOCK" in message else f"Correct {FILE}."
+                yield Problem(key="pod", message=message, fix=fix, severity=severity)
         yield from self._secret(plan)
         yield from self._claims(plan)
         yield from self._capacity(plan, pod["spec"])

@@ -9,6 +9,7 @@ from typing import Any
 from rl_recipes import cluster, environments, frameworks, hashing, launchers, site
 from rl_recipes.cluster import UNPUSHED, revision
 from rl_recipes.image import site as build_site
+from rl_recipes.image import variables
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, Refused, refusal, refuse_errors
@@ -28,7 +29,10 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
         resources=_resources(job, here),
         image=plan.image | _image(job, here, plan.launcher),
     ).at(output or _default_output(plan, here))
-    problems = [*durability(plan), *_scratch(plan), *_saving(plan), *launcher.check(plan)]
+    if folder := plan.image.get("environment"):
+        of_image = variables.on_a_node(plan.image_environment, Path(folder))
+        plan = replace(plan, environment=of_image | plan.environment)
+    problems = [*durability(plan), *_scratch(plan), *_saving(plan), *_rdma(job, plan), *launcher.check(plan)]
     if not output and (own := frameworks.load(job.framework).named(job).output):
         message = f"The settings name {own} for runs, and on a cluster this one goes to {plan.output}."
         problems.append(Problem(key="--output", message=message, fix="Pass --output.", severity="warning"))
@@ -95,9 +99,25 @@ def _resources(job: Job, here: Site) -> dict[str, Any]:
         "disk_gib": math.ceil(2 * weights_gib + checkpoint_gib * (1 + 3 / hardware.nodes)) + 5,
         "extra": {},
         **here.resources,
+        # Strict pod policies refuse the capability, so only a job that can use RDMA asks for it.
+        "ipc_lock": _spans_gpu_nodes(job)
+        and job.image.container.rdma
+        and here.resources.get("ipc_lock", True),
         "checkpoint_gib": round(checkpoint_gib, 2),
         "least_disk_gib": 0 if is_lora else round(2 * weights_gib / hardware.nodes, 2),
     }
+
+
+def _spans_gpu_nodes(job: Job) -> bool:
+    return job.hardware.kind == "gpu" and job.hardware.nodes > 1
+
+
+def _rdma(job: Job, plan: Plan) -> Iterator[Problem]:
+    runs_in_image = cluster.image(plan) and not job.image.prebuilt
+    if _spans_gpu_nodes(job) and runs_in_image and not job.image.container.rdma:
+        message = f"{job.image} does not have `rdma`, and without its libraries NCCL joins the nodes by TCP."
+        fix = "Give the target an image that has, such as verl-cuda@v2."
+        yield Problem(key="image", message=message, fix=fix, severity="warning")
 
 
 def durability(plan: Plan) -> Iterator[Problem]:

@@ -64,13 +64,15 @@ def trainer(
     # The default is a floor. As a limit it would throttle verl's dozens of processes on an idle machine.
     limits = {name: amount for name, amount in amounts.items() if name != "cpu" or "cpu" in site.resources}
     volumes = _volumes(site)
-    container = {
+    container: dict[str, Any] = {
         "name": name,
         "image": cluster.image(plan),
         "env": _variables(plan, site, own_variables),
         "resources": {"requests": amounts, "limits": limits},
         "volumeMounts": [mount for mount, _ in volumes],
     }
+    if plan.resources.get("ipc_lock"):  # RDMA pins its buffers, and a pod cannot raise its memlock limit.
+        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     spec = identity(site) | {"tolerations": tolerations, "nodeSelector": selector}
     return {
         "metadata": {
@@ -129,6 +131,13 @@ def check(plan: Plan) -> Iterator[Problem]:
         )
         fix = f"Create one with those keys, and name it as `kubernetes_secret` in {FILE}."
         yield Problem(key="kubernetes_secret", message=message, fix=fix)
+    if plan.resources.get("ipc_lock") and not (plan.resources["extra"] or plan.site["annotations"]):
+        message = "The pods ask for no RDMA device, so NCCL joins the nodes by TCP."
+        fix = (
+            f"Name the cluster's in {FILE}, as in `resources: {{extra: {{rdma/ib: 1}}}}`. "
+            "If it has none, write `resources: {ipc_lock: false}`."
+        )
+        yield Problem(key="resources", message=message, fix=fix, severity="warning")
     yield from cluster.unused(plan, "environments")
 
 

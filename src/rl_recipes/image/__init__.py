@@ -5,7 +5,7 @@ This module only reads an image's files. Its siblings generate them, and build a
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,8 +15,15 @@ from rl_recipes import catalog, formats, hashing
 from rl_recipes.catalog import Entry
 from rl_recipes.documents import short
 from rl_recipes.hardware import Kind
-from rl_recipes.image import requirements
+from rl_recipes.image import cuda_home, requirements
 from rl_recipes.problems import refusal
+
+PREFIX = "/opt/venv"
+"""The folder of the locked packages' environment in a container."""
+
+_BUILD_KEYS = frozenset(
+    ["base", "system", "source_packages", "overrides", "environment", "layers", "cuda_toolkit", "rdma"]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +44,10 @@ class Container:
     source_packages: tuple[str, ...]
     imports: tuple[str, ...]
     environment: Mapping[str, str]
+    layers: Mapping[str, Sequence[str]]
+    """A layer's name -> patterns for the names of its packages, from the lowest layer up."""
+    cuda_toolkit: bool
+    rdma: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +119,7 @@ def load(reference: str, origin: str | None = None) -> Image:
     entry = catalog.find("image", reference, origin)
     lineage, tree = _read(entry, ())
     system = tree.get("system", {})
+    toolkit = {"CUDA_HOME": f"{PREFIX}/{cuda_home.FOLDER}"} if tree.get("cuda_toolkit") else {}
     return Image(
         entry=entry,
         lineage=lineage,
@@ -125,7 +137,10 @@ def load(reference: str, origin: str | None = None) -> Image:
             system_packages=tuple(sorted({*system.get("packages", ())})),
             source_packages=tuple(tree.get("source_packages", ())),
             imports=tuple(tree.get("imports", ())),
-            environment=tree.get("environment", {}),
+            environment=toolkit | tree.get("environment", {}),
+            layers=tree.get("layers", {}),
+            cuda_toolkit=tree.get("cuda_toolkit", False),
+            rdma=tree.get("rdma", False),
         ),
     )
 
@@ -154,7 +169,7 @@ def _read(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], dic
             fix = "Add it, or name an image to add to, as in `extends: verl-cuda@v1`."
             raise refusal(key, "It is missing.", fix, document.origin(key))
     if "prebuilt" in tree:
-        added = own.keys() & {"base", "system", "source_packages", "overrides", "environment"}
+        added = own.keys() & _BUILD_KEYS
         if added or not lineage or (entry.folder / requirements.WANTED).exists():
             fix = "Give only `prebuilt` and `extends`, the image that it is like, and no requirements.in."
             raise refusal("prebuilt", "A prebuilt image is used as it is.", fix, document.origin("prebuilt"))

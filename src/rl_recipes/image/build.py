@@ -10,7 +10,7 @@ from docker import APIClient
 from docker.errors import APIError
 
 from rl_recipes import console, hashing
-from rl_recipes.image import Image, dockerfile, engine, generated
+from rl_recipes.image import Image, dockerfile, engine, generated, layers
 from rl_recipes.image.site import Site
 from rl_recipes.problems import refuse_errors
 
@@ -44,7 +44,7 @@ def build(api: APIClient, image: Image, site: Site, *, again: bool = False) -> s
         return str(existing["Id"])
     console.say(f"Building {name}.")
     events = api.build(
-        fileobj=archive(dockerfile.context(image)),
+        fileobj=archive({**dockerfile.context(image), **layers.locks(image)}),
         custom_context=True,
         buildargs=_arguments(image, site),
         labels={"rl-recipes.tag": tag(image, site)},
@@ -71,12 +71,13 @@ def _arguments(image: Image, site: Site) -> dict[str, str]:
     return arguments
 
 
-def archive(context: Mapping[str, Path]) -> io.BytesIO:
-    """With no owner, mode, time or line ending from the checkout, so that each gives the same layers."""
+def archive(context: Mapping[str, Path | str]) -> io.BytesIO:
+    """Pack files and texts, with no owner, mode, time or line ending that would differ between checkouts."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
         for name, source in context.items():
-            content = source.read_bytes().replace(b"\r\n", b"\n")
+            content = source.encode() if isinstance(source, str) else source.read_bytes()
+            content = content.replace(b"\r\n", b"\n")
             member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))

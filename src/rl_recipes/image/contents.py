@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from rl_recipes.image import Image
+from rl_recipes.image.requirements import normalised
 
 IMPORT_NAMES = Path(__file__).with_name("import_names.json")
 NAMESPACES = ("google", "google.cloud")
@@ -73,10 +74,6 @@ def root(module: str) -> str:
     while name in NAMESPACES and rest:
         name += f".{rest.pop(0)}"
     return name
-
-
-def normalised(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 @cache

@@ -8,12 +8,15 @@ import jinja2
 
 from rl_recipes import bundle, catalog, hashing
 from rl_recipes.documents import short
-from rl_recipes.image import Image, requirements
+from rl_recipes.image import Image, cuda_home, layers, requirements
 from rl_recipes.problems import refusal
 
 NAME = "Dockerfile"
 TEMPLATE = "Dockerfile.j2"
 TOOLS = "build-tools.txt"
+INSTALLER = "install_layer.py"
+WITH_IPC_LOCK = "python-with-ipc-lock"
+"""An image with `rdma` has this program on its PATH."""
 
 
 def path(image: Image) -> Path:
@@ -28,15 +31,14 @@ def template_file(image: Image, name: str) -> Path:
 
 def render(image: Image) -> str:
     _require_base(image)
-    urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
-    from_source = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
     template = template_file(image, TEMPLATE)
     try:
         return _compiled(template.read_text(encoding="utf-8-sig")).render(
             image=image,
             container=image.container,
             hash_option=requirements.hash_option(image.lock),
-            source_packages=sorted({*image.container.source_packages, *from_source}),
+            source_packages=layers.from_source(image),
+            layers=list(layers.locks(image)),
         )
     except jinja2.TemplateError as error:
         origin = f"{short(template)}:{getattr(error, 'lineno', 1)}"
@@ -46,14 +48,23 @@ def render(image: Image) -> str:
 
 
 def context(image: Image) -> dict[str, Path]:
-    """Path in the build context -> source file. Nothing else of a repository reaches the engine."""
+    """Path in the build context -> source file. The engine gets only these and the layers' locks."""
     code = {f"code/{name}": source for name, source in bundle.trainer_files(image.framework).items()}
-    return {
-        NAME: path(image),
-        TOOLS: template_file(image, TOOLS),
-        requirements.LOCKED: image.requirements,
-        **code,
-    }
+    files = {NAME: path(image), TOOLS: template_file(image, TOOLS), requirements.LOCKED: image.requirements}
+    if image.container.layers:
+        files[INSTALLER] = template_file(image, INSTALLER)
+    if image.container.cuda_toolkit:
+        files["cuda_home.py"] = Path(cuda_home.__file__).resolve()
+    if image.container.rdma:
+        files[WITH_IPC_LOCK] = template_file(image, WITH_IPC_LOCK)
+    return files | code
+
+
+def write_context(image: Image, folder: Path) -> None:
+    bundle.write(context(image), folder)
+    for name, text in layers.locks(image).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def fingerprint(image: Image) -> str:
@@ -65,7 +76,7 @@ def fingerprint(image: Image) -> str:
     del files[requirements.LOCKED]
     if not path(image).exists():
         raise refusal("image", f"{short(path(image))} is missing.", "Run `recipe lock` to generate it.")
-    return hashing.of_value([bundle.digest(files), image.lock_hash])
+    return hashing.of_value([bundle.digest(files), image.lock_hash, *layers.locks(image).values()])
 
 
 def _require_base(image: Image) -> None:

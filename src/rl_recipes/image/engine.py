@@ -58,6 +58,12 @@ def inspect(api: docker.APIClient, reference: str) -> dict[str, Any] | None:
         return None
 
 
+def layers_gib(api: docker.APIClient, reference: str) -> list[float]:
+    """The sizes of the layers that hold a megabyte or more, from the base up."""
+    sizes = (step["Size"] for step in reversed(api.history(reference)))
+    return [round(size / 2**30, 3) for size in sizes if size >= 2**20]
+
+
 def name(api: docker.APIClient, reference: str, tagged: str) -> None:
     repository, _, tag = tagged.rpartition(":")
     api.tag(reference, repository, tag)

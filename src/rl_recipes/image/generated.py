@@ -15,6 +15,7 @@ from pathlib import Path
 from rl_recipes import bundle, console, environments, formats, hashing
 from rl_recipes.documents import short
 from rl_recipes.image import Image, dockerfile, load, lock_hash, requirements
+from rl_recipes.image.variables import on_this_machine
 from rl_recipes.problems import Problem, Refused, refusal, refuse_errors
 from rl_trainer.metrics import write_atomically
 
@@ -189,10 +190,10 @@ def _schema(image: Image) -> str:
     console.say(f"Generating the schema of {image}.")
     with tempfile.TemporaryDirectory() as scratch:
         bundle.write(schema_sources(image.framework), Path(scratch, "code"))
-        variables = {**os.environ, **image.container.environment, "PYTHONPATH": f"{scratch}/code"}
+        inherited = on_this_machine(image.container.environment, python.parents[1])
         return _run(
             [str(python), "-m", f"rl_trainer.{image.framework}.schema"],
-            variables | {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"},
+            inherited | {"PYTHONPATH": f"{scratch}/code", "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"},
             _problem(
                 image,
                 image.schema_path,

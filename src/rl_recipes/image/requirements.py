@@ -25,7 +25,8 @@ class Requirement:
     url: str | None
     text: str
     """Without its hashes."""
-    hashed: bool
+    hashes: tuple[str, ...]
+    """Its `--hash=` options."""
     origin: str
 
     @property
@@ -37,7 +38,7 @@ class Requirement:
         """A git checkout has no file to hash, and its commit does the same job."""
         if self.is_git:
             return bool(re.search(r"@[0-9a-f]{40}(#|$)", self.url or ""))
-        return self.hashed and bool(self.url or "==" in self.text)
+        return bool(self.hashes and (self.url or "==" in self.text))
 
 
 def parse(text: str, path: Path) -> list[Requirement]:
@@ -54,15 +55,19 @@ def parse(text: str, path: Path) -> list[Requirement]:
             raise refusal(path.name, "This line is not a requirement.", fix, origin)
         found.append(
             Requirement(
-                name=re.sub(r"[-_.]+", "-", match["name"]).lower(),
+                name=normalised(match["name"]),
                 extras=match["extras"] or "",
                 url=match["url"],
                 text=_HASH.sub("", line),
-                hashed=bool(_HASH.search(line)),
+                hashes=tuple(sorted(option.strip() for option in _HASH.findall(line))),
                 origin=origin,
             )
         )
     return found
+
+
+def normalised(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 def read(path: Path) -> list[Requirement]:

@@ -133,7 +133,11 @@ def _accelerators(plan: Plan) -> dict[str, Any]:
         # These are the ones that CUDA_VISIBLE_DEVICES leaves, and inside they count from 0.
         indices = [gpu.index for gpu in machine.gpus()[: wanted.per_node]]
         choice: dict[str, Any] = {"device_ids": indices} if indices else {"count": wanted.per_node}
-        return pinning | {"device_requests": [DeviceRequest(capabilities=[["gpu"]], **choice)]}
+        return pinning | {
+            "device_requests": [DeviceRequest(capabilities=[["gpu"]], **choice)],
+            "cap_add": ["IPC_LOCK"],
+            "devices": [f"{device}:{device}:rwm" for device in rdma_devices()],
+        }
     if wanted.kind == "tpu":
         return pinning | {"devices": [f"{device}:{device}:rwm" for device in tpu_devices()]}
     return {}
@@ -144,6 +148,11 @@ def tpu_devices(dev: Path = Path("/dev")) -> list[Path]:
     return sorted(
         path for pattern in ("vfio/*", "accel[0-9]*") for path in dev.glob(pattern) if not path.is_dir()
     )
+
+
+def rdma_devices(dev: Path = Path("/dev")) -> list[Path]:
+    """What NCCL opens. The others there, umad and issm, manage the fabric."""
+    return sorted([*dev.glob("infiniband/uverbs[0-9]*"), *dev.glob("infiniband/rdma_cm")])
 
 
 def _mounts(plan: Plan) -> Iterator[tuple[Path, Path, bool]]:

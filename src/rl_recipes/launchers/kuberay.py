@@ -11,7 +11,7 @@ from ruamel.yaml.error import YAMLError
 
 from rl_recipes import cluster
 from rl_recipes.cluster import Seen, kube, pods
-from rl_recipes.image import Image
+from rl_recipes.image import Image, dockerfile
 from rl_recipes.launchers import ray
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refusal
@@ -89,7 +89,10 @@ def manifest(plan: Plan, job: str) -> dict[str, Any]:
         },
         "spec": {
             "entrypoint": ray.entrypoint(
-                plan, job, _LAYER_PYTHON if plan.image.get("variant") else "python3"
+                plan,
+                job,
+                _LAYER_PYTHON if plan.image.get("variant") else "python3",
+                trainer=dockerfile.WITH_IPC_LOCK if plan.resources.get("ipc_lock") else None,
             ),
             "runtimeEnvYAML": 'env_vars: {RAY_DEDUP_LOGS: "0"}\n',
             "submissionMode": "K8sJobMode",

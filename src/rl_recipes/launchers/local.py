@@ -11,6 +11,7 @@ import psutil
 
 from rl_recipes import environments, machine
 from rl_recipes import preflight as checks
+from rl_recipes.image import variables
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
 from rl_recipes.plan import REQUIREMENTS, Plan
@@ -48,7 +49,8 @@ def start(plan: Plan, stdin: int = subprocess.DEVNULL) -> subprocess.Popen[bytes
     """The supervisor's process."""
     folder = plan.folder
     python = environments.ensure(folder / REQUIREMENTS, plan.image["python"], plan.image["name"])
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+    inherited = variables.on_this_machine(plan.image_environment, python.parents[1])
+    inherited.pop("PYTHONHOME", None)
     own = {
         "PATH": f"{python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "PYTHONPATH": supervise.code_path(folder),

@@ -39,12 +39,14 @@ def check(plan: Plan) -> Iterator[Problem]:
     return cluster.unused(plan, *cluster.OF_KUBERNETES)
 
 
-def entrypoint(plan: Plan, job: str, python: str = "python3") -> str:
-    """`python` is the one that has the cluster's Ray. KubeRay passes this through two shells, so paths are
-    escaped as in a URL, and nothing in it needs quoting.
+def entrypoint(plan: Plan, job: str, python: str = "python3", trainer: str | None = None) -> str:
+    """`python` is the one that has the cluster's Ray, and `trainer` replaces the plan's for the trainer.
+
+    KubeRay passes this through two shells, so paths are escaped as in a URL, and nothing in it needs quoting.
     """
     bundle = ",".join(f"{name}={amount}" for name, amount in _bundle(plan).items())
-    options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={_escaped(cluster.python(plan))}"]
+    trainer = _escaped(trainer or cluster.python(plan))
+    options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={trainer}"]
     return " ".join([python, "-m", "rl_trainer.remote.on_ray", _escaped(plan.output), job, *options])
 
 

@@ -1,7 +1,6 @@
 """Exact figures: a framework's probe, run in a trainer environment and cached by all that it depends on."""
 
 import json
-import os
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes import bundle, console, environments, hashing, machine, memory
+from rl_recipes.image.variables import on_this_machine
 from rl_recipes.job import Job
 from rl_recipes.memory import Probe, Unmodelled
 from rl_recipes.memory.usage import Usage
@@ -80,7 +80,8 @@ def _run(job: Job, probe: Probe, previous: Mapping[str, Any] | None, log: Path) 
         folder = Path(name)
         bundle.write(bundle.files(job), folder / "code")
         (folder / "request.json").write_text(json.dumps({"request": probe.request, "previous": previous}))
-        variables = {**os.environ, **_OFFLINE, **probe.environment, "PYTHONPATH": str(folder / "code")}
+        inherited = on_this_machine(probe.image.container.environment, python.parents[1])
+        variables = {**inherited, **_OFFLINE, **probe.environment, "PYTHONPATH": str(folder / "code")}
         command = [str(python), "-m", probe.module, "request.json", "result.json"]
         status = subprocess.run(command, cwd=folder, env=variables, stdout=output, stderr=output).returncode
         if status:

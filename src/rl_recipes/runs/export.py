@@ -1,7 +1,6 @@
 """A checkpoint as a Hugging Face folder. The framework's own exporter writes it, in the run's environment."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from rl_recipes import bundle, console, environments, frameworks
 from rl_recipes.documents import short
+from rl_recipes.image.variables import on_this_machine
 from rl_recipes.plan import MODEL, REQUIREMENTS
 from rl_recipes.problems import either, refusal
 from rl_recipes.runs import buckets, causes, inputs
@@ -69,7 +69,9 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
                 stdout=file,
                 stderr=file,
                 cwd=code,
-                env=os.environ | _ON_THE_CPU | {"PYTHONPATH": "."},
+                env=on_this_machine(run.plan.image_environment, python.parents[1])
+                | _ON_THE_CPU
+                | {"PYTHONPATH": "."},
             )
         if ended.returncode:
             cause = causes.first_error(log, failed=True)

@@ -51,6 +51,8 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (devices.attention_exists, Layout.roles),
     (devices.attention_suits_gpu, Layout.roles),
     (devices.image_supports_gpu, None),
+    (devices.image_compiles_flashinfer, Layout.engines),
+    (devices.image_has_weight_sender, None),
     (devices.image_has_attention, Layout.roles),
     (devices.image_has_package, lambda _: devices.PACKAGES),
     (parallel.replicas_fill_gpus, Layout.engines),

@@ -7,10 +7,13 @@ from typing import Any
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
 from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.image import Image
 from rl_recipes.problems import Problem, choose_from, show
 
 AMPERE = (8, 0)
 CUDA_13_OLDEST = (7, 5)
+FLASHINFER_MAJOR = 10
+"""On GPUs of this compute capability, vLLM's first choice of attention is FlashInfer."""
 
 # The models whose activations overflow float16, so that vLLM refuses it.
 NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
@@ -22,6 +25,15 @@ FLASH_KERNELS = {
     "flash_attention_4": ("flash-attn-4", (9, 0)),
 }
 KERNELS = ("sdpa", "eager", "flex_attention", *FLASH_KERNELS)
+
+# A backend that sends weights to the rollout -> the packages that it imports.
+CHECKPOINT_ENGINES = {
+    "nccl": ("cupy",),
+    "delta_sharded": ("cupy",),
+    "nixl": ("nixl", "cupy"),
+    "mooncake": ("mooncake-transfer-engine",),
+    "kimi_ckpt_engine": ("checkpoint-engine",),
+}
 
 
 @dataclass(frozen=True)
@@ -156,6 +168,46 @@ def image_supports_gpu(layout: Layout) -> Iterator[Problem]:
             message=f"{job.image} is built on CUDA 13, which {_needs(layout, CUDA_13_OLDEST)}",
             fix="Use a newer GPU, or an image that is locked to a CUDA 12 build of torch.",
         )
+
+
+def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Problem]:
+    """FlashInfer compiles its attention on first use. A wheel's nvcc is of no use to it without CUDA_HOME."""
+    job, image = layout.job, layout.job.image
+    if not job.recipe or image.prebuilt or "flashinfer-python" not in image.packages:
+        return
+    if "flashinfer-jit-cache" in image.packages or {"CUDA_HOME", "CUDA_PATH"} & {
+        *image.container.environment
+    }:
+        return
+    lacks = f"which compiles itself with a CUDA toolkit that {image} does not have."
+    other = "an image with `cuda_toolkit`, such as verl-cuda@v2, or one that sets CUDA_HOME"
+    key = f"{engine.section}.engine_kwargs.vllm.attention_backend"
+    if (job.hardware.device.capability or (0,))[0] == FLASHINFER_MAJOR:
+        message = f"On {job.hardware.device.name}, vLLM takes FlashInfer's attention, {lacks}"
+        yield Problem(key="hardware", message=message, fix=f"Give the target {other}.")
+    elif str(layout.config.get(key)).upper().startswith("FLASHINFER"):
+        message = f"This selects FlashInfer's attention, {lacks}"
+        yield layout.config.problem(
+            key, message, f"{setting({key: 'TRITON_ATTN'})} Or give the target {other}."
+        )
+
+
+def image_has_weight_sender(layout: Layout) -> Iterator[Problem]:
+    key, job = f"{ROLLOUT}.checkpoint_engine.backend", layout.job
+    if job.recipe and (missing := absent_for(layout.config[key], job.image)):
+        message = (
+            f"The backend {layout.config[key]} needs {missing}, which the image {job.image} does not have."
+        )
+        fix = f"Give the target an image that has {missing}{', such as verl-cuda@v2' * (missing == 'cupy')}."
+        yield layout.config.problem(key, message, fix)
+
+
+def absent_for(backend: str, image: Image) -> str | None:
+    """The first package that this backend needs and the image lacks. A build such as cupy-cuda13x counts."""
+    for needed in () if image.prebuilt else CHECKPOINT_ENGINES.get(backend, ()):
+        if not any(package == needed or package.startswith(f"{needed}-") for package in image.packages):
+            return needed
+    return None
 
 
 def image_has_attention(layout: Layout, role: Role) -> Iterator[Problem]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import TEACHERS, TRAIN_BATCH, Engine, Layout
+from rl_recipes.frameworks.verl.rules import devices
 from rl_recipes.frameworks.verl.rules.wording import count, setting
 from rl_recipes.problems import Problem
 from rl_recipes.settings import COMMAND_LINE
@@ -97,4 +98,9 @@ def separate_rollout_keeps_step(layout: Layout) -> Iterator[Problem]:
         message = (
             "The naive backend hands weights over within a GPU, and separate_async must send them to others."
         )
-        yield config.problem(key, message, setting({key: "nccl"}))
+        fix, job = setting({key: "nccl"}), layout.job
+        if job.recipe and (missing := devices.absent_for("nccl", job.image)):
+            fix += (
+                f" That needs {missing}, so also give the target an image that has it, such as verl-cuda@v2."
+            )
+        yield config.problem(key, message, fix)

@@ -1,0 +1,5 @@
+# yaml-language-server: $schema=../../../src/rl_recipes/formats/image.schema.json
+format_version: 1
+description: verl-cpu with Google's Agent Development Kit, which plays a simulated user
+extends: verl-cpu@v2
+imports: [google.adk.runners]

@@ -1,0 +1,38 @@
+"""Divides an image's lock among the layers that its image.yaml names."""
+
+import re
+from fnmatch import fnmatchcase
+
+from rl_recipes.image import Image, requirements
+
+LIMIT_GIB = 4
+"""A layer is pulled, and retried, in one piece, and registries refuse or time out on much larger ones."""
+
+
+def locks(image: Image) -> dict[str, str]:
+    """Path in the build context -> that layer's part of the lock, from the lowest layer up.
+
+    A package goes to the first layer that names it. A part has no comments and a fixed order, so two locks
+    that pin the same files give the same bytes, and the engine reuses the layer. The packages that are in no
+    part are installed last, from the whole lock.
+    """
+    if not image.container.layers:
+        return {}
+    # Building one may need git or a compiler, and the system packages lie above these layers.
+    built = {requirements.normalised(name) for name in from_source(image)}
+    left = [each for each in requirements.parse(image.lock, image.requirements) if each.name not in built]
+    parts = {}
+    for layer, patterns in image.container.layers.items():
+        own = [each for each in left if any(fnmatchcase(each.name, pattern) for pattern in patterns)]
+        left = [each for each in left if each not in own]
+        if own:
+            lines = (" \\\n    ".join([each.text, *each.hashes]) + "\n" for each in own)
+            parts[f"layers/{layer}.txt"] = "".join(sorted(lines))
+    return parts
+
+
+def from_source(image: Image) -> list[str]:
+    """The packages that a build may compile: those that image.yaml lists, and URLs that are no wheel."""
+    urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
+    unbuilt = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
+    return sorted({*image.container.source_packages, *unbuilt})
