@@ -52,6 +52,21 @@ def test_a_run_shows_progress_and_leaves_a_record_and_no_process(cli, run):
     assert "step:4 - done" in cli("logs", saved["id"]).out
 
 
+def test_the_images_variables_reach_the_trainer(cli, run, repository, monkeypatch):
+    description = repository / "images/stand-in/v1/image.yaml"
+    declared = {
+        "OF_IMAGE": "image",
+        "OF_BOTH": "image",
+        "HF_HUB_OFFLINE": "0",
+        "FOLDER": "/only/in/a/container",
+    }
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"environment": declared}))
+    monkeypatch.setenv("OF_BOTH", "caller")
+    monkeypatch.setenv("STAND_IN", f"print([os.environ.get(name) for name in {list(declared)}])")
+    assert cli("tiny", "--output", run).status == 0
+    assert "['image', 'caller', '1', None]" in (run / "train.log").read_text()
+
+
 def test_a_dry_run_writes_nothing(cli, recipe, repository):
     before = set(repository.rglob("*"))
     plan = cli("tiny", "--dry-run", "--json", "trainer.experiment_name='a b; $(c)'").json

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 from dataclasses import replace
 from statistics import mean
@@ -10,7 +12,7 @@ import docker
 import pytest
 
 from rl_recipes import bundle, image, plan, selection
-from rl_recipes.image import presence
+from rl_recipes.image import dockerfile, layers, presence
 from rl_recipes.launchers import docker as launcher
 from rl_recipes.selection import Selection
 from support import ROOT, images, real, tiny
@@ -128,6 +130,92 @@ def test_a_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
     (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")
     real.recipe("lock", cwd=tmp_path)
     assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
+
+
+def test_a_layers_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
+    folder = images.write(tmp_path, "swapped", layers={"lowest": ["six"]})
+    (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")
+    real.recipe("lock", cwd=tmp_path)
+    assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
+
+
+@pytest.fixture(scope="module")
+def layered(tmp_path_factory):
+    """A repository whose image has two named layers, and how its build went."""
+    repository = tmp_path_factory.mktemp("layered")
+    wanted = "numpy==2.3.5\npillow==13.0.0\npsutil==7.2.2\npromise==2.3\n"
+    named = {"numbers": ["num*"], "pictures": ["pillow"]}
+    images.write(repository, "layered", wanted, layers=named, rdma=True, **SMALL)
+    real.recipe("lock", cwd=repository, network=True)
+    return repository, recipe_image("build", cwd=repository)[0]
+
+
+def layer_ids(engine, built):
+    return engine.images.get(built["reference"]).attrs["RootFS"]["Layers"]
+
+
+@pytest.mark.full
+def test_a_new_package_rebuilds_one_small_layer(layered, engine):
+    repository, parent = layered
+    images.write(repository, "extended", "idna==3.22\n", extends="layered@v1", imports=["idna", "numpy"])
+    real.recipe("lock", "extended", cwd=repository, network=True)
+    child, progress = recipe_image("build", "extended", cwd=repository)
+    print(f"Layers in GiB: {parent['layers_gib']}, and with a new package {child['layers_gib']}")
+    assert re.findall(r"^Installed (\d+) package", progress, re.MULTILINE) == ["4"]
+    # The base, the installer, a lock and its packages twice, and the system packages.
+    assert layer_ids(engine, child)[:7] == layer_ids(engine, parent)[:7]
+    _, numbers, pictures, *_, rest = child["layers_gib"]
+    assert rest < pictures < numbers
+
+
+@pytest.mark.full
+def test_layers_hold_the_same_packages_and_bytecode_as_one_layer_and_build_alike_twice(layered, engine):
+    repository, first = layered
+    images.write(repository, "flat", **SMALL)
+    shutil.copy(repository / "images/layered/v1/requirements.txt", repository / "images/flat/v1")
+    real.recipe("lock", "flat", cwd=repository)
+    flat, _ = recipe_image("build", "flat", cwd=repository)
+    listing = "find /opt/venv /usr/local/lib /tmp | sort"
+    assert inside(engine, first["reference"], listing) == inside(engine, flat["reference"], listing)
+    second, _ = recipe_image("build", "layered", "--again", cwd=repository)
+    assert contents(engine, first["reference"]) ^ contents(engine, second["reference"]) == set()
+
+
+# In a child, as a trainer's workers are. RDMA's check of the memlock limit is the one that mlock makes.
+PIN_MEMORY = """
+import subprocess, sys
+subprocess.run([sys.executable, "-c", '''
+import ctypes, os
+pinned = ctypes.CDLL(None).mlock(ctypes.create_string_buffer(2**24), 2**24) == 0
+print(pinned, os.getuid(), os.environ["LD_LIBRARY_PATH"], os.environ["TMPDIR"])
+'''])
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("python", "options", "pins"),
+    [
+        ("python3", {"cap_add": ["IPC_LOCK"]}, False),
+        (dockerfile.WITH_IPC_LOCK, {"cap_add": ["IPC_LOCK"]}, True),
+        (dockerfile.WITH_IPC_LOCK, {}, False),
+        (dockerfile.WITH_IPC_LOCK, {"cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}, False),
+    ],
+)
+def test_a_user_who_is_not_root_pins_memory_only_through_the_images_program(
+    layered, engine, python, options, pins
+):
+    printed = engine.containers.run(
+        layered[1]["reference"],
+        [python, "-c", PIN_MEMORY],
+        user=12345,
+        environment={"LD_LIBRARY_PATH": "/driver", "TMPDIR": "/work"},
+        ulimits=[docker.types.Ulimit(name="memlock", soft=2**16, hard=2**16)],
+        network_mode="none",
+        remove=True,
+        **options,
+    )
+    assert printed.decode().split() == [str(pins), "12345", "/driver", "/work"]
 
 
 @pytest.mark.full
@@ -292,7 +380,7 @@ def test_two_builds_of_a_shipped_image_have_the_same_files(tunix, engine):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "package"), [("tunix-tpu", "libtpu"), ("verl-cpu", "verl"), ("verl-cuda", "vllm")]
+    ("name", "package"), [("tunix-tpu", "libtpu"), ("verl-cpu@v1", "verl"), ("verl-cuda@v1", "vllm")]
 )
 def test_a_shipped_image_builds_and_imports(name, package, engine, tmp_path):
     built, _ = recipe_image("build", name, cwd=tmp_path)
@@ -301,6 +389,37 @@ def test_a_shipped_image_builds_and_imports(name, package, engine, tmp_path):
         assert inside(engine, built["reference"], script).strip() == image.load(name).packages[package]
     finally:
         engine.images.remove(built["reference"], force=True)
+
+
+@pytest.mark.full
+def test_the_verl_images_share_their_large_layers_and_have_none_too_large(engine, tmp_path):
+    names = [f"verl-{more}{kind}" for kind in ("cpu", "cuda") for more in ("", "adk-", "harbor-")]
+    built = {name: recipe_image("build", name, cwd=tmp_path)[0] for name in names}
+    for name, facts in built.items():
+        print(f"{name}: {facts['layers_gib']} GiB")
+        assert max(facts["layers_gib"]) <= layers.LIMIT_GIB
+        assert facts["layers_gib"][-1] < 1
+        locked = image.load(name)
+        script = "python -c 'import importlib.metadata as m; print(len([*m.distributions()]))'"
+        assert int(inside(engine, facts["reference"], script)) == len(locked.packages)
+        smaller = "verl-cpu" if name == "verl-cuda" else f"verl-{name.rpartition('-')[2]}"
+        # The base and the installer, and then a lock and its packages for each named layer.
+        shared = 2 + 2 * len(layers.locks(image.load(smaller)))
+        assert layer_ids(engine, facts)[:shared] == layer_ids(engine, built[smaller])[:shared]
+
+
+@pytest.mark.full
+def test_the_cuda_image_loads_the_rdma_libraries_and_compiles_flashinfer(engine, tmp_path):
+    reference = recipe_image("build", "verl-cuda", cwd=tmp_path)[0]["reference"]
+    for library in ["libibverbs.so.1", "libmlx5.so.1", "librdmacm.so.1"]:
+        load = f"python -c \"import ctypes; print(ctypes.CDLL('{library}')._name)\""
+        assert inside(engine, reference, load).strip() == library
+    script = {str(ROOT / "tests/trainer/verl/flashinfer_jit.py"): {"bind": "/jit.py", "mode": "ro"}}
+    printed = inside(engine, reference, "python /jit.py attention experts", volumes=script, user=12345)
+    found = json.loads(printed.splitlines()[-1])
+    assert found["cuda_home"] == "/opt/venv/cuda"
+    assert found["attention"]["sm_100a"] and found["experts"]["sm_100a"]
+    assert set(found["attention"]["needs"]) == {"libcudart.so.13", "libcuda.so.1"}
 
 
 @pytest.mark.full

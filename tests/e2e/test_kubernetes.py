@@ -94,6 +94,26 @@ def test_the_server_accepts_every_recipes_rayjob_and_its_pods(kuberay, repositor
     assert "unknown field" in kuberay.request("POST", RAY_JOBS + strict, rayjob)["message"]
 
 
+def test_a_namespace_that_forbids_ipc_lock_is_found_before_submitting(lab, kuberay, repository):
+    strict = {"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "baseline"}}
+    kuberay.create("/api/v1/namespaces", {"apiVersion": "v1", "kind": "Namespace", "metadata": strict})
+    kuberay.create("/api/v1/namespaces/strict/serviceaccounts", {"metadata": {"name": "default"}})
+    targets = {"gpus": {"hardware": "h100x1", "nodes": 2, "image": "verl-cuda@v2"}}
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS, targets=targets)
+    kubernetes.pretend_pushed("verl-cuda@v2")
+
+    def fixes_for_the_pod(**resources):
+        # The namespace has no Secret, so the launch is refused either way.
+        clusters.write_site(repository, lab, **SITE | {"namespace": "strict"}, resources=resources)
+        refused = lab.json("tiny", "--target", "gpus", "--on", "kuberay", status=2)["problems"]
+        assert any("has no Secret" in each["message"] for each in refused)
+        return [each["fix"] for each in refused if each["key"] == "pod"]
+
+    (fix,) = fixes_for_the_pod()
+    assert "ipc_lock: false" in fix
+    assert fixes_for_the_pod(ipc_lock=False) == []
+
+
 def test_a_rayjob_is_confirmed_submitted_once_and_cancelled(lab, kuberay, repository):
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
     reference = kubernetes.pretend_pushed("verl-cpu@v1")

@@ -5,7 +5,9 @@ from statistics import fmean
 
 import pytest
 
+from rl_recipes import image
 from rl_recipes.frameworks.verl import launch
+from rl_recipes.image import variables
 from rl_trainer.checkpoints import Shelf
 from support import ROOT, real, tiny
 
@@ -137,7 +139,19 @@ def test_inside_the_trainer_environment():
 def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
     path = {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}
     script, model = TRAINER_TESTS / "gpu_imports.py", tiny.write_model(tmp_path)
-    output = real.inside("verl-cuda@v1", script, model, env=launch.VARIABLES | path)
+    output = real.inside("verl-cuda", script, model, env=launch.VARIABLES | path)
     assert output.splitlines()[-1] == "LlamaForTokenClassification packed"
     # A training step imports more as it goes, so take one with the GPU targets' dtype and kernels.
-    real.pytest_inside("verl-cuda@v1", TRAINER_TESTS / "test_attention.py", "-k", "gpu_targets or gpu_kernel")
+    real.pytest_inside("verl-cuda", TRAINER_TESTS / "test_attention.py", "-k", "gpu_targets or gpu_kernel")
+
+
+@pytest.mark.full
+def test_flashinfer_compiles_with_the_locked_nvcc_in_a_local_run(monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", "/usr/local/cuda-11")
+    environment = real.python_of("verl-cuda").parents[1]
+    given = variables.on_this_machine(image.load("verl-cuda").container.environment, environment)
+    given["PATH"] = f"{environment}/bin:{given['PATH']}"
+    output = real.inside("verl-cuda", TRAINER_TESTS / "flashinfer_jit.py", "page", env=given)
+    found = json.loads(output.splitlines()[-1])
+    assert found["cuda_home"] == str(environment / "cuda")
+    assert found["page"] == {"sm_100a": True, "needs": ["libcudart.so.13"]}

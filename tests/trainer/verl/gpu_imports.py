@@ -17,13 +17,14 @@ from rl_trainer.verl import attention
 from support.verl_engines import model_config
 
 assert get_device_name() == "cuda"
-assert not any(importlib.util.find_spec(name) for name in ("flash_attn", "trl", "cupy", "liger_kernel"))
+assert not any(importlib.util.find_spec(name) for name in ("flash_attn", "trl", "liger_kernel"))
 
 get_trainer_cls("sync")
 get_rollout_class("vllm")
 get_rollout_replica_class("vllm")
 importlib.import_module("verl.workers.rollout.vllm_rollout.utils")  # vLLM loads it into its workers by name.
-CheckpointEngineRegistry.get("naive")
+for backend in ("naive", "nccl"):
+    CheckpointEngineRegistry.get(backend)
 for kind in ("language_model", "value_model"):
     EngineRegistry.get_engine_cls(kind, "fsdp2")
 
