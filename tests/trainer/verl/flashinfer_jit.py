@@ -21,7 +21,7 @@ def modules():
         "page": page.gen_page_module,
         "attention": jit.gen_trtllm_gen_fmha_module,
         "decode": lambda: jit.gen_batch_decode_module(half, half, half, index, 64, 64, 0, False, False),
-        "all-reduce": comm.gen_trtllm_mnnvl_comm_module,
+        "all-reduce": comm.gen_trtllm_comm_module,
         "experts": moe_utils.gen_moe_utils_module,
     }
 
