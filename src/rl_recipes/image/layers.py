@@ -1,7 +1,10 @@
 """Divides an image's lock among the layers that its image.yaml names."""
 
+import fnmatch
 import re
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 
 from rl_recipes.image import Image, requirements
 
@@ -20,14 +23,11 @@ def locks(image: Image) -> dict[str, str]:
         return {}
     # Building one may need git or a compiler, and the system packages lie above these layers.
     built = {requirements.normalised(name) for name in from_source(image)}
-    left = [each for each in requirements.parse(image.lock, image.requirements) if each.name not in built]
+    left = {name: lines for name, lines in _pins(image.lock, image.requirements).items() if name not in built}
     parts = {}
     for layer, patterns in image.container.layers.items():
-        own = [each for each in left if any(fnmatchcase(each.name, pattern) for pattern in patterns)]
-        left = [each for each in left if each not in own]
-        if own:
-            lines = (" \\\n    ".join([each.text, *each.hashes]) + "\n" for each in own)
-            parts[f"layers/{layer}.txt"] = "".join(sorted(lines))
+        if names := {name for pattern in patterns for name in fnmatch.filter(left, pattern)}:
+            parts[f"layers/{layer}.txt"] = "".join(sorted(left.pop(name) for name in names))
     return parts
 
 
@@ -36,3 +36,12 @@ def from_source(image: Image) -> list[str]:
     urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
     unbuilt = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
     return sorted({*image.container.source_packages, *unbuilt})
+
+
+@cache  # The build graph asks for every image's layers several times.
+def _pins(lock: str, path: Path) -> Mapping[str, str]:
+    """Package -> its lines. A lock that is kept by hand may pin one package once for each marker."""
+    pins: dict[str, str] = {}
+    for each in requirements.parse(lock, path):
+        pins[each.name] = pins.get(each.name, "") + " \\\n    ".join([each.text, *each.hashes]) + "\n"
+    return pins
