@@ -166,7 +166,7 @@ def _read(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], dic
     tree = _merge(inherited, own)
     for key in ("framework", "accelerator", "python"):
         if key not in tree:
-            fix = "Add it, or name an image to add to, as in `extends: verl-cuda@v1`."
+            fix = "Add it, or name an image to add to, as in `extends: verl-cuda@v2`."
             raise refusal(key, "It is missing.", fix, document.origin(key))
     if "prebuilt" in tree:
         added = own.keys() & _BUILD_KEYS

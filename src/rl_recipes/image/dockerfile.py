@@ -81,7 +81,7 @@ def fingerprint(image: Image) -> str:
 
 def _require_base(image: Image) -> None:
     if not image.container.base:
-        fix = "Name one by digest, or name an image to add to, as in `extends: verl-cuda@v1`."
+        fix = "Name one by digest, or name an image to add to, as in `extends: verl-cuda@v2`."
         raise refusal("base", "A container needs a base.", fix, short(image.entry.folder / "image.yaml"))
 
 

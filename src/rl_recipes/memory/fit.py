@@ -98,7 +98,9 @@ def _fits_somehow(chosen: Selection, like: Job) -> bool:
             return True
     except Unmodelled:  # Such as a parallel size that does not divide these devices.
         return False
-    refuse_errors(check.check_settings(like))
+    # Where the image cannot run on this hardware, the settings are not at fault.
+    if not any(problem.key == "hardware" for problem in check.check_settings(job)):
+        refuse_errors(check.check_settings(like))
     return False
 
 
