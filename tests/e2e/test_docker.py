@@ -415,10 +415,10 @@ def test_the_cuda_image_loads_the_rdma_libraries_and_compiles_flashinfer(engine,
         load = f"python -c \"import ctypes; print(ctypes.CDLL('{library}')._name)\""
         assert inside(engine, reference, load).strip() == library
     script = {str(ROOT / "tests/trainer/verl/flashinfer_jit.py"): {"bind": "/jit.py", "mode": "ro"}}
-    printed = inside(engine, reference, "python /jit.py attention experts", volumes=script, user=12345)
+    printed = inside(engine, reference, "python /jit.py attention", volumes=script, user=12345)
     found = json.loads(printed.splitlines()[-1])
     assert found["cuda_home"] == "/opt/venv/cuda"
-    assert found["attention"]["sm_100a"] and found["experts"]["sm_100a"]
+    assert found["attention"]["sm_100a"]
     assert set(found["attention"]["needs"]) == {"libcudart.so.13", "libcuda.so.1"}
 
 

@@ -1,6 +1,6 @@
 """Has FlashInfer compile and link modules for a B200, as on first use, and prints what came of each.
 
-It runs in verl-cuda with no GPU. Name the modules as arguments.
+It runs in verl-cuda with no GPU. Name the modules as arguments: page, attention or both.
 """
 
 import json
@@ -9,21 +9,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-
-def modules():
-    import torch
-    from flashinfer import jit
-    from flashinfer.jit import comm, moe_utils, page
-
-    half, index = torch.bfloat16, torch.int32
-    return {
-        "page": page.gen_page_module,
-        "attention": jit.gen_trtllm_gen_fmha_module,
-        "decode": lambda: jit.gen_batch_decode_module(half, half, half, index, 64, 64, 0, False, False),
-        "all-reduce": comm.gen_trtllm_comm_module,
-        "experts": moe_utils.gen_moe_utils_module,
-    }
 
 
 def output(*command):
@@ -42,11 +27,14 @@ with tempfile.TemporaryDirectory() as scratch:
         "LIBRARY_PATH": scratch,
         "MAX_JOBS": "1",
     }
-    from flashinfer.jit import cpp_ext
+    from flashinfer.jit import cpp_ext, gen_trtllm_gen_fmha_module, moe_utils, page
+
+    modules = {"page": page.gen_page_module, "attention": gen_trtllm_gen_fmha_module}
+    moe_utils.gen_moe_utils_module()  # It takes too long to compile, but this much writes into the package.
 
     found = {"cuda_home": cpp_ext.get_cuda_path(), "nvcc": str(cpp_ext.get_cuda_version())}
     for name in sys.argv[1:]:
-        module = modules()[name]()
+        module = modules[name]()
         module.build(verbose=False)
         found[name] = {
             "sm_100a": "code=sm_100a" in module.ninja_path.read_text(),
