@@ -12,12 +12,13 @@ from unittest.mock import Mock
 import pytest
 from huggingface_hub import constants
 
-from rl_recipes import api, cluster, machine
+from rl_recipes import api, cluster
 from rl_recipes.cluster import Seen
 from rl_recipes.image import presence
 from rl_recipes.launchers import ray
 from rl_recipes.problems import refusal
 from rl_recipes.runs import remote
+from rl_trainer import machine
 from rl_trainer.checkpoints import Shelf
 from rl_trainer.remote import files
 from rl_trainer.remote import node as program

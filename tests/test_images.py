@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_recipes import catalog, fingerprint, image, machine, plan, selection
+from rl_recipes import catalog, fingerprint, image, plan, selection
 from rl_recipes.image import build, digests, dockerfile, registry, requirements, site
 from rl_recipes.image.site import Site
 from rl_recipes.launchers import docker
 from rl_recipes.problems import Refused
 from rl_recipes.selection import Selection
+from rl_trainer import machine
 from support import ROOT, images, tiny
 
 DIGEST = "sha256:" + "0" * 64

@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml.comments import CommentedMap
 
-from rl_recipes import hashing, machine, overrides, recipe, schema, selection
+from rl_recipes import hashing, overrides, recipe, schema, selection
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.references import Broken, Unknown
 from rl_recipes.new import draft
 from rl_recipes.selection import Selection
 from rl_recipes.settings import flatten
+from rl_trainer import machine
 from support import stand_in, tiny
 from support.verl_jobs import PENALTY, STATIC, full
 

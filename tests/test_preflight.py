@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_recipes import machine
+from rl_trainer import machine
 
 H100 = "GPU-{0}, {0}, NVIDIA H100 80GB HBM3, {driver}, 81559, {used}"
 

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_recipes import api, fingerprint, hardware, machine
-from rl_recipes.machine import Gpu
+from rl_recipes import api, fingerprint, hardware
 from rl_recipes.problems import Refused
 from rl_recipes.selection import Selection, resolve
 from rl_recipes.settings import Settings
+from rl_trainer import machine
+from rl_trainer.machine import Gpu
 from support import ROOT, stand_in, tiny
 
 PPO = "verl-gsm8k-ppo"

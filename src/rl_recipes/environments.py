@@ -7,10 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl_recipes import console, machine
+from rl_recipes import console
 from rl_recipes.image import cuda_home, lock_hash
 from rl_recipes.image.requirements import hash_option
 from rl_recipes.problems import refusal
+from rl_trainer import machine
 
 _COMPLETE = ".complete"
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import catalog, frameworks, hardware, image, leaks, machine, models, overrides, recipe
+from rl_recipes import catalog, frameworks, hardware, image, leaks, models, overrides, recipe
 from rl_recipes.data import modules, sources
 from rl_recipes.data.folders import TaskFolders
 from rl_recipes.documents import expanded
@@ -16,6 +16,7 @@ from rl_recipes.models import Model
 from rl_recipes.problems import Problem, Refused, choose_from, either, refusal
 from rl_recipes.recipe import Recipe, Target
 from rl_recipes.settings import COMMAND_LINE, Settings
+from rl_trainer import machine
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl_recipes import environments, image, machine
+from rl_recipes import environments, image
+from rl_trainer import machine
 from support import ROOT
 
 RECIPE = str(Path(sys.executable).with_name("recipe"))

@@ -26,7 +26,7 @@ expect:
 targets:
   cpu:
     hardware: cpu
-    image: verl-cpu@v1
+    image: verl-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -53,7 +53,7 @@ targets:
 
   h100x1:
     hardware: h100x1
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     expect:
       steps: 116
       metric: strict
@@ -75,7 +75,7 @@ targets:
 
   h100x8:
     hardware: h100x8
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     model:
       id: Qwen/Qwen3-8B
       revision: b968826d9c46dd6066d109eabc6255188de91218
@@ -89,7 +89,7 @@ targets:
   4xh100x8:
     hardware: h100x8
     nodes: 4
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     model:
       id: Qwen/Qwen2.5-32B-Instruct
       revision: 5ede1c97bbab6ce5cda5812749b4c0bdf79b18dd

@@ -28,7 +28,7 @@ expect:
 targets:
   cpu:
     hardware: cpu
-    image: verl-cpu@v1
+    image: verl-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -59,7 +59,7 @@ targets:
   # Their memory settings are from `recipe fit`.
   l4x1:
     hardware: l4x1
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     overrides:
       # Actor and critic keep 11 GiB of weights and Adam state on the GPU while vLLM runs.
       actor_rollout_ref.rollout.gpu_memory_utilization: 0.25
@@ -68,7 +68,7 @@ targets:
 
   h100x1:
     hardware: h100x1
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     overrides:
       actor_rollout_ref.rollout.gpu_memory_utilization: 0.15  # It holds the whole batch at its longest.
       actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768

@@ -19,7 +19,7 @@ expect:
 targets:
   cpu:
     hardware: cpu
-    image: verl-cpu@v1
+    image: verl-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -41,7 +41,7 @@ targets:
 
   h100x8:
     hardware: h100x8
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     overrides:
       # From `recipe fit`.
       actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
@@ -50,7 +50,7 @@ targets:
   # The same two, with the user played by a model through Google's ADK.
   cpu-adk:
     hardware: cpu
-    image: verl-adk-cpu@v1
+    image: verl-adk-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -74,7 +74,7 @@ targets:
 
   h100x8-adk:
     hardware: h100x8
-    image: verl-adk-cuda@v1
+    image: verl-adk-cuda@v2
     overrides:
       environment.user: {player: gemini, model: gemini-2.5-flash}
       environment.secrets: [GOOGLE_API_KEY]

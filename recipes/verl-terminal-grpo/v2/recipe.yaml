@@ -19,7 +19,7 @@ expect:
 targets:
   cpu:
     hardware: cpu
-    image: verl-harbor-cpu@v1
+    image: verl-harbor-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -46,7 +46,7 @@ targets:
 
   h100x8:
     hardware: h100x8
-    image: verl-harbor-cuda@v1
+    image: verl-harbor-cuda@v2
     overrides:
       # From `recipe fit`.
       actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768

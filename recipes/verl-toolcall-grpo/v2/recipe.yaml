@@ -23,7 +23,7 @@ expect:
 targets:
   cpu:
     hardware: cpu
-    image: verl-cpu@v1
+    image: verl-cpu@v2
     model:
       id: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -45,7 +45,7 @@ targets:
 
   h100x4:
     hardware: h100x4
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     overrides: &four-gpus
       data.apply_chat_template_kwargs.enable_thinking: false
       # From `recipe fit`.
@@ -57,5 +57,5 @@ targets:
   2xh100x2:
     hardware: h100x2
     nodes: 2
-    image: verl-cuda@v1
+    image: verl-cuda@v2
     overrides: *four-gpus

@@ -14,13 +14,13 @@ from pathlib import Path
 import psutil
 
 import rl_trainer
-from rl_recipes import machine, plan
+from rl_recipes import plan
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, local
 from rl_recipes.plan import Plan
 from rl_recipes.runs import causes, inputs
 from rl_recipes.runs.causes import Cause
-from rl_trainer import supervise
+from rl_trainer import machine, supervise
 
 
 class Failed(Exception):

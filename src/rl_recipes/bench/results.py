@@ -14,11 +14,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rl_recipes import formats, machine
+from rl_recipes import formats
 from rl_recipes.bench import Goal
 from rl_recipes.documents import short
 from rl_recipes.hardware import Hardware
 from rl_recipes.problems import refusal
+from rl_trainer import machine
 from rl_trainer.metrics import write_atomically
 
 FOLDER = Path("benchmarks/results")

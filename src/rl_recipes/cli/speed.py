@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rl_recipes import catalog, console, machine
+from rl_recipes import catalog, console
 from rl_recipes.bench import results
 from rl_recipes.bench.gate import Verdict
 from rl_recipes.cli import options
 from rl_recipes.documents import short
 from rl_recipes.problems import Problem, refusal
 from rl_recipes.selection import Selection
+from rl_trainer import machine
 
 if TYPE_CHECKING:
     from rl_recipes.bench.session import Session

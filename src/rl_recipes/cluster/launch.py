@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl_recipes import cluster, console, machine
+from rl_recipes import cluster, console
 from rl_recipes.cluster import UNPUSHED, jobs, planning, revision
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Problem, refuse_errors
 from rl_recipes.runs import buckets, inputs, outputs, remote
 from rl_recipes.runs.record import Record
+from rl_trainer import machine
 from rl_trainer.durable import KEEP
 
 

@@ -101,7 +101,7 @@ def _resources(job: Job, here: Site) -> dict[str, Any]:
         and job.image.container.rdma
         and here.resources.get("ipc_lock", True),
         "checkpoint_gib": round(checkpoint_gib, 2),
-        "least_disk_gib": 0,  # Part of a plan's format: a resumed run's image may hold a node program that reads it.
+        "least_disk_gib": 0,  # A resumed run keeps its image, whose node program may require this key.
     }
     # A site that asks for less memory than the estimate has overruled it.
     needs = replace(needs, memory_gib=min(needs.memory_gib, resources["memory_gib"]))

@@ -11,10 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rl_recipes import hashing, machine
+from rl_recipes import hashing
 from rl_recipes.data.examples import Examples
 from rl_recipes.data.spool import Example
 from rl_recipes.problems import Refused, refusal
+from rl_trainer import machine
 
 _BATCH = 1000
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
-from rl_recipes import machine
+from rl_trainer import machine
 
 _SEED = b"rl-recipes hold-out"
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode

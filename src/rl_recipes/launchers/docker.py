@@ -19,7 +19,7 @@ from docker import APIClient
 from docker.errors import NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
 
-from rl_recipes import hardware, hub, machine
+from rl_recipes import hardware, hub
 from rl_recipes import preflight as checks
 from rl_recipes.documents import expanded
 from rl_recipes.image import build, engine, registry, site
@@ -27,7 +27,7 @@ from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
 from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import Problem, refusal
-from rl_trainer import supervise
+from rl_trainer import machine, supervise
 
 _HOME = "/home/recipe"
 # `docker inspect` shows a container's variables, so secrets arrive on its standard input instead.

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from rl_recipes import environments, machine
+from rl_recipes import environments
 from rl_recipes import preflight as checks
 from rl_recipes.image import variables
 from rl_recipes.job import Job
 from rl_recipes.launchers import Exit, Handle
 from rl_recipes.plan import REQUIREMENTS, Plan
 from rl_recipes.problems import Problem, refusal
-from rl_trainer import supervise
+from rl_trainer import machine, supervise
 
 _children: dict[int, subprocess.Popen[bytes]] = {}
 

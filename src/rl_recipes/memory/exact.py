@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, console, environments, hashing, machine, memory
+from rl_recipes import bundle, console, environments, hashing, memory
 from rl_recipes.image.variables import on_this_machine
 from rl_recipes.job import Job
 from rl_recipes.memory import Probe, Unmodelled
 from rl_recipes.memory.usage import Usage
 from rl_recipes.problems import refusal
+from rl_trainer import machine
 from rl_trainer.metrics import write_atomically
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}

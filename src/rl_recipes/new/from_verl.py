@@ -8,7 +8,7 @@ from typing import Any
 
 from ruamel.yaml.comments import CommentedMap
 
-from rl_recipes import console, hardware, machine, selection
+from rl_recipes import console, hardware, selection
 from rl_recipes.data import sources
 from rl_recipes.frameworks import CARRIED_REWARD, verl
 from rl_recipes.frameworks.verl import launch
@@ -22,6 +22,7 @@ from rl_recipes.new.draft import Draft, data_tree, model_tree, reward_modules
 from rl_recipes.problems import refusal, show
 from rl_recipes.selection import Selection
 from rl_recipes.settings import COMMAND_LINE, Settings
+from rl_trainer import machine
 
 _USUAL_GPU = "h100"
 # verl's trainer now ignores these sections, and would train on another reward without a word.

@@ -20,7 +20,7 @@ _CUDA_DRIVER = "libcuda.so.1"
 _RDMA = "libibverbs.so.1"
 _SANDBOX_PROBES = {
     "bubblewrap": (
-        "unshare --user --map-root-user --mount "  # As the jail does. bwrap refuses a caller with capabilities.
+        "unshare --user --map-root-user --mount "  # As the jail does: bwrap refuses ambient capabilities.
         "bwrap --unshare-all --unshare-user --disable-userns --ro-bind / / --proc /proc true",
         "Install bubblewrap 0.8 or later and allow user namespaces, or set another environment.provider.",
     ),
