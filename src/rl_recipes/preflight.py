@@ -91,16 +91,16 @@ def host(job: Job) -> Iterator[Problem]:
         message = f"The trainers' locks are for Linux, and this is {sys.platform}."
         yield Problem(key="platform", message=message, fix="Use a Linux machine, a container or WSL.")
     yield from one_machine(job)
-    yield from _problems(quick.hardware(needs(job)))
+    yield from as_problems(quick.hardware(needs(job)))
 
 
 def local_tools(job: Job) -> Iterator[Problem]:
     """What a container would bring along."""
     python = environments.interpreter(job.image.python) if job.hardware.kind == "gpu" else None
-    return _problems(quick.software(needs(job), python))
+    return as_problems(quick.software(needs(job), python))
 
 
-def _problems(checks: Iterable[Check]) -> Iterator[Problem]:
+def as_problems(checks: Iterable[Check]) -> Iterator[Problem]:
     for check in checks:
         if check.fix:
             yield Problem(key=_KEYS.get(check.name, check.name), message=check.figure, fix=check.fix)

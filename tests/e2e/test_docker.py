@@ -12,6 +12,7 @@ import docker
 import pytest
 
 from rl_recipes import bundle, image, plan, selection
+from rl_recipes.frameworks import tunix
 from rl_recipes.image import dockerfile, layers, presence
 from rl_recipes.launchers import docker as launcher
 from rl_recipes.selection import Selection
@@ -100,6 +101,16 @@ def test_a_container_has_a_user_labels_and_bytecode_and_no_tools_or_secrets(smal
         "/usr/bin/make",
         "/opt/venv/lib/python3.12/site-packages/__pycache__/six.cpython-312.pyc",
     ]
+
+
+def test_a_container_that_lacks_the_jobs_sandbox_fails_the_quick_checks(small, monkeypatch):
+    repository, built, _ = small
+    monkeypatch.chdir(repository)
+    job = selection.resolve(Selection("tiny"))
+    planned = replace(plan.make(job, "docker"), image={"reference": built["reference"]})
+    assert launcher.inspect(job, planned) == []
+    monkeypatch.setattr(tunix, "sandbox", lambda job: "bubblewrap")
+    assert [problem.key for problem in launcher.inspect(job, planned)] == ["sandbox"]
 
 
 def test_two_builds_have_the_same_files(small, engine):

@@ -41,6 +41,9 @@ class Launcher(Protocol):
     def prepare(self, job: "Job", plan: "Plan") -> "Plan":
         """Build what the trainer runs in. The plan comes back with whatever that pinned."""
 
+    def inspect(self, job: "Job", plan: "Plan") -> Iterable[Problem]:
+        """The rest of the preflight, which needs what `prepare` built."""
+
     def submit(self, plan: "Plan") -> Handle:
         """Start the trainer, from the plan and the run's folder alone."""
 

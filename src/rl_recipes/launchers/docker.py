@@ -10,7 +10,7 @@ import re
 import signal
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from rl_recipes.launchers import Exit, Handle
 from rl_recipes.plan import MODEL, Plan
 from rl_recipes.problems import Problem, refusal
 from rl_trainer import machine, supervise
+from rl_trainer.doctor import Check, quick
 
 _HOME = "/home/recipe"
 # `docker inspect` shows a container's variables, so secrets arrive on its standard input instead.
@@ -58,6 +59,29 @@ def prepare(job: Job, plan: Plan) -> Plan:
     here = site.load(registry=plan.site.get("registry"))
     with engine.connect() as api:
         return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, here)})
+
+
+def inspect(job: Job, plan: Plan) -> list[Problem]:
+    """The quick checks of what the image brings along, in a container like the trainer's."""
+    needs, code = checks.needs(job), Path(supervise.__file__).resolve().parent
+    if needs.kind != "gpu" and needs.sandbox is None:
+        return []
+    mounts = [Mount(f"/checks/{code.name}", str(code), "bind", read_only=True)]
+    with engine.connect() as api:
+        container = api.create_container(
+            plan.image["reference"],
+            entrypoint=["python3", "-m", quick.__name__, json.dumps(asdict(needs))],
+            user=_user(api),
+            environment={"PYTHONPATH": "/checks"},
+            host_config=api.create_host_config(mounts=mounts, network_mode="none", **_resources(plan)),
+        )["Id"]
+        try:
+            api.start(container)
+            status, printed = api.wait(container)["StatusCode"], api.logs(container, stderr=False)
+        finally:
+            api.remove_container(container, force=True)
+    # If its Python does not even start, the run itself says why.
+    return [] if status else list(checks.as_problems(Check(**each) for each in json.loads(printed)))
 
 
 def submit(plan: Plan) -> Handle:
@@ -113,10 +137,16 @@ def cancel(handle: Handle) -> None:
 
 
 def host_config(plan: Plan) -> dict[str, Any]:
-    limit = _memory_limit()
     return {
         "mounts": [Mount(str(at), str(source), "bind", read_only=ro) for source, at, ro in _mounts(plan)],
         "network_mode": os.environ.get("RECIPE_DOCKER_NETWORK") or None,
+        **_resources(plan),
+    }
+
+
+def _resources(plan: Plan) -> dict[str, Any]:
+    limit = _memory_limit()
+    return {
         # NCCL and Ray fail on Docker's 64 MiB. This is what Linux gives a host, and only used pages count.
         "shm_size": psutil.virtual_memory().total // 2,
         "mem_limit": limit,

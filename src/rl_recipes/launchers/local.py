@@ -39,6 +39,10 @@ def prepare(job: Job, plan: Plan) -> Plan:
     return plan
 
 
+def inspect(job: Job, plan: Plan) -> list[Problem]:
+    return []
+
+
 def submit(plan: Plan) -> Handle:
     child = start(plan)
     _children[child.pid] = child

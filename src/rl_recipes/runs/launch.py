@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -75,6 +75,7 @@ def run(
     console.report(_require_machine(job, planned, force))
     fetched = _fetch(job, warnings, rows=not (earlier and earlier.inputs))
     planned = launcher.prepare(job, planned)
+    console.report(refuse_errors(_overruled(launcher.inspect(job, planned), force)))
 
     def stage(current: Record) -> Record:
         return replace(current, inputs=inputs.stage(job, fetched, planned.folder, current.inputs))
@@ -86,8 +87,11 @@ def _require_machine(job: Job, planned: Plan, force: bool) -> list[Problem]:
     """Returns the warnings."""
     launcher = launchers.load(planned.launcher)
     machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
-    machine = [replace(problem, severity="warning") if force else problem for problem in machine]
-    return refuse_errors([*preflight.credentials(job), *machine])
+    return refuse_errors([*preflight.credentials(job), *_overruled(machine, force)])
+
+
+def _overruled(problems: Iterable[Problem], force: bool) -> list[Problem]:
+    return [replace(problem, severity="warning") if force else problem for problem in problems]
 
 
 def resume(

@@ -1,12 +1,14 @@
 """A machine against a job's needs, in under a second. Every run makes these checks."""
 
 import ctypes
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rl_trainer import machine
@@ -222,3 +224,7 @@ def _failure(command: list[str]) -> str | None:
     return (
         (done.stderr.strip().partition("\n")[0] or f"status {done.returncode}") if done.returncode else None
     )
+
+
+if __name__ == "__main__":  # In a container, with the job's needs as JSON.
+    print(json.dumps([asdict(check) for check in software(Needs(**json.loads(sys.argv[1])), sys.executable)]))
