@@ -98,3 +98,5 @@ targets:
     overrides:
       actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 32768
       actor_rollout_ref.rollout: {gpu_memory_utilization: 0.65, tensor_model_parallel_size: 2}
+      # Every new pod would spend minutes compiling FlashInfer's fused all-reduce before its first rollout.
+      actor_rollout_ref.rollout.engine_kwargs.vllm.compilation_config.pass_config.fuse_allreduce_rms: false
