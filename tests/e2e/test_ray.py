@@ -152,4 +152,5 @@ def test_the_doctor_passes_on_two_nodes(lab, cluster, repository):
         "weight sync, all weights",
         "weight sync, LoRA",
     }
-    assert not [name for name in lab.stored(f"s3://{clusters.BUCKET}") if result["id"] in name]
+    listing = f"import fsspec; print(fsspec.filesystem('s3').find({clusters.BUCKET!r}))"
+    assert result["id"] not in lab.run("-c", listing).stdout
