@@ -43,6 +43,7 @@ def test_a_shipped_dockerfile_is_pinned_and_ends_with_our_code(entry):
     assert re.findall(r"^USER (.*)", text, re.MULTILINE) == ["1000"]
     assert ("gcc" in text) == (shipped.accelerator == "gpu")
     assert {name.split("/")[2] for name in dockerfile.context(shipped) if name.count("/") > 2} == {
+        "doctor",
         "remote",
         shipped.framework,
     }
