@@ -12,7 +12,6 @@ import docker
 import pytest
 
 from rl_recipes import bundle, image, plan, selection
-from rl_recipes.frameworks import tunix
 from rl_recipes.image import dockerfile, layers, presence
 from rl_recipes.launchers import docker as launcher
 from rl_recipes.selection import Selection
@@ -109,7 +108,7 @@ def test_a_container_that_lacks_the_jobs_sandbox_fails_the_quick_checks(small, m
     job = selection.resolve(Selection("tiny"))
     planned = replace(plan.make(job, "docker"), image={"reference": built["reference"]})
     assert launcher.inspect(job, planned) == []
-    monkeypatch.setattr(tunix, "sandbox", lambda job: "bubblewrap")
+    monkeypatch.setattr("rl_recipes.frameworks.tunix.sandbox", lambda job: "bubblewrap")
     assert [problem.key for problem in launcher.inspect(job, planned)] == ["sandbox"]
 
 

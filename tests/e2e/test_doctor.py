@@ -51,6 +51,7 @@ def test_the_tunix_target_passes_with_no_model_at_hand(tmp_path):
 @pytest.mark.full
 def test_a_weight_sync_that_is_skipped_fails_both_kinds(tmp_path):
     settings = {"actor_rollout_ref": {"model.external_lib": "skips_syncs", "actor.use_dynamic_bsz": True}}
+    settings["data"] = {"max_prompt_length": 16, "max_response_length": 16}
     (tiny.write_recipe(tmp_path, "verl", settings) / "skips_syncs.py").write_text(SKIPS_SYNCS)
     result = examine("tiny", cwd=tmp_path, status=1)
     failed = {check["name"]: check["fix"] for check in result["checks"] if check["state"] == "failed"}
@@ -75,4 +76,6 @@ def test_each_of_tunixs_checks_fails_on_a_fault():
     asked = request.of(selection.resolve(Selection("tunix-gsm8k-grpo", "cpu", overrides=["mesh.fsdp=2"])))
     variables = {"DOCTOR_REQUEST": json.dumps(asked), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     variables |= {"TPU_SKIP_MDS_QUERY": "1", "WANDB_MODE": "disabled"}
-    assert " passed" in real.pytest_inside("tunix-cpu@v1", ROOT / "tests/trainer/tunix_doctor", env=variables)
+    assert " passed" in real.pytest_inside(
+        "tunix-cpu@v1", ROOT / "tests/trainer/tunix_doctor", "--disable-warnings", env=variables
+    )

@@ -34,13 +34,15 @@ def trained(model):
 
 
 @pytest.mark.parametrize("kind", HPARAMS)
-def test_a_rollout_with_weights_of_its_own(kind, monkeypatch):
+def test_a_rollout_whose_own_weights_are_never_synced(kind, monkeypatch):
     def with_a_copy(actor, *rest):
         graph, state = nnx.split(actor)
         return Rollout(nnx.merge(graph, jax.tree.map(jax.numpy.copy, state)), *rest)
 
     monkeypatch.setattr(learner, "Rollout", with_a_copy)
-    check = training.weight_sync(kind, training.Trial(HPARAMS[kind]))
+    trial = training.Trial(HPARAMS[kind])
+    trial.learner.should_sync_weights = False
+    check = training.weight_sync(kind, trial)
     assert check.state == "failed"
     assert "other weights" in check.fix
 
