@@ -101,10 +101,10 @@ def test_the_head_moves_under_two_thirds_of_verls_bytes(kind):
 @pytest.mark.full
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("cap", [None, 2.0])
-def test_compiled_for_any_number_of_tokens(cap, monkeypatch):
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
+def test_compiled_for_any_number_of_tokens(cap):
     """With torch's compiler for the CPU. A GPU's shares all but the last stage."""
     torch._dynamo.reset()
-    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
 
     def graphs_after(*counts):
         for rows in counts:
