@@ -60,8 +60,8 @@ class Lab:
         (home := self.folder / "home").mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray asks which cloud this is.
         own = {"HOME": str(home), "NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
-        # ci/with-docker's registry would win over the site file's.
-        dropped = ("PYTHONDONTWRITEBYTECODE", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE")
+        # ci/with-docker's registry would win over the site file's, and its base and mirror change a tag.
+        dropped = ("PYTHONDONTWRITEBYTECODE", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE", "RECIPE_APT_MIRROR")
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
         return inherited | own | {name: str(value) for name, value in more.items()}
 
