@@ -40,6 +40,11 @@ def needs(job: Job) -> quick.Needs:
     )
 
 
+def model_gib(job: Job) -> float:
+    """The size of the model as it is published."""
+    return _weights(job) * _BYTES_PER_WEIGHT / GIB
+
+
 def _weights(job: Job) -> int:
     return job.model.shape.parameters if job.model.shape else 0
 
@@ -60,7 +65,7 @@ def disk(job: Job, downloads: Mapping[str, tuple[Path, float]], output: Path | N
     """`downloads` is what the launcher will write, as what -> (where, GiB). Writes to one disk add up."""
     writes = dict(downloads)
     if not job.model.folder and not hub.cached_model(job.model.id, job.model.revision):
-        writes["the model"] = hub.cache(), _weights(job) * _BYTES_PER_WEIGHT / GIB
+        writes["the model"] = hub.cache(), model_gib(job)
     if output:
         writes["a checkpoint (estimated)"] = output, needs(job).checkpoint_gib
     return short_of_room(writes)

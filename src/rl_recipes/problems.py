@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 
@@ -41,6 +41,10 @@ def refusal(key: str, message: str, fix: str, origin: str | None = None) -> Refu
 
 def has_errors(problems: Iterable[Problem]) -> bool:
     return any(problem.severity == "error" for problem in problems)
+
+
+def warnings_if_forced(problems: Iterable[Problem], force: bool) -> list[Problem]:
+    return [replace(problem, severity="warning") if force else problem for problem in problems]
 
 
 def refuse_errors(problems: Iterable[Problem]) -> list[Problem]:

@@ -7,7 +7,7 @@ from rl_recipes import cluster, console
 from rl_recipes.cluster import UNPUSHED, jobs, planning, revision
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, refuse_errors
+from rl_recipes.problems import Problem, refuse_errors, warnings_if_forced
 from rl_recipes.runs import buckets, inputs, outputs, remote
 from rl_recipes.runs.record import Record
 from rl_trainer import machine
@@ -52,7 +52,7 @@ def confirm(planned: Plan, *, force: bool = False) -> None:
         from rl_recipes.image import presence  # It imports Docker's SDK.
 
         problems += presence.problems(planned.image["reference"])
-    console.report(refuse_errors(replace(each, severity="warning") if force else each for each in problems))
+    console.report(refuse_errors(warnings_if_forced(problems, force)))
 
 
 def _room(planned: Plan) -> Iterator[Problem]:

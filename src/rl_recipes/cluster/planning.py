@@ -86,14 +86,13 @@ def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
 def _resources(job: Job, here: Site) -> dict[str, Any]:
     """Of one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
     hardware, needs = job.hardware, preflight.needs(job)
-    weights_gib = 2 * (job.model.shape.parameters if job.model.shape else 0) / 2**30
     checkpoint_gib = needs.checkpoint_gib * hardware.nodes
     device_gib = needs.device_gib * hardware.per_node
     resources = {
         "cpu": 2 if hardware.kind == "cpu" else 3 * hardware.per_node,
         "memory_gib": math.ceil(max(needs.memory_gib, 1.5 * device_gib, 2)),
         # A node restores one checkpoint whole, and holds its share of three more.
-        "disk_gib": math.ceil(weights_gib + checkpoint_gib + 3 * needs.checkpoint_gib) + 5,
+        "disk_gib": math.ceil(preflight.model_gib(job) + checkpoint_gib + 3 * needs.checkpoint_gib) + 5,
         "extra": {},
         **here.resources,
         # Strict pod policies refuse the capability, so only a job that can use RDMA asks for it.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import bundle, cluster, console, formats, launchers, plan, preflight
+from rl_recipes import cluster, console, formats, launchers, plan, preflight
 from rl_recipes.cluster import jobs, output, planning
 from rl_recipes.cluster import launch as on_cluster
 from rl_recipes.doctor import request, result
@@ -17,7 +17,7 @@ from rl_recipes.doctor.result import Result
 from rl_recipes.job import Job
 from rl_recipes.plan import Plan
 from rl_recipes.problems import Refused, refuse_errors
-from rl_recipes.runs import buckets, causes, launch, outputs, record
+from rl_recipes.runs import buckets, causes, inputs, launch, outputs, record
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.record import Attempt, Record
 from rl_trainer import doctor, remote, supervise
@@ -72,8 +72,7 @@ def _plan(job: Job, launcher: str, parent: str | None, site_flags: Mapping[str, 
 def _stage(job: Job, planned: Plan) -> None:
     folder, asked = planned.folder, request.of(job)
     asked["needs"] = planned.resources.get("needs", asked["needs"])  # A site may ask for less memory.
-    bundle.write(bundle.files(job), folder / plan.CODE)
-    shutil.copyfile(job.image.requirements, folder / plan.REQUIREMENTS)
+    inputs.stage_code(job, folder)
     (folder / doctor.REQUEST).write_text(json.dumps(asked), encoding="utf-8")
 
 

@@ -58,8 +58,7 @@ def stage(
 ) -> dict[str, Any]:
     """Returns what the run record keeps about them. A run that goes on keeps the rows that it began with."""
     assert job.recipe and job.data
-    bundle.write(bundle.files(job), folder / CODE)
-    shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
+    stage_code(job, folder)
     _link(folder, inputs.model)
     facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
     copies = job.data.copies if isinstance(job.data, Listed) else {}
@@ -79,6 +78,12 @@ def stage(
             examples.write(rows, folder / f"inputs/{split}.jsonl")
         facts[split] = {"rows": len(rows), "sha256": hashes(split)}
     return facts
+
+
+def stage_code(job: Job, folder: Path) -> None:
+    """The trainer side, the task, and the lock of the environment that runs them."""
+    bundle.write(bundle.files(job), folder / CODE)
+    shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
 
 
 def link_model(run: Record) -> Record:

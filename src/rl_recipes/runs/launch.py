@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from rl_recipes.documents import short
 from rl_recipes.job import Job
 from rl_recipes.memory import verdict
 from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, refusal, refuse_errors
+from rl_recipes.problems import Problem, refusal, refuse_errors, warnings_if_forced
 from rl_recipes.runs import buckets, driver, inputs, outputs, record, remote, rewinding
 from rl_recipes.runs.record import Record
 from rl_trainer.supervise import LOG
@@ -75,7 +75,7 @@ def run(
     console.report(_require_machine(job, planned, force))
     fetched = _fetch(job, warnings, rows=not (earlier and earlier.inputs))
     planned = launcher.prepare(job, planned)
-    console.report(refuse_errors(_overruled(launcher.inspect(job, planned), force)))
+    console.report(refuse_errors(warnings_if_forced(launcher.inspect(job, planned), force)))
 
     def stage(current: Record) -> Record:
         return replace(current, inputs=inputs.stage(job, fetched, planned.folder, current.inputs))
@@ -87,11 +87,7 @@ def _require_machine(job: Job, planned: Plan, force: bool) -> list[Problem]:
     """Returns the warnings."""
     launcher = launchers.load(planned.launcher)
     machine = [*launcher.preflight(job), *preflight.disk(job, launcher.downloads(job), planned.folder)]
-    return refuse_errors([*preflight.credentials(job), *_overruled(machine, force)])
-
-
-def _overruled(problems: Iterable[Problem], force: bool) -> list[Problem]:
-    return [replace(problem, severity="warning") if force else problem for problem in problems]
+    return refuse_errors([*preflight.credentials(job), *warnings_if_forced(machine, force)])
 
 
 def resume(
