@@ -248,6 +248,30 @@ def test_a_command_that_is_cancelled_while_it_starts_does_not_go_on():
     assert asyncio.run(cancel_early()) == (0, b"")
 
 
+@pytest.mark.parametrize("cancels", [1, 2])
+def test_a_command_that_is_cancelled_on_a_busy_machine_does_not_go_on(cancels):
+    """The event loop stalls just after the process is made, so the cancel meets each stage of its start."""
+
+    async def cancel_late():
+        jail = Jail(workdir="/app", memory_mb=64, storage_mb=1, processes=16)
+        await jail.open()
+        for number in range(80):
+            command = asyncio.create_task(jail.run("sleep 9.7007", keep=10, seconds=None))
+            for _ in range(1 + number % 2):
+                await asyncio.sleep(0)
+            time.sleep(number / 4000)
+            for _ in range(cancels):
+                command.cancel()
+                await asyncio.sleep(0)
+            await asyncio.wait([command], timeout=4)
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=4)
+            assert command.cancelled() and not running("9.7007"), number
+        await jail.close()
+
+    asyncio.run(cancel_late())
+
+
 def test_a_killed_trainer_leaves_no_sandbox():
     script = (
         "import asyncio\n"

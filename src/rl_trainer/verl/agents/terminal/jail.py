@@ -89,16 +89,14 @@ class Jail:
             raise JailError("The sandbox's files are gone.")
         enter = ["nsenter", f"--target={self._keeper.pid}", "--user", "--mount", "--preserve-credentials"]
         arguments = [str(self.processes), str(self.memory_mb * 1024), cwd or self.workdir, command]
-        process = await _spawn(
-            *enter, "bwrap", *self._options(variables or {}), "bash", "-c", _INIT, "sandbox", *arguments
-        )
-        talk = asyncio.ensure_future(_talk(process, stdin, max(keep, 1000) + len(_STARTED)))
+        sandbox = [*enter, "bwrap", *self._options(variables or {}), "bash", "-c", _INIT, "sandbox"]
+        # If a spawn is cancelled, asyncio kills bubblewrap, and the command that it has forked goes on.
+        spawn = asyncio.ensure_future(_spawn(*sandbox, *arguments))
+        talk = asyncio.ensure_future(_talk(spawn, stdin, max(keep, 1000) + len(_STARTED)))
         try:
-            stopped_with = await self._watch(process, talk, seconds)
+            stopped_with = await self._watch(await asyncio.shield(spawn), talk, seconds)
         finally:
-            while not talk.done():
-                _kill(process)
-                await asyncio.wait([talk], timeout=_WATCH_S)
+            await asyncio.shield(_stop(spawn, talk))
         code, output = talk.result()
         if not output.startswith(_STARTED):
             raise JailError(f"The sandbox did not start: {output.decode(errors='replace') or code}")
@@ -150,7 +148,8 @@ async def _spawn(*command: str) -> Process:
     )
 
 
-async def _talk(process: Process, stdin: bytes, keep: int) -> tuple[int, bytes]:
+async def _talk(spawn: asyncio.Future[Process], stdin: bytes, keep: int) -> tuple[int, bytes]:
+    process = await spawn
     assert process.stdin and process.stdout
     with suppress(ConnectionError, RuntimeError):  # It has already ended.
         process.stdin.write(stdin)
@@ -159,6 +158,12 @@ async def _talk(process: Process, stdin: bytes, keep: int) -> tuple[int, bytes]:
     while chunk := await process.stdout.read(2**16):
         output += chunk[: keep - len(output)]
     return await process.wait(), bytes(output)
+
+
+async def _stop(spawn: asyncio.Future[Process], talk: asyncio.Future[tuple[int, bytes]]) -> None:
+    while not talk.done():
+        _kill(await spawn)
+        await asyncio.wait([talk], timeout=_WATCH_S)
 
 
 def _kill(process: Process) -> None:
