@@ -12,7 +12,10 @@ import time
 from pathlib import Path
 from statistics import median
 
-from rl_recipes import environments, hub, image, recipe
+from rl_recipes import images
+from rl_recipes.images import environments
+from rl_recipes.inputs import hub
+from rl_recipes.jobs import recipe
 
 ROUNDS = 3
 SELECTION = ["verl-gsm8k-ppo", "--target", "h100x1"]
@@ -35,7 +38,7 @@ def seconds(command: list[str], variables: dict[str, str]) -> float:
 def main() -> None:
     runner = str(Path(sys.executable).with_name("recipe"))
     plan = json.loads(subprocess.check_output([runner, *SELECTION, "--dry-run", "--json"]))
-    locked = image.load("verl-cpu@v1")
+    locked = images.load("verl-cpu@v1")
     python = environments.ensure(locked.requirements, locked.python, str(locked))
     # verl reads the model's config while it validates, and any model will do for that.
     small = recipe.load(SELECTION[0]).targets["cpu"].model

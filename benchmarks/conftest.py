@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from rl_recipes.bench.session import Session
-from rl_recipes.problems import Refused
+from rl_recipes.base.problems import Refused
+from rl_recipes.tools.bench.session import Session
 
 
 def session_of(config):

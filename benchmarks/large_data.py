@@ -17,7 +17,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from rl_recipes import hub, recipe
+from rl_recipes.inputs import hub
+from rl_recipes.jobs import recipe
 
 ROWS = 1_000_000
 SUFFIXES = (".jsonl", ".csv", ".parquet", ".json")

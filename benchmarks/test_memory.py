@@ -2,14 +2,15 @@
 
 import pytest
 
-from rl_recipes.memory import HEADROOM, gate
-from rl_recipes.selection import Selection
+from rl_recipes.estimates.memory import HEADROOM
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools.bench import memory_gate
 
 
 @pytest.mark.benchmark(group="memory")
-@pytest.mark.parametrize("job", gate.jobs(Selection()), ids=lambda job: f"{job.recipe}-{job.target}")
+@pytest.mark.parametrize("job", memory_gate.jobs(Selection()), ids=lambda job: f"{job.recipe}-{job.target}")
 def test_memory(benchmark, job):
-    outcome = benchmark.pedantic(gate.judge, [job], rounds=1)
+    outcome = benchmark.pedantic(memory_gate.judge, [job], rounds=1)
     assert not outcome.problems, "\n".join(map(str, outcome.problems))
     benchmark.extra_info.update(outcome.usage.to_json())
     assert outcome.usage.headroom >= HEADROOM

@@ -2,16 +2,16 @@
 
 import pytest
 
-from rl_recipes import bench
-from rl_recipes.bench import process, rollout
-from rl_recipes.bench.results import Comparison
+from rl_recipes.estimates import benchmarks
+from rl_recipes.tools.bench import process, rollout
+from rl_recipes.tools.bench.results import Comparison
 
 ROUNDS = 3
 
 
 @pytest.mark.benchmark(group="rollout")
 def test_rollout(benchmark, session, runnable, measuring):
-    engine = bench.load(runnable.framework).engine(runnable)
+    engine = benchmarks.load(runnable.framework).engine(runnable)
     if engine is None:
         session.not_measured.append((runnable, "Its rollout engine has no benchmark of its own."))
         pytest.skip("no benchmark for its engine")
@@ -43,7 +43,7 @@ def test_rollout(benchmark, session, runnable, measuring):
 
 @pytest.mark.benchmark(group="greedy")
 def test_greedy_beside_a_rival(benchmark, session, runnable, measuring):
-    pair = bench.load(runnable.framework).rival_engines(runnable)
+    pair = benchmarks.load(runnable.framework).rival_engines(runnable)
     if not (session.compare and pair):
         pytest.skip("needs --compare, and an engine that has a rival")
     done = [each.result for each in session.verdicts if each.result.benchmark == "greedy"]

@@ -2,17 +2,17 @@
 
 import pytest
 
-from rl_recipes import bench
-from rl_recipes.bench import process, training
-from rl_recipes.bench.results import Comparison
-from rl_recipes.problems import Refused
+from rl_recipes.base.problems import Refused
+from rl_recipes.estimates import benchmarks
+from rl_recipes.tools.bench import process, training
+from rl_recipes.tools.bench.results import Comparison
 
 RIVAL_ROUNDS = 3
 
 
 @pytest.mark.benchmark(group="training")
 def test_training(benchmark, session, runnable, measuring):
-    framework = bench.load(runnable.framework)
+    framework = benchmarks.load(runnable.framework)
     engine, rival = framework.engine(runnable), framework.rival_run(runnable) if session.compare else None
     rounds = session.rounds or (RIVAL_ROUNDS if rival else 1)
     ours, theirs, rival_failures = [], [], []

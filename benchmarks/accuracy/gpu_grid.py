@@ -13,12 +13,12 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from rl_recipes import check, formats
-from rl_recipes.memory import exact, verdict
-from rl_recipes.memory.usage import GIB
-from rl_recipes.models import KNOWN_SHAPES
-from rl_recipes.problems import has_errors
-from rl_recipes.selection import Selection, resolve
+from rl_recipes import checks, formats
+from rl_recipes.base.problems import has_errors
+from rl_recipes.estimates import exact, verdict
+from rl_recipes.estimates.usage import GIB
+from rl_recipes.inputs.models import KNOWN_SHAPES
+from rl_recipes.jobs.selection import Selection, resolve
 
 RECORD = Path(__file__).with_suffix(".json")
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("actor", "model", "rollout"))
@@ -110,7 +110,7 @@ def trace(seed, count, layers):
     rng, cases = random.Random(seed), []
     while len(cases) < count:
         case = draw(rng) | {"layers": layers}
-        if not has_errors(check.check_settings(job := job_of(case))):
+        if not has_errors(checks.check_settings(job := job_of(case))):
             cases.append(case | {"traced": tensors(exact.usage(job, exact.take(job)))})
     RECORD.write_text(formats.to_json({"seed": seed, "cases": cases}))
 

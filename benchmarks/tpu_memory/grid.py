@@ -12,11 +12,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from rl_recipes import check, hardware, models, selection
+from rl_recipes import checks
+from rl_recipes.base import hardware
+from rl_recipes.base.problems import has_errors
+from rl_recipes.estimates import exact, verdict
+from rl_recipes.estimates.usage import GIB
 from rl_recipes.frameworks.tunix import mesh
-from rl_recipes.memory import exact, verdict
-from rl_recipes.memory.usage import GIB
-from rl_recipes.problems import has_errors
+from rl_recipes.inputs import models
+from rl_recipes.jobs import selection
 
 FITTED_SEEDS, HELD_OUT_SEED, COUNT = (1, 2), 3, 30
 RECORD = Path(__file__).with_suffix(".json")
@@ -63,7 +66,7 @@ def draw(generator):
 def cases(seed, count):
     generator = random.Random(seed)
     drawn = (draw(generator) for _ in range(100 * count))
-    valid = (case for case in drawn if not has_errors(check.check_settings(job_of(case))))
+    valid = (case for case in drawn if not has_errors(checks.check_settings(job_of(case))))
     return [next(valid) for _ in range(count)]
 
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from gpu_suite import ROOT
 from gpu_suite.prepare import BROUGHT
-from rl_recipes import environments, image
+from rl_recipes import images
+from rl_recipes.images import environments
 
 INSTALLED = ("torch", "transformers", "peft", "accelerate")
 """The machine has these and what they depend on. It also has JAX, which nothing here uses."""
 
 
 def run(names: list[str], output: Path, *, rehearsal: bool) -> int:
-    locked = image.load("verl-cpu")  # Its torch is the CUDA build.
+    locked = images.load("verl-cpu")  # Its torch is the CUDA build.
     python = environments.ensure(locked.requirements, locked.python, str(locked))
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)

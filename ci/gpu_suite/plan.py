@@ -8,16 +8,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rl_recipes import catalog, hardware, recipe
-from rl_recipes.bench.training import changed
-from rl_recipes.doctor.request import shrunk
+from rl_recipes.base import catalog, hardware
+from rl_recipes.base.overrides import Override
 from rl_recipes.frameworks.verl import bench, launch
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.memory import traced
-from rl_recipes.job import Job
-from rl_recipes.models import Shape
-from rl_recipes.overrides import Override
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs import recipe
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection, resolve
+from rl_recipes.tools.bench.training import changed
+from rl_recipes.tools.doctor.request import shrunk
 
 Case = dict[str, Any]
 

@@ -10,7 +10,9 @@ import zipfile
 from pathlib import Path
 
 from gpu_suite import PACKAGES, PLAN, ROOT, code_hash, plan
-from rl_recipes import environments, hashing, image
+from rl_recipes import images
+from rl_recipes.base import hashing
+from rl_recipes.images import environments
 
 LIMIT = 50 * 2**20
 BROUGHT = (
@@ -24,7 +26,7 @@ BROUGHT = (
 
 
 def prepare() -> None:
-    locked = image.load("verl-cuda")
+    locked = images.load("verl-cuda")
     pins = [_pin(name, locked.lock) for name in BROUGHT]
     requirements = "".join([*pins, Path(__file__).with_name("pytest.txt").read_text()])
     PLAN.parent.mkdir(exist_ok=True)

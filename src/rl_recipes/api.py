@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import console, errata, launchers, plan, selection
-from rl_recipes.check import check
-from rl_recipes.cluster import preview as cluster_preview
-from rl_recipes.job import Job
-from rl_recipes.memory import verdict
-from rl_recipes.problems import Problem, choose_from, refusal, refuse_errors
-from rl_recipes.problems import Refused as Refused
-from rl_recipes.runs import health, history, launch, record
-from rl_recipes.site import FLAGS
+from rl_recipes import launchers
+from rl_recipes.base import console
+from rl_recipes.base.problems import Problem, choose_from, refusal, refuse_errors
+from rl_recipes.base.problems import Refused as Refused
+from rl_recipes.checks import check
+from rl_recipes.estimates import verdict
+from rl_recipes.formats.site import FLAGS
+from rl_recipes.jobs import errata, selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.runner import launch, lookup
+from rl_recipes.runner import preview as cluster_preview
+from rl_recipes.runs import health, history, plan, record
 from rl_trainer import metrics, supervise
 
 _POLL_S = 2
@@ -32,7 +35,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """As `recipe status --json`."""
-        found = health.read(self.output)
+        found = lookup.read_history(self.output)
         return health.document(found, health.judge(found))
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -8,9 +8,9 @@ from kinetic.backend import gke_client, k8s_utils
 from kinetic.constants import zone_to_ar_location
 from kubernetes.client import ApiClient
 
+from rl_recipes.formats.site import Site
 from rl_recipes.launchers import kinetic as launcher
 from rl_recipes.runs import record
-from rl_recipes.site import Site
 
 
 def holds(ours, theirs):

@@ -9,8 +9,8 @@ from statistics import fmean
 
 import pytest
 
-from rl_recipes import hub
 from rl_recipes.frameworks.verl import agents as wiring
+from rl_recipes.inputs import hub
 from support import ROOT, agents, clusters, real
 
 INSIDE = ROOT / "tests/trainer/agents"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rl_recipes.bench import results
+from rl_recipes.tools.bench import results
 from support import bench, real, stand_in, tiny
 
 SLOW_STEPS = {"STAND_IN": "time.sleep(0.7)"}  # Long enough for its memory to be sampled.

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rl_recipes.bench import results
+from rl_recipes.tools.bench import results
 from support import bench, real
 
 

@@ -62,6 +62,6 @@ def test_every_repository_file_that_a_run_opens_is_a_declared_input(framework, t
     assert {
         folder / "rows.csv",
         checkout / "model/model.safetensors",
-        checkout / "src/rl_recipes/plan.py",
+        checkout / "src/rl_recipes/runs/plan.py",
     } <= opened
     assert opened - declared == set()

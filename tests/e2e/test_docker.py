@@ -11,11 +11,13 @@ from statistics import mean
 import docker
 import pytest
 
-from rl_recipes import bundle, image, plan, selection
-from rl_recipes.image import dockerfile, layers, presence
+from rl_recipes import images
+from rl_recipes.images import bundle, dockerfile, layers, presence
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import docker as launcher
-from rl_recipes.selection import Selection
-from support import ROOT, images, real, tiny
+from rl_recipes.runs import plan
+from support import ROOT, own_images, real, tiny
 from support.stand_in import wait_for
 
 SITE = ["DOCKER_HOST", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE", "RECIPE_APT_MIRROR", "RECIPE_BUILD_NETWORK"]
@@ -73,7 +75,7 @@ def contents(engine, reference):
 def small(tmp_path_factory):
     """A repository whose image has a system package, a wheel and a source package, and how its build went."""
     repository = tmp_path_factory.mktemp("small")
-    images.write(repository, "small", "psutil==7.2.2\npromise==2.3\n", **SMALL)
+    own_images.write(repository, "small", "psutil==7.2.2\npromise==2.3\n", **SMALL)
     tiny.write_recipe(repository, "tunix", HPARAMS, image="small@v1")
     real.recipe("lock", cwd=repository, network=True)
     return repository, *recipe_image("build", cwd=repository, env={"HF_TOKEN": "canary-of-the-build"})
@@ -124,7 +126,7 @@ def test_two_builds_have_the_same_files(small, engine):
 
 def test_an_image_whose_imports_fail_gets_no_tag(small, engine):
     repository = small[0]
-    images.write(repository, "broken", extends="small@v1", imports=["a_missing_module"])
+    own_images.write(repository, "broken", extends="small@v1", imports=["a_missing_module"])
     assert (
         recipe_image("build", "broken", cwd=repository, status=2)[0]["problems"][0]["fix"]
         == "Run `recipe lock`."
@@ -136,14 +138,14 @@ def test_an_image_whose_imports_fail_gets_no_tag(small, engine):
 
 
 def test_a_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
-    folder = images.write(tmp_path, "swapped")
+    folder = own_images.write(tmp_path, "swapped")
     (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")
     real.recipe("lock", cwd=tmp_path)
     assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
 
 
 def test_a_layers_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
-    folder = images.write(tmp_path, "swapped", layers={"lowest": ["six"]})
+    folder = own_images.write(tmp_path, "swapped", layers={"lowest": ["six"]})
     (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")
     real.recipe("lock", cwd=tmp_path)
     assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
@@ -155,7 +157,7 @@ def layered(tmp_path_factory):
     repository = tmp_path_factory.mktemp("layered")
     wanted = "numpy==2.3.5\npillow==13.0.0\npsutil==7.2.2\npromise==2.3\n"
     named = {"numbers": ["num*"], "pictures": ["pillow"]}
-    images.write(repository, "layered", wanted, layers=named, rdma=True, **SMALL)
+    own_images.write(repository, "layered", wanted, layers=named, rdma=True, **SMALL)
     real.recipe("lock", cwd=repository, network=True)
     return repository, recipe_image("build", cwd=repository)[0]
 
@@ -167,7 +169,7 @@ def layer_ids(engine, built):
 @pytest.mark.full
 def test_a_new_package_rebuilds_one_small_layer(layered, engine):
     repository, parent = layered
-    images.write(repository, "extended", "idna==3.22\n", extends="layered@v1", imports=["idna", "numpy"])
+    own_images.write(repository, "extended", "idna==3.22\n", extends="layered@v1", imports=["idna", "numpy"])
     real.recipe("lock", "extended", cwd=repository, network=True)
     child, progress = recipe_image("build", "extended", cwd=repository)
     print(f"Layers in GiB: {parent['layers_gib']}, and with a new package {child['layers_gib']}")
@@ -181,7 +183,7 @@ def test_a_new_package_rebuilds_one_small_layer(layered, engine):
 @pytest.mark.full
 def test_layers_hold_the_same_packages_and_bytecode_as_one_layer_and_build_alike_twice(layered, engine):
     repository, first = layered
-    images.write(repository, "flat", **SMALL)
+    own_images.write(repository, "flat", **SMALL)
     shutil.copy(repository / "images/layered/v1/requirements.txt", repository / "images/flat/v1")
     real.recipe("lock", "flat", cwd=repository)
     flat, _ = recipe_image("build", "flat", cwd=repository)
@@ -231,7 +233,7 @@ def test_a_user_who_is_not_root_pins_memory_only_through_the_images_program(
 @pytest.mark.full
 def test_the_pinned_base_comes_from_a_mirror(small, engine):
     mirror, _, base = os.environ["RECIPE_BASE_IMAGE"].partition("/")
-    images.write(small[0], "mirrored", extends="small@v1", base=f"origin.invalid/{base}")
+    own_images.write(small[0], "mirrored", extends="small@v1", base=f"origin.invalid/{base}")
     real.recipe("lock", "mirrored", cwd=small[0])
     built, _ = recipe_image(
         "build", "mirrored", "--base-mirror", mirror, cwd=small[0], env={"RECIPE_BASE_IMAGE": ""}
@@ -244,7 +246,7 @@ def test_the_pinned_base_comes_from_a_mirror(small, engine):
 
 def test_a_pushed_image_is_pulled_and_not_built_again(small, engine):
     repository = small[0]
-    images.write(repository, "shared", extends="small@v1")
+    own_images.write(repository, "shared", extends="small@v1")
     tiny.write_recipe(repository, "tunix", HPARAMS, name="shared", image="shared@v1")
     real.recipe("lock", "shared", cwd=repository)
     pushed, _ = recipe_image("push", "shared", cwd=repository)
@@ -272,7 +274,7 @@ def submit(small, engine, tmp_path, monkeypatch):
     monkeypatch.chdir(small[0])
     job = selection.resolve(Selection("tiny"))
     planned = launcher.prepare(job, plan.make(job, "docker", tmp_path / "run"))
-    bundle.write(bundle.files(job), planned.folder / plan.CODE)
+    bundle.write(job.code_files, planned.folder / plan.CODE)
     # As in a hub cache, the model's files are links that lead out of its folder.
     for folder in ["blobs", "snapshot"]:
         (tmp_path / folder).mkdir()
@@ -396,7 +398,7 @@ def test_a_shipped_image_builds_and_imports(name, package, engine, tmp_path):
     built, _ = recipe_image("build", name, cwd=tmp_path)
     try:
         script = f"python -c \"from importlib.metadata import version; print(version('{package}'))\""
-        assert inside(engine, built["reference"], script).strip() == image.load(name).packages[package]
+        assert inside(engine, built["reference"], script).strip() == images.load(name).packages[package]
     finally:
         engine.images.remove(built["reference"], force=True)
 
@@ -409,12 +411,12 @@ def test_the_verl_images_share_their_large_layers_and_have_none_too_large(engine
         print(f"{name}: {facts['layers_gib']} GiB")
         assert max(facts["layers_gib"]) <= layers.LIMIT_GIB
         assert facts["layers_gib"][-1] < 1
-        locked = image.load(name)
+        locked = images.load(name)
         script = "python -c 'import importlib.metadata as m; print(len([*m.distributions()]))'"
         assert int(inside(engine, facts["reference"], script)) == len(locked.packages)
         smaller = "verl-cpu" if name == "verl-cuda" else f"verl-{name.rpartition('-')[2]}"
         # The base and the installer, and then a lock and its packages for each named layer.
-        shared = 2 + 2 * len(layers.locks(image.load(smaller)))
+        shared = 2 + 2 * len(layers.locks(images.load(smaller)))
         assert layer_ids(engine, facts)[:shared] == layer_ids(engine, built[smaller])[:shared]
 
 

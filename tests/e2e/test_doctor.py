@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from rl_recipes import selection
-from rl_recipes.doctor import request
-from rl_recipes.selection import Selection
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools.doctor import request
 from support import ROOT, real, tiny
 
 TRAINING = {"chunked log-probs", "weight sync, all weights", "weight sync, LoRA", "checkpoint"}

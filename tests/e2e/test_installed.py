@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rl_recipes import environments
+from rl_recipes.images import environments
 from support import ROOT, real
 
 REWARD = """\

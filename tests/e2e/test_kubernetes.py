@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from rl_recipes import api, catalog, recipe
+from rl_recipes import api
+from rl_recipes.base import catalog
+from rl_recipes.jobs import recipe
 from support import ROOT, clusters, kubernetes, ray_cluster, real, stand_in, tiny
 from support.kubernetes import NAMESPACE
 from support.stand_in import wait_for

@@ -10,8 +10,9 @@ from statistics import mean
 
 import pytest
 
-from rl_recipes import hub, selection
-from rl_recipes.selection import Selection
+from rl_recipes.inputs import hub
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.selection import Selection
 from rl_trainer import metrics
 from support import ROOT, real, tiny
 

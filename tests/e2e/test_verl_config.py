@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from rl_recipes import catalog, image, overrides, recipe, schema, selection
+from rl_recipes import images
+from rl_recipes.base import catalog, overrides, schema
+from rl_recipes.base.problems import Refused, has_errors
+from rl_recipes.base.settings import Settings, flatten
 from rl_recipes.frameworks import verl
-from rl_recipes.problems import Refused, has_errors
-from rl_recipes.settings import Settings, flatten
+from rl_recipes.jobs import recipe, selection
 from support import real, tiny, verl_jobs
 
 ORACLE = Path(__file__).with_name("verl_oracle.py")
@@ -47,7 +49,7 @@ def ours(config, key):
 
 @pytest.mark.parametrize("name", ["verl-cpu", pytest.param("verl-cuda", marks=pytest.mark.full)])
 def test_committed_schema_is_what_the_pinned_verl_generates(name):
-    assert real.inside(name, "-m", "rl_trainer.verl.schema") == image.load(name).schema_path.read_text()
+    assert real.inside(name, "-m", "rl_trainer.verl.schema") == images.load(name).schema_path.read_text()
 
 
 def test_overrides_are_read_and_spelt_as_hydra_does():

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from rl_recipes import memory
-from rl_recipes.memory import exact
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.estimates import exact, memory
+from rl_recipes.jobs.selection import Selection, resolve
 from support import ROOT, real, tiny
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("actor", "model", "rollout"))

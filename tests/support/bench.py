@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from rl_recipes.bench.results import Result
+from rl_recipes.tools.bench.results import Result
 
 # It takes the place of both CPU engines. The variable ENGINE holds Python that it runs in each round.
 ENGINE = """\

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from rl_recipes import environments, hashing
+from rl_recipes.base import hashing
+from rl_recipes.images import environments
 from rl_trainer import machine
 from support import ROOT, git, s3
 from support.stand_in import wait_for

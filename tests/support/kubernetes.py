@@ -11,8 +11,8 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from rl_recipes import image
-from rl_recipes.image import digests, site, variants
+from rl_recipes import images
+from rl_recipes.images import build_site, digests, variants
 from support.stand_in import wait_for
 
 URL = "https://127.0.0.1:6443"
@@ -167,8 +167,8 @@ def serve_google(lab):
 
 def pretend_pushed(name, variant="", registry=REGISTRY):
     """Record a digest for an image in the working folder, as a push would, and return its reference."""
-    loaded = image.load(name)
-    tag = variants.tag(loaded, variant, site.Site())
+    loaded = images.load(name)
+    tag = variants.tag(loaded, variant, build_site.Site())
     reference = f"{registry}/{tag.partition(':')[0]}@sha256:{'0' * 64}"
     digests.record(f"{loaded} for {variant}" if variant else loaded, tag, reference)
     return reference

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from rl_recipes import environments, image
+from rl_recipes import images
+from rl_recipes.images import environments
 from support import real, stand_in
 
 DASHBOARD = "http://127.0.0.1:8265"
@@ -59,7 +60,7 @@ def install_sharded_stand_in(repository, monkeypatch):
     """The recipe `tiny`, whose trainer uses Ray and writes a shard on each node, like verl but in a blink."""
     python = real.python_of("verl-cpu@v1")
     stand_in.install(repository, monkeypatch)
-    locked = image.load("verl-cpu@v1")
+    locked = images.load("verl-cpu@v1")
     folder = environments.folder(locked.requirements, locked.python)
     (folder / "verl/__init__.py").touch()
     (folder / "verl/trainer/main_ppo.py").write_text(SHARDED_TRAINER)

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl_recipes import environments, image
+from rl_recipes import images
+from rl_recipes.images import environments
 from rl_trainer import machine
 from support import ROOT
 
@@ -45,7 +46,7 @@ def series(run, name="metrics"):
 
 def python_of(image_name):
     """The interpreter of an image's environment, which is built if need be."""
-    locked = image.load(image_name)
+    locked = images.load(image_name)
     return environments.ensure(locked.requirements, locked.python, image_name)
 
 

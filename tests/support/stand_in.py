@@ -13,7 +13,8 @@ from contextlib import suppress
 
 import psutil
 
-from rl_recipes import environments, image
+from rl_recipes import images
+from rl_recipes.images import environments
 from support import tiny
 from support.real import RECIPE
 
@@ -55,7 +56,7 @@ def install(repository, monkeypatch):
     """Make the recipe `tiny` in `repository`, with the stand-in as its environment."""
     monkeypatch.setenv("RECIPE_CACHE", str(repository / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    locked = image.load("verl-cpu@v1")
+    locked = images.load("verl-cpu@v1")
     own = repository / "images/stand-in/v1"
     own.mkdir(parents=True)
     description = {"framework": "verl", "accelerator": "cpu", "python": "3.12", "schema_from": "verl-cpu@v1"}

@@ -3,8 +3,9 @@
 import random
 from dataclasses import replace
 
-from rl_recipes import models, selection
-from rl_recipes.selection import Selection
+from rl_recipes.inputs import models
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.selection import Selection
 
 PREFIXES = {
     "actor.": "actor_rollout_ref.actor.",

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from rl_recipes import console
-from rl_recipes.catalog import entries
+from rl_recipes.base import console
+from rl_recipes.base.catalog import entries
+from rl_recipes.base.problems import Problem, Refused, choose_from, refusal
 from rl_recipes.cli.options import emit, problems_json
-from rl_recipes.problems import Problem, Refused, choose_from, refusal
 
 # Command -> its module in this package. Only the module that is needed gets imported.
 _COMMANDS = {

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
-from rl_recipes import console, graph
+from rl_recipes.base import console
 from rl_recipes.cli import options
-from rl_recipes.graph import history
-from rl_recipes.graph.declare import Graph
+from rl_recipes.tools import graph
+from rl_recipes.tools.graph import history
+from rl_recipes.tools.graph.declare import Graph
 
 
 @click.command()

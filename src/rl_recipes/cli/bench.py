@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from rl_recipes import console
+from rl_recipes.base import console
+from rl_recipes.base.problems import has_errors, refusal
 from rl_recipes.cli import options, speed
-from rl_recipes.evidence import table
-from rl_recipes.memory import gate
-from rl_recipes.memory.gate import Outcome
-from rl_recipes.memory.usage import GIB
-from rl_recipes.problems import has_errors, refusal
-from rl_recipes.selection import Selection
+from rl_recipes.estimates.usage import GIB
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools.bench import memory_gate
+from rl_recipes.tools.bench.memory_gate import Outcome
+from rl_recipes.tools.evidence import table
 
 results_option = click.option(
     "--results",
@@ -60,12 +60,12 @@ def bench(
         raise refusal(
             "--memory", "The OOM gate times nothing and keeps no history.", "Drop the other options."
         )
-    jobs = gate.jobs(selection)
+    jobs = memory_gate.jobs(selection)
     if accept and not all(job.recipe and job.recipe.entry.is_local for job in jobs):
         raise refusal(
             "--accept", "It takes only recipes in ./recipes.", "Copy the recipe there with `recipe new`."
         )
-    outcomes = [(gate.accept if accept else gate.judge)(job, fresh=recompute) for job in jobs]
+    outcomes = [(memory_gate.accept if accept else memory_gate.judge)(job, fresh=recompute) for job in jobs]
     if accept:
         table.write()
     problems = [problem for outcome in outcomes for problem in outcome.problems]

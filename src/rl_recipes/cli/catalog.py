@@ -5,11 +5,13 @@ from typing import Any
 
 import click
 
-from rl_recipes import catalog, console, evidence, fingerprint, recipe, selection
+from rl_recipes.base import catalog, console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Refused
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.evidence import Evidence
-from rl_recipes.problems import Refused
+from rl_recipes.jobs import fingerprint, recipe, selection
+from rl_recipes.tools import evidence
+from rl_recipes.tools.evidence import Evidence
 
 
 @click.command("list")

@@ -2,11 +2,11 @@
 
 import click
 
-from rl_recipes import catalog, console
-from rl_recipes.check import check, check_recipe
+from rl_recipes.base import catalog, console
+from rl_recipes.base.problems import has_errors
+from rl_recipes.checks import check, check_recipe
 from rl_recipes.cli import options
-from rl_recipes.problems import has_errors
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.jobs.selection import Selection, resolve
 
 
 @click.command("check")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from rl_recipes import dashboard
-from rl_recipes.bench import results
+from rl_recipes.base.documents import short
 from rl_recipes.cli import options
-from rl_recipes.documents import short
+from rl_recipes.tools import dashboard
+from rl_recipes.tools.bench import results
 
 
 @click.command("dashboard")

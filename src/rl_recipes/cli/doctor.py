@@ -5,13 +5,14 @@ from typing import Any
 
 import click
 
-from rl_recipes import console, launchers
-from rl_recipes.check import check_settings
+from rl_recipes import launchers
+from rl_recipes.base import console
+from rl_recipes.base.problems import refuse_errors
+from rl_recipes.checks import check_settings
 from rl_recipes.cli import options
-from rl_recipes.doctor import result, visit
-from rl_recipes.problems import refuse_errors
+from rl_recipes.jobs.selection import Selection, resolve
 from rl_recipes.runs import record
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.tools.doctor import result, visit
 from rl_trainer import machine
 
 

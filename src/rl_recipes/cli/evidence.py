@@ -2,13 +2,14 @@
 
 import click
 
-from rl_recipes import console, evidence
+from rl_recipes.base import console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import has_errors
 from rl_recipes.cli import options
-from rl_recipes.doctor import result
-from rl_recipes.documents import short
-from rl_recipes.evidence import examined, ran, table
-from rl_recipes.problems import has_errors
 from rl_recipes.runs import record
+from rl_recipes.tools import evidence
+from rl_recipes.tools.doctor import result
+from rl_recipes.tools.evidence import examined, ran, table
 
 
 @click.group("evidence")

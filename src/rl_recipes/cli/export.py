@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
+from rl_recipes.base.documents import short
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.runs import export, record
+from rl_recipes.runs import record
+from rl_recipes.tools import export
 
 
 @click.command("export")

@@ -9,22 +9,22 @@ from typing import Any
 import click
 from docker import APIClient
 
-from rl_recipes import catalog, console
+from rl_recipes.base import catalog, console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.image import (
+from rl_recipes.images import (
     Image,
     build,
+    build_site,
     dockerfile,
     engine,
     generated,
     layers,
     load,
     registry,
-    site,
     variants,
 )
-from rl_recipes.problems import Problem, refusal
 
 _names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
 _variant = click.option(
@@ -41,9 +41,9 @@ def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_site(**given: Any) -> Any:
-        flags = {setting.name: given.pop(setting.name) for setting in fields(site.Site)}
+        flags = {setting.name: given.pop(setting.name) for setting in fields(build_site.Site)}
         try:
-            return command(site.load(**flags), **given)
+            return command(build_site.load(**flags), **given)
         except engine.Failed as failed:
             if given["as_json"]:
                 options.emit(options.problems_json(failed.problems))
@@ -51,7 +51,7 @@ def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
             return 1
 
     decorated: Callable[..., Any] = with_site
-    for setting in reversed(fields(site.Site)):
+    for setting in reversed(fields(build_site.Site)):
         about = f"{setting.metadata['about']} Or RECIPE_{setting.name.upper()}."
         decorated = click.option(f"--{setting.name.replace('_', '-')}", help=about)(decorated)
     return decorated
@@ -96,7 +96,9 @@ def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 @_variant
 @_site_options
 @options.json_option
-def _build(here: site.Site, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool) -> None:
+def _build(
+    here: build_site.Site, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool
+) -> None:
     """Build containers that the engine does not have, and test their imports."""
     images = _images(names)
     with engine.connect() as api:
@@ -112,7 +114,7 @@ def _build(here: site.Site, names: tuple[str, ...], again: bool, variant: str | 
 @_variant
 @_site_options
 @options.json_option
-def _push(here: site.Site, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
+def _push(here: build_site.Site, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
     """Build and push containers that the registry does not have, and record their digests."""
     images = _images(names)
     if not here.registry:
@@ -136,7 +138,7 @@ def _images(names: tuple[str, ...]) -> list[Image]:
 
 
 def _facts(
-    api: APIClient, image: Image, variant: str | None, here: site.Site, reference: str
+    api: APIClient, image: Image, variant: str | None, here: build_site.Site, reference: str
 ) -> dict[str, Any]:
     """The sizes are unknown if only the registry has the container."""
     found = engine.inspect(api, reference)

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 import click
 
-from rl_recipes import catalog, console, image, locks, recipe
-from rl_recipes.catalog import Entry
+from rl_recipes import images
+from rl_recipes.base import catalog, console
+from rl_recipes.base.catalog import Entry
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, Refused, refusal
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.evidence import table
-from rl_recipes.image import generated
-from rl_recipes.problems import Problem, Refused, refusal
+from rl_recipes.images import generated
+from rl_recipes.jobs import recipe
+from rl_recipes.tools import locks
+from rl_recipes.tools.evidence import table
 
 
 @click.command()
@@ -23,19 +26,21 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> 
 
     It takes the named recipes and images, or all of those in ./recipes and ./images.
     """
-    recipes, images = _select(names)
+    recipes, image_entries = _select(names)
     if release and (verify or not names or not recipes):
         raise refusal("--release", "It takes the names of recipes, and no --check.", "Name what to freeze.")
-    if not (recipes or images) or not (verify or all(entry.is_local for entry in recipes + images)):
+    if not (recipes or image_entries) or not (
+        verify or all(entry.is_local for entry in recipes + image_entries)
+    ):
         message = "Only what is in ./recipes and ./images can be locked."
         raise refusal("recipe", message, "Run this beside those folders.")
     problems = [] if names else list(locks.withdrawn())
     if verify:
-        problems += dict.fromkeys(_verify(recipes, images))
+        problems += dict.fromkeys(_verify(recipes, image_entries))
         # A table has every recipe, and follows from the locks.
         problems += [] if names or problems else table.verify()
     else:
-        _write(recipes, images, release)
+        _write(recipes, image_entries, release)
         for path in table.write():
             console.say(f"Wrote the table of evidence in {short(path)}.")
     if as_json:
@@ -55,24 +60,24 @@ def _select(names: tuple[str, ...]) -> tuple[list[Entry], list[Entry]]:
     image_names = {entry.name for entry in catalog.entries("image")} - {
         e.name for e in catalog.entries("recipe")
     }
-    images = [catalog.find("image", name) for name in names if name.partition("@")[0] in image_names]
+    image_entries = [catalog.find("image", name) for name in names if name.partition("@")[0] in image_names]
     recipes = [catalog.find("recipe", name) for name in names if name.partition("@")[0] not in image_names]
     targets = [target for entry in recipes for target in recipe.load(str(entry)).targets.values()]
     used = [
-        *(image.load(str(entry)) for entry in images),
-        *(image.load(t.image, t.image_origin) for t in targets),
+        *(images.load(str(entry)) for entry in image_entries),
+        *(images.load(t.image, t.image_origin) for t in targets),
     ]
     folders = {folder for each in used for folder in (*each.lineage, each.schema_path.parent)}
     return recipes, list(
-        dict.fromkeys([*images, *(entry for entry in own_images if entry.folder in folders)])
+        dict.fromkeys([*image_entries, *(entry for entry in own_images if entry.folder in folders)])
     )
 
 
-def _verify(recipes: list[Entry], images: list[Entry]) -> Iterator[Problem]:
-    for entry in images + recipes:
+def _verify(recipes: list[Entry], image_entries: list[Entry]) -> Iterator[Problem]:
+    for entry in image_entries + recipes:
         try:
-            if entry in images:
-                loaded = image.load(str(entry))
+            if entry in image_entries:
+                loaded = images.load(str(entry))
                 yield from generated.verify(loaded, locks.released_with(loaded.requirements))
             else:
                 yield from locks.verify(entry)
@@ -80,9 +85,11 @@ def _verify(recipes: list[Entry], images: list[Entry]) -> Iterator[Problem]:
             yield from refused.problems
 
 
-def _write(recipes: list[Entry], images: list[Entry], release: bool) -> None:
+def _write(recipes: list[Entry], image_entries: list[Entry], release: bool) -> None:
     # An image starts from the pins of the one that it extends, and a recipe's fingerprint covers its image.
-    for loaded in sorted((image.load(str(entry)) for entry in images), key=lambda each: len(each.lineage)):
+    for loaded in sorted(
+        (images.load(str(entry)) for entry in image_entries), key=lambda each: len(each.lineage)
+    ):
         for path in generated.write(loaded, locks.released_with(loaded.requirements)):
             console.say(f"Wrote {short(path)}.")
     for entry in recipes:

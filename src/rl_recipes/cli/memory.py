@@ -4,15 +4,17 @@ import shlex
 
 import click
 
-from rl_recipes import console
-from rl_recipes.check import check_settings
+from rl_recipes.base import console
+from rl_recipes.base.problems import refuse_errors
+from rl_recipes.checks import check_settings
+from rl_recipes.checks.fit import fit
 from rl_recipes.cli import options
-from rl_recipes.job import Job
-from rl_recipes.memory import Unmodelled, exact, gate, verdict
-from rl_recipes.memory.fit import fit
-from rl_recipes.memory.usage import GIB, PARTS, Usage, gib
-from rl_recipes.problems import refuse_errors
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.estimates import exact, verdict
+from rl_recipes.estimates.memory import Unmodelled
+from rl_recipes.estimates.usage import GIB, PARTS, Usage, gib
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection, resolve
+from rl_recipes.tools.bench import memory_gate
 
 _UNKNOWN = ("peak_gib", "fits", "weights_gib", "kv_bytes_per_token", "host_gib")
 
@@ -62,7 +64,7 @@ def fit_command(selection: Selection, confirm: bool, as_json: bool) -> None:
 
 
 def _exact(job: Job) -> Usage:
-    baseline = gate.baseline(job)
+    baseline = memory_gate.baseline(job)
     return exact.usage(job, exact.take(job, baseline.reading if baseline else None))
 
 

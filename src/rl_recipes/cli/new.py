@@ -6,12 +6,15 @@ from textwrap import indent
 
 import click
 
-from rl_recipes import console, new, recipe, trial
+from rl_recipes.base import console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import has_errors, refusal
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.new import from_recipe, from_verl
-from rl_recipes.problems import has_errors, refusal
-from rl_recipes.selection import Selection
+from rl_recipes.frameworks.verl.importing import from_verl
+from rl_recipes.jobs import recipe
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools import new, trial
+from rl_recipes.tools.new import from_recipe
 
 _SHOWN_CHARACTERS = 1200
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import click
 
-from rl_recipes import console, errata, site
-from rl_recipes.job import Job
-from rl_recipes.problems import Problem, has_errors, refusal
-from rl_recipes.selection import Selection, resolve
+from rl_recipes.base import console
+from rl_recipes.base.problems import Problem, has_errors, refusal
+from rl_recipes.formats import site
+from rl_recipes.jobs import errata
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection, resolve
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 launcher_option = click.option(

@@ -5,16 +5,17 @@ from typing import Any
 
 import click
 
-from rl_recipes import console, launchers, plan
-from rl_recipes.check import check
+from rl_recipes import launchers
+from rl_recipes.base import console
+from rl_recipes.base.problems import refuse_errors
+from rl_recipes.checks import check
 from rl_recipes.cli import options
-from rl_recipes.cluster import preview
-from rl_recipes.memory import verdict
-from rl_recipes.plan import Plan
-from rl_recipes.problems import refuse_errors
-from rl_recipes.runs import launch, progress
+from rl_recipes.estimates import verdict
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.runner import launch, preview
+from rl_recipes.runs import plan, progress
+from rl_recipes.runs.plan import Plan
 from rl_recipes.runs.record import Record
-from rl_recipes.selection import Selection
 
 output_option = click.option(
     "--output", metavar="DIR|URI", help="A folder, s3:// or gs://. Default: runs/<id>."

@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from rl_recipes import console
+from rl_recipes.base import console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Refused, refusal
 from rl_recipes.cli import options
 from rl_recipes.cli.run import conclude, detach_option, force_option, output_option
-from rl_recipes.documents import short
 from rl_recipes.launchers import CLUSTERS
-from rl_recipes.plan import parse_tags
-from rl_recipes.problems import Refused, refusal
-from rl_recipes.runs import buckets, launch, record
+from rl_recipes.runner import launch
+from rl_recipes.runs import buckets, record
+from rl_recipes.runs.plan import parse_tags
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics
 from rl_trainer.supervise import LOG

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rl_recipes import catalog, console
-from rl_recipes.bench import results
-from rl_recipes.bench.gate import Verdict
+from rl_recipes.base import catalog, console
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.cli import options
-from rl_recipes.documents import short
-from rl_recipes.problems import Problem, refusal
-from rl_recipes.selection import Selection
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools.bench import results
+from rl_recipes.tools.bench.gate import Verdict
 from rl_trainer import machine
 
 if TYPE_CHECKING:
-    from rl_recipes.bench.session import Session
+    from rl_recipes.tools.bench.session import Session
 
 SUITES = ("rollout", "training")
 
@@ -37,7 +37,7 @@ def run(
     accept: bool,
     as_json: bool,
 ) -> int:
-    from rl_recipes.bench.session import Session
+    from rl_recipes.tools.bench.session import Session
 
     if importlib.util.find_spec("pytest_benchmark") is None:
         fix = "Install it, as the extra `rl-recipes[bench]` does. `recipe bench --memory` needs none."

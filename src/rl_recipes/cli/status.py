@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from rl_recipes import console
+from rl_recipes.base import console
+from rl_recipes.base.documents import short
 from rl_recipes.cli import options
-from rl_recipes.documents import short
+from rl_recipes.runner import lookup
 from rl_recipes.runs import health
 from rl_recipes.runs.health import Verdict
 from rl_recipes.runs.history import History
@@ -25,7 +26,7 @@ _COLOURS = {"healthy": "green", "unknown": "yellow"}
 @options.json_option
 def status(run: str, stalled_after: float | None, as_json: bool) -> None:
     """Judge the health of a run, or of any verl console log, and find why it failed. It only reads."""
-    history = health.read(run)
+    history = lookup.read_history(run)
     verdict = health.judge(history, stalled_after)
     options.emit(health.document(history, verdict)) if as_json else click.echo(_describe(history, verdict))
 
@@ -40,9 +41,9 @@ def status(run: str, stalled_after: float | None, as_json: bool) -> None:
 @options.json_option
 def report_command(runs: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """Draw the curves and sample completions of runs or logs, side by side, on one self-contained page."""
-    from rl_recipes import report
+    from rl_recipes.runs import report
 
-    page = report.write([health.read(run) for run in runs], output)
+    page = report.write([lookup.read_history(run) for run in runs], output)
     options.emit({"report": str(page)}) if as_json else click.echo(short(page))
 
 

@@ -3,13 +3,18 @@
 import json
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rl_recipes import documents
-from rl_recipes.documents import Document
-from rl_recipes.problems import Problem, Refused, choose_from, refusal, show
+from pydantic import TypeAdapter, ValidationError
+
+from rl_recipes.base import documents
+from rl_recipes.base.documents import Document
+from rl_recipes.base.problems import Problem, Refused, choose_from, refusal, show
 
 FORMAT_VERSION = 1
+
+T = TypeVar("T")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
 def load(path: Path, name: str) -> Document:
@@ -35,6 +40,22 @@ def read_json(path: Path, fix: str) -> dict[str, Any]:
         raise refusal(documents.short(path), "It is not a JSON object.", fix)
     require_version(tree, documents.short(path))
     return tree
+
+
+def parse(kind: type[T], tree: Any, origin: str, fix: str) -> T:
+    """Build the dataclass `kind` from JSON. A tree that does not match it is refused, with `fix`."""
+    try:
+        return _adapter(kind).validate_python(tree)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = f"It is not a valid {kind.__name__}: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        raise refusal(origin, message, fix) from None
+
+
+def _adapter(kind: type[T]) -> TypeAdapter[T]:
+    if kind not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(kind)
+    return _ADAPTERS[kind]
 
 
 def to_json(tree: dict[str, Any]) -> str:

@@ -7,28 +7,21 @@ A launcher knows no framework. It starts the plan's command in the run's folder 
 import importlib
 import pkgutil
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from rl_recipes.problems import Problem, choose_from, refusal
+from rl_recipes.base.problems import Problem, choose_from, refusal
+from rl_recipes.runs.causes import Exit
 
 if TYPE_CHECKING:
-    from rl_recipes.job import Job
-    from rl_recipes.plan import Plan
+    from rl_recipes.jobs.job import Job
+    from rl_recipes.runs.plan import Plan
 
 CLUSTERS = ("iris", "kinetic", "kuberay", "ray")
 """These train on other machines, and implement `rl_recipes.cluster.Cluster` instead."""
 
 Handle = dict[str, Any]
 """What finds a submitted trainer again, from any process. The run record stores it as JSON."""
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int
-    """Negative for a signal."""
-    oom_killed: bool = False
 
 
 class Launcher(Protocol):

@@ -19,14 +19,16 @@ from docker import APIClient
 from docker.errors import NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
 
-from rl_recipes import hardware, hub
-from rl_recipes import preflight as checks
-from rl_recipes.documents import expanded
-from rl_recipes.image import build, engine, registry, site
-from rl_recipes.job import Job
-from rl_recipes.launchers import Exit, Handle
-from rl_recipes.plan import MODEL, Plan
-from rl_recipes.problems import Problem, refusal
+from rl_recipes.base import hardware
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.checks import preflight as checks
+from rl_recipes.images import build, build_site, engine, registry
+from rl_recipes.inputs import hub
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Handle
+from rl_recipes.runs.causes import Exit
+from rl_recipes.runs.plan import MODEL, Plan
 from rl_trainer import machine, supervise
 from rl_trainer.doctor import Check, quick
 
@@ -39,7 +41,7 @@ _READ_SECRETS = (
 
 
 def downloads(job: Job) -> dict[str, tuple[Path, float]]:
-    here = site.load()
+    here = build_site.load()
     with engine.connect() as api:
         reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
         root = Path(api.info()["DockerRootDir"])
@@ -56,7 +58,7 @@ def preflight(job: Job) -> list[Problem]:
 
 
 def prepare(job: Job, plan: Plan) -> Plan:
-    here = site.load(registry=plan.site.get("registry"))
+    here = build_site.load(registry=plan.site.get("registry"))
     with engine.connect() as api:
         return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, here)})
 

@@ -13,12 +13,13 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from rl_recipes import cluster, hardware
-from rl_recipes.cluster import Seen, secrets
-from rl_recipes.image import Image
-from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, Refused, refusal
-from rl_recipes.site import Site, missing
+from rl_recipes.base import hardware
+from rl_recipes.base.problems import Problem, Refused, refusal
+from rl_recipes.formats.site import Site, missing
+from rl_recipes.images import Image
+from rl_recipes.launchers import cluster
+from rl_recipes.launchers.cluster import Seen, secrets
+from rl_recipes.runs.plan import Plan
 from rl_trainer import masking, remote
 
 T = TypeVar("T")

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rl_recipes import cluster, hardware
-from rl_recipes.cluster import Seen, kube, pods
-from rl_recipes.image import Image
-from rl_recipes.plan import CODE, Plan
-from rl_recipes.problems import Problem, Refused, either, refusal
-from rl_recipes.site import FILE, Site
+from rl_recipes.base import hardware
+from rl_recipes.base.problems import Problem, Refused, either, refusal
+from rl_recipes.formats.site import FILE, Site
+from rl_recipes.images import Image
+from rl_recipes.launchers import cluster
+from rl_recipes.launchers.cluster import Seen, kube, pods
+from rl_recipes.runs.plan import CODE, Plan
 from rl_trainer.remote import on_kinetic
 
 JOB = kube.Kind("batch", "v1", "jobs")

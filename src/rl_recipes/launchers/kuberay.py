@@ -9,13 +9,12 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from rl_recipes import cluster
-from rl_recipes.cluster import Seen, kube, pods
-from rl_recipes.image import Image, dockerfile
-from rl_recipes.launchers import ray
-from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, refusal
-from rl_recipes.site import FILE, Site
+from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.formats.site import FILE, Site
+from rl_recipes.images import Image, dockerfile
+from rl_recipes.launchers import cluster, ray
+from rl_recipes.launchers.cluster import Seen, kube, pods
+from rl_recipes.runs.plan import Plan
 
 RAY_JOB = kube.Kind("ray.io", "v1", "rayjobs")
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"

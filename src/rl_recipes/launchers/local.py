@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from rl_recipes import environments
-from rl_recipes import preflight as checks
-from rl_recipes.image import variables
-from rl_recipes.job import Job
-from rl_recipes.launchers import Exit, Handle
-from rl_recipes.plan import REQUIREMENTS, Plan
-from rl_recipes.problems import Problem, refusal
+from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.checks import preflight as checks
+from rl_recipes.images import environments, variables
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Handle
+from rl_recipes.runs.causes import Exit
+from rl_recipes.runs.plan import REQUIREMENTS, Plan
 from rl_trainer import machine, supervise
 
 _children: dict[int, subprocess.Popen[bytes]] = {}

@@ -9,13 +9,14 @@ from urllib.parse import quote
 
 import requests
 
-from rl_recipes import cluster, hardware
-from rl_recipes.cluster import Seen, secrets
-from rl_recipes.documents import expanded
-from rl_recipes.image import Image
-from rl_recipes.plan import Plan
-from rl_recipes.problems import Problem, refusal
-from rl_recipes.site import Site
+from rl_recipes.base import hardware
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.formats.site import Site
+from rl_recipes.images import Image
+from rl_recipes.launchers import cluster
+from rl_recipes.launchers.cluster import Seen, secrets
+from rl_recipes.runs.plan import Plan
 from rl_trainer import masking, remote
 
 _STATES: dict[str, Any] = {

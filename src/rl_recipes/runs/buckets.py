@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import hashing
-from rl_recipes.documents import expanded
-from rl_recipes.problems import Refused, either, refusal
+from rl_recipes.base import hashing
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.problems import Refused, either, refusal
 from rl_trainer import machine
 from rl_trainer.durable import Store, retried
 

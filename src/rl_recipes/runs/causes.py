@@ -7,7 +7,6 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rl_recipes.launchers import Exit
 from rl_recipes.runs import scan, signs
 from rl_recipes.runs.scan import Line
 from rl_trainer import divergence, metrics
@@ -23,6 +22,13 @@ _MESSAGE_CHARACTERS = 1000
 _MAX_KEPT = 200
 """Of frames, of errors and of open tracebacks, so that no log can fill the memory."""
 _FULL_DISK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    """Negative for a signal."""
+    oom_killed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

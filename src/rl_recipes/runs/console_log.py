@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rl_recipes.documents import short
-from rl_recipes.problems import refusal
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import refusal
 from rl_recipes.runs import causes, scan, signs
 from rl_recipes.runs.curves import Curve
 from rl_recipes.runs.history import NATIVE, History

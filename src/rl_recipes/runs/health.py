@@ -6,13 +6,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from rl_recipes.console import duration
-from rl_recipes.documents import expanded
-from rl_recipes.runs import console_log, history, record
+from rl_recipes.base.console import duration
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.curves import Figures, finite
 from rl_recipes.runs.history import History
-from rl_trainer.supervise import LOG
 
 Health = Literal["failed", "diverged", "stalled", "not-learning", "unknown", "healthy"]
 _WORST_FIRST: tuple[Health, ...] = ("failed", "diverged", "stalled", "not-learning", "unknown", "healthy")
@@ -42,17 +39,6 @@ class Verdict:
     health: Health
     findings: tuple[Finding, ...]
     cause: Cause | None
-
-
-def read(reference: str) -> History:
-    """A run's id, folder or URI, or a console log."""
-    path = expanded(reference)
-    if path.is_dir() or not path.exists():
-        return history.of_run(record.find(reference))
-    # The record beside one of our own logs knows more than the log does.
-    if path.name in (record.NAME, LOG) and path.with_name(record.NAME).is_file():
-        return history.of_run(record.find(str(path.parent)))
-    return console_log.read(path.absolute())
 
 
 def document(run: History, verdict: Verdict) -> dict[str, Any]:

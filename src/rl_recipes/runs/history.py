@@ -9,14 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rl_recipes import frameworks
-from rl_recipes.launchers import CLUSTERS, Exit
+from rl_recipes.base.settings import flatten
+from rl_recipes.jobs import frameworks
 from rl_recipes.runs import buckets, causes, episodes, record
-from rl_recipes.runs.causes import Cause
+from rl_recipes.runs.causes import Cause, Exit
 from rl_recipes.runs.curves import Curve
 from rl_recipes.runs.episodes import Episodes
 from rl_recipes.runs.record import Record
-from rl_recipes.settings import flatten
 from rl_trainer import metrics, supervise
 
 NATIVE = {
@@ -60,7 +59,7 @@ def of_run(found: Record) -> History:
     is_copy = buckets.is_uri(found.plan.output) and not record.is_claimed(folder)
     checkpoint = found.latest_checkpoint() or (found.checkpoint if is_copy else None)
     save_every = dict(flatten(found.plan.hparams)).get(framework.SAVE_KEY)
-    if found.plan.launcher in CLUSTERS:  # Its uploads may skip steps, and its copy keeps the nodes' times.
+    if found.plan.is_remote:  # Its uploads may skip steps, and its copy keeps the nodes' times.
         checkpoint, save_every, is_copy = found.checkpoint, None, False
     return History(
         name=found.plan.id,

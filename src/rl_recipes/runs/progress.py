@@ -12,8 +12,8 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.text import Text
 
-from rl_recipes import console
-from rl_recipes.documents import short
+from rl_recipes.base import console
+from rl_recipes.base.documents import short
 from rl_recipes.runs import buckets
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics, supervise

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from rl_recipes import formats
-from rl_recipes.documents import expanded, short
+from rl_recipes.base.documents import expanded, short
+from rl_recipes.base.problems import Refused, choose_from, refusal
 from rl_recipes.launchers import CLUSTERS, Handle
-from rl_recipes.plan import Plan
-from rl_recipes.problems import Refused, choose_from, refusal
 from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
+from rl_recipes.runs.plan import Plan
 from rl_trainer.checkpoints import Shelf
 from rl_trainer.metrics import write_atomically
 
@@ -163,9 +163,9 @@ def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
 
 def _observed(found: Record) -> Record:
     """A cluster's job outlives its runner, so only the cluster knows whether it has ended."""
-    from rl_recipes.cluster import jobs
+    from rl_recipes.runner import cluster_jobs
 
-    return jobs.observe(found)
+    return cluster_jobs.observe(found)
 
 
 def index(record: Record) -> None:

@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rl_recipes.data.examples import Examples
-from rl_recipes.documents import expanded
-from rl_recipes.frameworks import DataLimits, Named, Reward
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
-from rl_recipes.hardware import Hardware
-from rl_recipes.job import Job
-from rl_recipes.problems import Problem
+from rl_recipes.inputs.data.examples import Examples
+from rl_recipes.jobs.frameworks import DataLimits, Named, Reward
+from rl_recipes.jobs.job import Job
 
 MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rl_recipes.bench import Engine, Workload
+from rl_recipes.base.settings import Settings
+from rl_recipes.estimates.benchmarks import Engine, Workload
 from rl_recipes.frameworks import tunix
 from rl_recipes.frameworks.tunix.config import BATCH, GROUP, PROMPT, RESPONSE, Config
-from rl_recipes.job import Job
-from rl_recipes.settings import Settings
+from rl_recipes.jobs.job import Job
 
 PACKAGES = ("google-tunix", "jax", "flax", "libtpu")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rl_recipes import schema
-from rl_recipes.settings import Settings
+from rl_recipes.base import schema
+from rl_recipes.base.settings import Settings
 
 BATCH = "batch_size"
 DTYPE = "model_config.dtype"

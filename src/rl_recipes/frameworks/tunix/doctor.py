@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.tunix import command, mesh
 from rl_recipes.frameworks.tunix.config import DTYPE, Config
 from rl_recipes.frameworks.tunix.memory.compiled import model_config
-from rl_recipes.job import Job
-from rl_recipes.models import Shape
-from rl_recipes.settings import Settings
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 
 _LORA = "model_config.lora_config"
 _RATE = "rl_training_config.actor_optimizer_config.learning_rate"

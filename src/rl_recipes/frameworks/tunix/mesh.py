@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
+from rl_recipes.base.hardware import Hardware
 from rl_recipes.frameworks.tunix.config import GROUP, Config, Invalid
-from rl_recipes.hardware import Hardware
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
 
 FSDP = "mesh.fsdp"
 TP = "mesh.tp"

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rl_recipes.documents import expanded
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.config import (
     BATCH,
@@ -20,9 +22,7 @@ from rl_recipes.frameworks.tunix.config import (
     Invalid,
 )
 from rl_recipes.frameworks.tunix.mesh import FSDP, TP
-from rl_recipes.hardware import Hardware
-from rl_recipes.models import Model, Shape
-from rl_recipes.problems import Problem, either
+from rl_recipes.inputs.models import Model, Shape
 
 Problems = Iterator[Problem]
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rl_recipes import schema
-from rl_recipes.data.examples import Examples
-from rl_recipes.frameworks import DataLimits
+from rl_recipes.base import schema
+from rl_recipes.base.overrides import Override
+from rl_recipes.base.problems import Problem, Refused, show
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import agents, config, launch, links, paths, rules, scorers
 from rl_recipes.frameworks.verl.agents import sandbox
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
@@ -14,10 +15,9 @@ from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, named
 from rl_recipes.frameworks.verl.references import Unknown
-from rl_recipes.job import Job
-from rl_recipes.overrides import Override
-from rl_recipes.problems import Problem, Refused, show
-from rl_recipes.settings import Settings
+from rl_recipes.inputs.data.examples import Examples
+from rl_recipes.jobs.frameworks import DataLimits
+from rl_recipes.jobs.job import Job
 
 __all__ = [
     "DATA_KEYS",

@@ -10,16 +10,16 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from rl_recipes import schema
-from rl_recipes.data import tasks
-from rl_recipes.data.folders import TaskFolders
-from rl_recipes.documents import short
-from rl_recipes.frameworks import Reward
+from rl_recipes.base import schema
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, Refused, show
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl.config import ONLY_THE_LAST_STEP, ROLLOUT, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
-from rl_recipes.job import Job
-from rl_recipes.problems import Problem, Refused, show
-from rl_recipes.settings import Settings
+from rl_recipes.inputs.data import tasks
+from rl_recipes.inputs.data.folders import TaskFolders
+from rl_recipes.jobs.frameworks import Reward
+from rl_recipes.jobs.job import Job
 from rl_trainer.verl.agents import environment
 from rl_trainer.verl.agents.terminal.settings import BUBBLEWRAP
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rl_recipes import schema
-from rl_recipes.bench import Engine, Goal, RivalEngines, RivalRun, Workload
+from rl_recipes.base import schema
+from rl_recipes.estimates.benchmarks import Engine, Goal, RivalEngines, RivalRun, Workload
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import launch, layout
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
-from rl_recipes.job import Job
+from rl_recipes.jobs.job import Job
 
 PACKAGES = ("verl", "vllm", "torch", "transformers", "ray")
 

@@ -4,11 +4,11 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from rl_recipes import schema
+from rl_recipes.base import schema
+from rl_recipes.base.problems import Problem, show
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import references
 from rl_recipes.frameworks.verl.references import Broken, Unknown
-from rl_recipes.problems import Problem, show
-from rl_recipes.settings import Settings
 
 ACTOR = "actor_rollout_ref.actor"
 REF = "actor_rollout_ref.ref"

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from rl_recipes.base.problems import either
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import command, effective
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import ACTOR_ROLE, Layout
 from rl_recipes.frameworks.verl.memory import scope, traced
-from rl_recipes.job import Job
-from rl_recipes.models import Shape
-from rl_recipes.problems import either
-from rl_recipes.settings import Settings
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 from rl_trainer.doctor import sample
 
 # The job's settings that choose how weights are held, computed with and sent.

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rl_recipes.frameworks.verl import agents
-from rl_recipes.job import Job
+from rl_recipes.jobs.job import Job
 
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
 from rl_recipes.frameworks.verl.references import Unknown
-from rl_recipes.job import Job
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 
 TRAIN_BATCH = "data.train_batch_size"
 GROUP = f"{ROLLOUT}.n"

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rl_recipes import schema
+from rl_recipes.base import schema
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, load
 from rl_recipes.frameworks.verl.references import Broken, Unknown
-from rl_recipes.job import Job
-from rl_recipes.settings import Settings
+from rl_recipes.jobs.job import Job
 
 
 @dataclass(frozen=True)

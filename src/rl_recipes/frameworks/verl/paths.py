@@ -5,15 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rl_recipes.data.sources import Listed
-from rl_recipes.documents import expanded
-from rl_recipes.frameworks import CARRIED_REWARD, Named, Reward
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.problems import Refused
+from rl_recipes.base.settings import COMMAND_LINE, Settings
 from rl_recipes.frameworks.verl import agents
 from rl_recipes.frameworks.verl.config import MODEL, ONLY_THE_LAST_STEP, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
-from rl_recipes.job import Job
-from rl_recipes.problems import Refused
-from rl_recipes.settings import COMMAND_LINE, Settings
+from rl_recipes.inputs.data.sources import Listed
+from rl_recipes.jobs.frameworks import CARRIED_REWARD, Named, Reward
+from rl_recipes.jobs.job import Job
 
 TRAIN, VALIDATION = DATA_KEYS = ("data.train_files", "data.val_files")
 REWARD = "reward.custom_reward_function"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rl_recipes import overrides
-from rl_recipes.problems import Refused
+from rl_recipes.base import overrides
+from rl_recipes.base.problems import Refused
 
 _OPENING = re.compile(r"(\\*)\$\{")
 _AT_LAUNCH = ("oc.env", "oc.decode", "oc.create", "oc.dict.keys", "oc.dict.values", "now", "hydra")

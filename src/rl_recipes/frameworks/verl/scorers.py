@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from rl_recipes.data.convert import UNNAMED_SOURCE
-from rl_recipes.data.examples import Examples
-from rl_recipes.data.spool import Example
+from rl_recipes.base.problems import Problem, choose_from
 from rl_recipes.frameworks.verl import scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD_KEY
 from rl_recipes.frameworks.verl.rules import rewards
 from rl_recipes.frameworks.verl.rules.wording import setting
-from rl_recipes.image import contents
-from rl_recipes.problems import Problem, choose_from
-from rl_recipes.reward import packages
+from rl_recipes.images import contents
+from rl_recipes.inputs.data.convert import UNNAMED_SOURCE
+from rl_recipes.inputs.data.examples import Examples
+from rl_recipes.inputs.data.spool import Example
+from rl_recipes.jobs import reward_packages
 
 VERSION = "0.9.1"
 """Another version of verl, or a fork, may have other scorers."""
@@ -67,6 +67,8 @@ def _can_be_scored(layout: Layout, row: Example) -> Iterator[Problem]:
         message = f"No reward is named, and verl has no scorer of its own for the data_source {source}."
         fix = f"Name a reward with {REWARD_KEY}, or change the data_source. {choose_from(source, _BY_SOURCE)}"
         yield Problem(key="data", message=message, fix=fix, origin=row.origin)
-    elif (name := packages.NEEDS.get(f"verl.utils.reward_score.{scorer}")) and not contents.has(image, name):
+    elif (name := reward_packages.NEEDS.get(f"verl.utils.reward_score.{scorer}")) and not contents.has(
+        image, name
+    ):
         message = f"verl's scorer for {source} needs {name}, which the image {image} does not have."
-        yield Problem(key="reward", message=message, fix=packages.add_it(name), origin=row.origin)
+        yield Problem(key="reward", message=message, fix=reward_packages.add_it(name), origin=row.origin)

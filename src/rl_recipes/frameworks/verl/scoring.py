@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
-from rl_recipes.data import modules
+from rl_recipes.base.problems import Refused
 from rl_recipes.frameworks.verl import agents, paths
 from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.problems import Refused
-from rl_recipes.reward import returns
-from rl_recipes.reward.returns import Returns
+from rl_recipes.inputs.data import modules
+from rl_recipes.inputs.reward import returns
+from rl_recipes.inputs.reward.returns import Returns
 
 MANAGER = "reward.reward_manager"
 MANAGERS = ("dapo", "gdpo", "naive", "remote")

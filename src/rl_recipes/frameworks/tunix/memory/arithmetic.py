@@ -6,10 +6,10 @@ benchmarks/tpu_memory/grid.py and for Gemma 3 1B at full depth.
 
 from dataclasses import dataclass
 
+from rl_recipes.estimates.usage import GIB, Part, Phase, Usage
 from rl_recipes.frameworks.tunix.memory import workload
 from rl_recipes.frameworks.tunix.memory.workload import Workload
-from rl_recipes.job import Job
-from rl_recipes.memory.usage import GIB, Part, Phase, Usage
+from rl_recipes.jobs.job import Job
 
 Parts = dict[Part, float]
 

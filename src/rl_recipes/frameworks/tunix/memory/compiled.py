@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from rl_recipes.estimates.memory import Probe
+from rl_recipes.estimates.usage import Part, Phase, Usage
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.memory import workload
 from rl_recipes.frameworks.tunix.memory.workload import Workload
-from rl_recipes.job import Job
-from rl_recipes.memory import Probe
-from rl_recipes.memory.usage import Part, Phase, Usage
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 from rl_trainer import machine
 
 # Settings that reach the programs as scalar constants, or not at all. Any other one goes to the probe.

@@ -8,13 +8,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rl_recipes.estimates.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
+from rl_recipes.estimates.usage import GIB
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, GROUP, MICRO_BATCHES, RESPONSE, Config, Invalid
 from rl_recipes.frameworks.tunix.memory import arithmetic, workload
 from rl_recipes.frameworks.tunix.memory.workload import CHUNK, REMAT, Workload
-from rl_recipes.job import Job
-from rl_recipes.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
-from rl_recipes.memory.usage import GIB
+from rl_recipes.jobs.job import Job
 
 _CHUNKS = (256, 128, 64, 32, 16)
 """Never 0: unchunked, Tunix also computes the prompt's logits, which nothing uses."""

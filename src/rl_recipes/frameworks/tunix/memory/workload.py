@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from rl_recipes.estimates.memory import Unmodelled
+from rl_recipes.estimates.usage import GIB, Part
 from rl_recipes.frameworks.tunix.config import BATCH, GROUP, LORA, MICRO_BATCHES, PROMPT, RESPONSE, Config
 from rl_recipes.frameworks.tunix.mesh import FSDP, TP
-from rl_recipes.job import Job
-from rl_recipes.memory import Unmodelled
-from rl_recipes.memory.usage import GIB, Part
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 
 CHUNK = "rl_training_config.compute_logps_chunk_size"
 REMAT = "model_config.remat_config"

@@ -11,11 +11,11 @@ candidates  what `recipe fit` tries
 from collections.abc import Mapping
 from typing import Any, Final
 
+from rl_recipes.estimates.memory import Probe
+from rl_recipes.estimates.usage import Usage
 from rl_recipes.frameworks.verl.memory import gpu, scope, setup, traced, trainer
 from rl_recipes.frameworks.verl.memory.candidates import candidates
-from rl_recipes.job import Job
-from rl_recipes.memory import Probe
-from rl_recipes.memory.usage import Usage
+from rl_recipes.jobs.job import Job
 
 __all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "read"]
 

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rl_recipes.base.problems import has_errors
+from rl_recipes.base.settings import Settings
+from rl_recipes.estimates.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
 from rl_recipes.frameworks.verl import layout as verl
 from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT, load
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.memory import gpu, scope, setup, trainer
 from rl_recipes.frameworks.verl.references import Unknown
-from rl_recipes.job import Job
-from rl_recipes.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
-from rl_recipes.problems import has_errors
-from rl_recipes.settings import Settings
+from rl_recipes.jobs.job import Job
 
 BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
 BUSY_TOKENS = 8192

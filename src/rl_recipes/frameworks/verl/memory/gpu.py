@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from rl_recipes.estimates.usage import GIB, Part, Phase, Usage
 from rl_recipes.frameworks.verl.memory.setup import Setup
-from rl_recipes.memory.usage import GIB, Part, Phase, Usage
 
 # Allowances for what no trace sees. They are round figures, and have not been measured on a GPU.
 CONTEXT = 0.75 * GIB

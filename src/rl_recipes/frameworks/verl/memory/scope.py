@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rl_recipes.base.problems import either, show
+from rl_recipes.estimates.memory import Unmodelled
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.memory import Unmodelled
-from rl_recipes.problems import either, show
 
 Scope = Mapping[str, tuple[Any, ...]]
 """Key -> the values that are covered. `{role}`, `{engine}` and `{model}` stand for each role's sections."""

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.estimates.memory import Unmodelled
 from rl_recipes.frameworks.verl import layout as verl
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Layout, Pass, Role, UnknownShape
 from rl_recipes.frameworks.verl.memory import scope
 from rl_recipes.frameworks.verl.references import Unknown
-from rl_recipes.hardware import Hardware
-from rl_recipes.job import Job
-from rl_recipes.memory import Unmodelled
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 
 SHORTEST_PROMPT = 16
 """About what a chat template adds to an empty message."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rl_recipes.frameworks.verl.memory.setup import Setup, Trained, Work
-from rl_recipes.models import Shape
+from rl_recipes.inputs.models import Shape
 
 FORWARD_BLOCK, BACKWARD_BLOCK = 512, 1024
 """The tokens whose logits are in float32 at once, as in `rl_trainer.verl.log_probs`."""

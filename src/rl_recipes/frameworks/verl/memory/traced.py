@@ -3,16 +3,17 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rl_recipes import bundle, catalog, image, schema
+from rl_recipes import images
+from rl_recipes.base import catalog, schema
+from rl_recipes.base.overrides import Override
+from rl_recipes.base.settings import Settings
+from rl_recipes.estimates.memory import Probe
 from rl_recipes.frameworks.verl import launch
 from rl_recipes.frameworks.verl.config import MODEL
 from rl_recipes.frameworks.verl.memory.setup import Setup
-from rl_recipes.image import Image
-from rl_recipes.job import Job
-from rl_recipes.memory import Probe
-from rl_recipes.models import Shape
-from rl_recipes.overrides import Override
-from rl_recipes.settings import Settings
+from rl_recipes.images import Image, bundle
+from rl_recipes.inputs.models import Shape
+from rl_recipes.jobs.job import Job
 
 # Settings that the traced workers read, less those that hold a path or only scale the update.
 _READ = ("actor_rollout_ref.*", "critic.*", "algorithm.*", "data.train_batch_size", "data.max_*_length")
@@ -60,7 +61,7 @@ def _lightest(own: Image) -> Image:
     # By content, because a clone's images come before those of a runner that was installed from it.
     shipped = catalog.SHIPPED.joinpath(*own.requirements.parts[-4:])
     if root.parent.name == "verl-cuda" and shipped.is_file() and shipped.read_text() == own.lock:
-        twin = image.load(f"verl-cpu@{root.name}")
+        twin = images.load(f"verl-cpu@{root.name}")
         if all(twin.packages.get(name) == own.packages.get(name) for name in _TRACED_PACKAGES):
             return twin
     return own

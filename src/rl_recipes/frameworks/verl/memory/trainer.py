@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from rl_recipes.estimates.usage import GIB, Part, Usage
 from rl_recipes.frameworks.verl.memory import gpu, tensors
 from rl_recipes.frameworks.verl.memory.setup import Setup, Trained, Work
-from rl_recipes.memory.usage import GIB, Part, Usage
 
 Parts = Mapping[Part, float]
 

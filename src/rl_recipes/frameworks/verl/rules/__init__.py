@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.layout import Layout, UnknownShape
 from rl_recipes.frameworks.verl.references import Unknown
@@ -26,7 +27,6 @@ from rl_recipes.frameworks.verl.rules import (
     saving,
     unread,
 )
-from rl_recipes.problems import Problem
 
 Rule = Callable[..., Iterator[Problem]]
 Subjects = Callable[[Layout], Iterable[Any]] | None

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rl_recipes.base.overrides import Override
+from rl_recipes.base.problems import Problem
+from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.layout import GROUP, Layout, Pass
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
-from rl_recipes.overrides import Override
-from rl_recipes.problems import Problem
-from rl_recipes.settings import COMMAND_LINE
 
 ESTIMATOR = "algorithm.adv_estimator"
 CORRECTION = "algorithm.rollout_correction"

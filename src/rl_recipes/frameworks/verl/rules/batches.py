@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rl_recipes.base.problems import Problem, show
 from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import (
     ACTOR_UPDATE,
@@ -23,7 +24,6 @@ from rl_recipes.frameworks.verl.layout import (
 )
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.frameworks.verl.rules.wording import count, divisors, leaf, nearest_below, setting
-from rl_recipes.problems import Problem, show
 
 
 def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:

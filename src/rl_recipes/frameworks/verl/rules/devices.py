@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rl_recipes.base.problems import Problem, choose_from, show
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
 from rl_recipes.frameworks.verl.rules.wording import setting
-from rl_recipes.image import Image
-from rl_recipes.problems import Problem, choose_from, show
+from rl_recipes.images import Image
 
 AMPERE = (8, 0)
 CUDA_13_OLDEST = (7, 5)

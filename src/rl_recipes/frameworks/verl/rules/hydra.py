@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl_recipes import overrides, schema
+from rl_recipes.base import overrides, schema
+from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.problems import Problem
 
 
 def prefix_suits_hydra(layout: Layout) -> Iterator[Problem]:

@@ -5,10 +5,10 @@ These mistakes surface only when a sample first runs to its limit, which can be 
 
 from collections.abc import Iterator
 
+from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl.config import MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Pass
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
-from rl_recipes.problems import Problem
 
 CONTEXT = f"{ROLLOUT}.max_model_len"
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from rl_recipes import schema
+from rl_recipes.base import schema
+from rl_recipes.base.problems import Problem, either
+from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import agents, scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
 from rl_recipes.frameworks.verl.scoring import MANAGER
-from rl_recipes.problems import Problem, either
-from rl_recipes.settings import Settings
 
 KWARGS = "reward.reward_kwargs"
 PENALTY = f"{KWARGS}.overlong_buffer_cfg"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role, UnknownShape
 from rl_recipes.frameworks.verl.rules.wording import count, divisors, nearest_below, setting
-from rl_recipes.models import Shape
-from rl_recipes.problems import Problem, either
+from rl_recipes.inputs.models import Shape
 
 TENSOR = "tensor_model_parallel_size"
 

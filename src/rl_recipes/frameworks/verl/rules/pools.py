@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from rl_recipes.base.problems import Problem
+from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import TEACHERS, TRAIN_BATCH, Engine, Layout
 from rl_recipes.frameworks.verl.rules import devices
 from rl_recipes.frameworks.verl.rules.wording import count, setting
-from rl_recipes.problems import Problem
-from rl_recipes.settings import COMMAND_LINE
 
 MODE = "trainer.v1.trainer_mode"
 

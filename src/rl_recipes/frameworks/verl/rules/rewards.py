@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.verl import scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD, REWARD_KEY
 from rl_recipes.frameworks.verl.rules.wording import count, setting
 from rl_recipes.frameworks.verl.scoring import MANAGER, REWARD_MODEL
-from rl_recipes.problems import Problem, either
 
 FILTER = "algorithm.filter_groups.enable"
 METRIC = "algorithm.filter_groups.metric"

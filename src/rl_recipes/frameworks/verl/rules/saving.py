@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl.config import ACTOR, ONLY_THE_LAST_STEP
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.rules.wording import setting
-from rl_recipes.problems import Problem
 
 _STATE = ["model", "optimizer", "extra"]
 

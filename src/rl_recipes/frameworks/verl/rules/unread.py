@@ -5,13 +5,13 @@ In a recipe each is an error. A bare command line runs as verl would run it, so 
 
 from collections.abc import Iterator
 
-from rl_recipes import schema
+from rl_recipes.base import schema
+from rl_recipes.base.problems import Problem, show
 from rl_recipes.frameworks.verl import links
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import CRITIC_ENGINE_UPDATE, CRITIC_UPDATE, CRITIC_VALUES, Layout
 from rl_recipes.frameworks.verl.rules.inert import Inert
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
-from rl_recipes.problems import Problem, show
 
 CORRECTION = "algorithm.rollout_correction"
 LOSS = f"{ACTOR}.policy_loss"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_recipes.overrides import Override
+from rl_recipes.base.overrides import Override
 
 
 def setting(changes: Mapping[str, Any]) -> str:

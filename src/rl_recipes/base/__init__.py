@@ -1,0 +1,1 @@
+"""What every layer uses: problems, settings with their origins, YAML, hardware and the catalogue."""

@@ -1,0 +1,212 @@
+"""Check settings against a framework's JSON Schema, and say in plain words what is wrong.
+
+Besides the standard keywords, a schema may use three of this project's:
+
+- `x-added` on a key: the framework's own config file lacks it, though its code reads it.
+- `x-extended-by` on a section or a choice: the setting that loads a user's code, which may accept more.
+  While that is set, an unknown key or choice there is only a warning.
+- `x-retired` at the root: pattern of keys -> [what became of them, what to do]; `{key}` is filled in.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher, get_close_matches
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+from rl_recipes.base.problems import Problem, choose_from, either, show
+from rl_recipes.base.settings import Settings
+
+Schema = Mapping[str, Any]
+Advice = tuple[str, str]
+"""A problem's message and its fix."""
+
+_KINDS = {
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "array": "a list",
+    "object": "a section of keys",
+    "null": "null",
+}
+_BOUNDS = {
+    "minimum": "at least",
+    "exclusiveMinimum": "above",
+    "maximum": "at most",
+    "exclusiveMaximum": "below",
+}
+
+
+def validate(settings: Settings, schema: Schema) -> list[Problem]:
+    """One problem for each setting that the schema refuses. Keys that are not set are not looked at."""
+    validator = _validator_class()(schema)
+    problems = []
+    for key, value in settings.items():
+        nodes = trail(schema, key)
+        node = nodes[-1]
+        if allows(schema, key):
+            error = next(validator.evolve(schema=node).iter_errors(value), None)
+            advice = _invalid(key, error, node) if error else None
+        else:
+            advice = _unknown(key, nodes, schema)
+        if not advice:
+            continue
+        message, fix = _retired(key, schema) or advice
+        if settings.get(plugin := node.get("x-extended-by", "")) is None:
+            problems.append(settings.problem(key, message, fix))
+        else:
+            problems.append(settings.problem(key, message, f"{fix} Keep it if {plugin} adds it.", "warning"))
+    return problems
+
+
+def defaults(schema: Schema) -> dict[str, Any]:
+    """Every default, under its dotted key."""
+    return {key: node["default"] for key, node in _walk(schema) if "default" in node}
+
+
+def is_added(schema: Schema, key: str) -> bool:
+    """Whether the framework's own config file lacks the key."""
+    node = schema
+    for name in key.split("."):
+        node = node.get("properties", {}).get(name)
+        if node is None or node.get("x-added"):
+            return True
+    return False
+
+
+def allows(schema: Schema, key: str) -> bool:
+    return len(trail(schema, key)) > key.count(".") + 1
+
+
+def trail(schema: Schema, key: str) -> list[Schema]:
+    """The nodes from the root down to a key. It stops short at a name that the schema does not allow."""
+    nodes = [schema]
+    for name in key.split("."):
+        parent = nodes[-1]
+        holds_keys = "enum" not in parent and "object" in _kinds(parent)
+        child = parent.get("properties", {}).get(
+            name, holds_keys and parent.get("additionalProperties", True)
+        )
+        if child is False:
+            break
+        nodes.append({} if child is True else _dereference(child, schema))
+    return nodes
+
+
+def _dereference(node: Schema, schema: Schema) -> Schema:
+    if "$ref" not in node:
+        return node
+    target = schema
+    for name in node["$ref"].split("/")[1:]:
+        target = target[name]
+    return target
+
+
+def _walk(node: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+    for name, child in node.get("properties", {}).items():
+        yield prefix + name, child
+        yield from _walk(child, f"{prefix}{name}.")
+
+
+def _kinds(node: Schema) -> list[str]:
+    kinds = node.get("type", list(_KINDS))
+    return [kinds] if isinstance(kinds, str) else list(kinds)
+
+
+@cache
+def _validator_class() -> Any:
+    """Stricter than the standard, as Python is: 64.0 is no size, and NaN passes every comparison."""
+    from jsonschema import Draft202012Validator, validators
+
+    types = Draft202012Validator.TYPE_CHECKER.redefine_many(
+        {
+            "integer": lambda _, value: type(value) is int,
+            "number": lambda _, value: type(value) is int or (type(value) is float and math.isfinite(value)),
+        }
+    )
+    return validators.extend(Draft202012Validator, type_checker=types)  # type: ignore[no-untyped-call]
+
+
+def _retired(key: str, schema: Schema) -> Advice | None:
+    for pattern, (message, fix) in schema.get("x-retired", {}).items():
+        if fnmatchcase(key, pattern):
+            return message.replace("{key}", key), fix.replace("{key}", key)
+    return None
+
+
+def _unknown(key: str, nodes: list[Schema], schema: Schema) -> Advice:
+    names = key.split(".")
+    parent, wrong = ".".join(names[: len(nodes) - 1]), names[len(nodes) - 1]
+    if parent and "properties" not in nodes[-1] and "object" not in nodes[-1].get("type", ()):
+        return f"{parent} is a single setting, with no {wrong} inside it.", f"Set {parent} as a whole."
+
+    message = f"{schema.get('title', 'The framework')} has no {wrong} in {parent or 'its config'}."
+    if guesses := _nearest(key, wrong, parent, nodes[-1], schema):
+        return f"{message} The nearest key is {guesses[0]}.", f"Write {either(guesses)}, or remove it."
+    siblings = [name for name in nodes[-1].get("properties", ()) if not name.startswith("_")]
+    listing = f" The keys there are {', '.join(siblings)}." if 0 < len(siblings) <= 15 else ""
+    return message, f"Remove it.{listing}"
+
+
+def _nearest(key: str, wrong: str, parent: str, section: Schema, schema: Schema) -> list[str]:
+    """In order: a slip in one name, the same name in another section, then a looser likeness."""
+    live = [name for name, _ in _walk(schema) if not _retired(name, schema)]
+    prefix = f"{parent}." if parent else ""
+    rest = key.removeprefix(prefix + wrong)
+
+    def respelt(cutoff: float) -> list[str]:
+        names = get_close_matches(wrong.lower(), section.get("properties", ()), cutoff=cutoff)
+        keys = [prefix + name + rest for name in names]
+        return [key for key in keys if allows(schema, key) and not _retired(key, schema)]
+
+    def elsewhere(cutoff: float) -> list[str]:
+        leaves = {name.rpartition(".")[2] for name in live}
+        close = get_close_matches(key.rpartition(".")[2], leaves, n=1, cutoff=cutoff)
+        found = [name for name in live if name.rpartition(".")[2] in close]
+        return sorted(found, key=lambda name: -SequenceMatcher(None, key, name).ratio())[:3]
+
+    return respelt(0.9)[:1] or elsewhere(1.0) or respelt(0.7) or elsewhere(0.8)
+
+
+def _invalid(key: str, error: Any, node: Schema) -> Advice:
+    name = ".".join(key.split(".")[-2:])
+    subject = f"Each item of {name}" if error.path else name
+    value, rule = error.instance, error.schema
+    if error.validator == "enum":
+        choices = [str(choice) for choice in error.validator_value if choice is not None]
+        meant = next((choice for choice in choices if choice.lower() == str(value).lower()), str(value))
+        return f"{subject} cannot be {show(value)}: there is no such choice.", choose_from(meant, choices)
+
+    usual = node.get("default")
+    example = "" if usual is None or "${" in str(usual) else f" The default is {show(usual)}."
+    if error.validator == "type":
+        wanted = either(_KINDS[kind] for kind in _kinds(rule))
+        fix = _conversion(value, _kinds(rule)) or f"Use {wanted}.{example}"
+        return f"{subject} must be {wanted}, not {'the text ' * isinstance(value, str)}{show(value)}.", fix
+    if error.validator in _BOUNDS:
+        limits = " and ".join(f"{words} {rule[bound]}" for bound, words in _BOUNDS.items() if bound in rule)
+        return f"{subject} must be {limits}, and {show(value)} is not.", f"Use a value {limits}.{example}"
+    if error.validator == "not":
+        return f"{subject} cannot be {show(value)}.", f"Use another value.{example}"
+    return f"{name} is not valid: {error.message}.", f"Correct it.{example}"
+
+
+def _conversion(value: Any, kinds: list[str]) -> str | None:
+    """The fix where the value is the right one, written as another type."""
+    if isinstance(value, float) and value.is_integer() and "integer" in kinds:
+        return f"Write {int(value)}."
+    if isinstance(value, str) and value.lower() in ("none", "null") and "null" in kinds:
+        return "Write null, without quotes."
+    if (
+        isinstance(value, str)
+        and value.lower() in ("true", "false", "yes", "no", "on", "off")
+        and "boolean" in kinds
+    ):
+        return f"Write {show(value.lower() in ('true', 'yes', 'on'))}, without quotes."
+    if isinstance(value, int | float) and "string" in kinds:
+        return f"Put it in quotes: '{show(value)}'."
+    if isinstance(value, str | int | float) and "array" in kinds:
+        return f"Put it in brackets: [{value}]."
+    return None

@@ -1,0 +1,84 @@
+"""Everything that can be known to be wrong with a job before it starts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rl_recipes.base import leaks
+from rl_recipes.base.problems import Problem, Refused, has_errors, show
+from rl_recipes.checks import data_rules, own_files
+from rl_recipes.estimates import verdict
+from rl_recipes.inputs import hub
+from rl_recipes.inputs.data import examples, tasks
+from rl_recipes.inputs.data.sources import Hub
+from rl_recipes.jobs import frameworks, recipe, reward_packages, selection
+from rl_recipes.jobs.job import Job
+
+
+def check(job: Job) -> list[Problem]:
+    """Needs no trainer environment and downloads nothing. Errors come first."""
+    settings = check_settings(job)
+    problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data(job)]
+    problems += reward_packages.problems(job) if job.recipe else []
+    return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
+
+
+def check_settings(job: Job) -> list[Problem]:
+    return [*secrets_in_settings(job), *_conflicts(job), *frameworks.load(job.framework).check(job)]
+
+
+def check_recipe(reference: str) -> dict[str, list[Problem]]:
+    """The problems of each of a recipe's targets. A recipe that does not load has one entry."""
+    try:
+        loaded = recipe.load(reference)
+    except Refused as refused:
+        return {reference: list(refused.problems)}
+    found = {}
+    for name, target in loaded.targets.items():
+        try:
+            problems = check(selection.of_target(loaded, target))
+        except Refused as refused:
+            problems = list(refused.problems)
+        found[f"{loaded} --target {name}"] = problems
+    return found
+
+
+def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
+    limits = frameworks.load(job.framework).data_limits(job)
+    broken = data_rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
+    unscored = [*own_files.unscored(job, loaded), *frameworks.load(job.framework).check_rows(job, loaded)]
+    return [*loaded.warnings, *broken, *unscored]
+
+
+def secrets_in_settings(job: Job) -> Iterator[Problem]:
+    """Nothing is stored of a bare command line."""
+    for key, value in job.declared.items() if job.recipe else ():
+        if leaks.is_secret(key, value):
+            message = "This looks like a secret, and settings are kept in run.json and shown in the report."
+            fix = (
+                "Export it, list its name under `secrets` in recipe.yaml, and read it from os.environ. "
+                f"With verl, '{key}=${{oc.env:NAME}}' does the same."
+            )
+            yield job.declared.problem(key, message, fix)
+
+
+def _conflicts(job: Job) -> Iterator[Problem]:
+    for key, value in frameworks.load(job.framework).derived(job).items():
+        if key in job.declared and show(job.declared[key]) != show(value):
+            message = f"This follows from the hardware, and {job.hardware} makes it {show(value)}."
+            yield job.declared.problem(key, message, "Leave it out, and use --hardware and --nodes.")
+
+
+def _data(job: Job) -> list[Problem]:
+    if job.recipe is None or job.data is None:
+        return []
+    if absent := list(own_files.absent(job, lenient=True)):
+        return absent
+    try:
+        own_files.require_reward(job, tasks.load(job.recipe.task_files))
+        if isinstance(job.data, Hub):
+            limits = frameworks.load(job.framework).data_limits(job)
+            return list(data_rules.check_declared(job.data, limits, job.settings)) if limits else []
+        tokenizer = job.model.folder or hub.cached_model(job.model.id, job.model.revision, weights=False)
+        return check_examples(job, examples.load(job.data, job.recipe.task_files), tokenizer)
+    except Refused as refused:
+        return list(refused.problems)

@@ -1,0 +1,123 @@
+"""The fastest memory settings that fit, or else the smallest hardware on which some do."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rl_recipes import checks
+from rl_recipes.base import hardware, schema
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.overrides import Override
+from rl_recipes.base.problems import Refused, has_errors, refusal, refuse_errors
+from rl_recipes.estimates import exact, memory, verdict
+from rl_recipes.estimates.memory import HEADROOM, Unmodelled
+from rl_recipes.estimates.usage import Usage
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection
+
+_PROBES = 4
+"""How many settings that fit by the estimate are put to the exact method before giving up."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    overrides: list[str]
+    job: Job
+    usage: Usage
+
+
+def fit(chosen: Selection, job: Job, *, confirm: bool = False) -> Fit:
+    """`job` is `chosen`, resolved. With `confirm`, the exact method must find `HEADROOM` free too."""
+    try:
+        memory.require_accelerator(job)
+        found = next((_confirmed if confirm else _estimated)(chosen, job), None)
+    except Unmodelled as reason:
+        refuse_errors(checks.check_settings(job))
+        raise refusal("memory", f"No settings can be chosen. {reason}", "Choose them by trial.") from None
+    if found:
+        return found
+    if any(True for _ in memory.load(job.framework).candidates(job)):
+        refuse_errors(checks.check_settings(job))  # Some would fit, and none of them mends these.
+    raise _too_large(chosen, job)
+
+
+def _estimated(chosen: Selection, job: Job) -> Iterator[Fit]:
+    for candidate in memory.load(job.framework).candidates(job):
+        changes = {key: value for key, value in candidate.items() if job.settings.get(key, ...) != value}
+        # A bare command line goes to Hydra as it stands.
+        added = [key for key in changes if job.recipe is None and schema.is_added(job.image.schema, key)]
+        overrides = [
+            str(Override(key, value, "++" if key in added else "")) for key, value in changes.items()
+        ]
+        changed = _resolve(replace(chosen, overrides=[*chosen.overrides, *overrides]), job)
+        if not has_errors(checks.check_settings(changed)):
+            usage = verdict.estimate(changed)
+            if not usage.failing(memory.ESTIMATE_HEADROOM[job.hardware.kind]):
+                yield Fit(overrides, changed, usage)
+
+
+def _confirmed(chosen: Selection, job: Job) -> Iterator[Fit]:
+    for found in itertools.islice(_estimated(chosen, job), _PROBES):
+        usage = exact.usage(found.job, exact.take(found.job))
+        if not usage.failing(HEADROOM):
+            yield replace(found, usage=usage)
+
+
+def _resolve(chosen: Selection, like: Job) -> Job:
+    """On the same target, which other hardware would not always pick."""
+    if like.recipe and like.target:
+        return selection.of_target(like.recipe, like.recipe.targets[like.target], chosen)
+    return selection.resolve(chosen)
+
+
+def _too_large(chosen: Selection, job: Job) -> Refused:
+    message = (
+        f"No memory settings make {job.model.name} fit on {job.hardware} at this batch and these lengths."
+    )
+    for larger in _larger(job.hardware):
+        moved = replace(chosen, hardware=larger.name, nodes=larger.nodes)
+        if _fits_somehow(moved, job):
+            flags = {
+                "target": job.target,
+                "hardware": larger.name,
+                "nodes": larger.kind == "gpu" and larger.nodes,
+            }
+            spelt = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value)
+            return refusal(
+                "memory", message, f"The smallest hardware that fits is {larger}. Run this with {spelt}."
+            )
+    refuse_errors(checks.check_settings(job))
+    return refusal("memory", message, "No hardware that the runner knows fits. Use LoRA, or a smaller model.")
+
+
+def _fits_somehow(chosen: Selection, like: Job) -> bool:
+    """On other hardware. Errors of `like` that no settings there mend are refused, which ends the search."""
+    job = _resolve(chosen, like)
+    try:
+        if not any(True for _ in memory.load(job.framework).candidates(job)):
+            return False
+        if any(True for _ in _estimated(chosen, job)):
+            return True
+    except Unmodelled:  # Such as a parallel size that does not divide these devices.
+        return False
+    # Where the image cannot run on this hardware, the settings are not at fault.
+    if not any(problem.key == "hardware" for problem in checks.check_settings(job)):
+        refuse_errors(checks.check_settings(like))
+    return False
+
+
+def _larger(than: Hardware) -> list[Hardware]:
+    """By total memory. Fewer but larger devices count too, as some tensors cannot be split."""
+
+    def total(each: Hardware) -> float:
+        return each.devices * (each.device.memory_gib or 0)
+
+    return sorted(
+        (
+            each
+            for each in hardware.every(than.kind)
+            if total(each) > total(than) or (each.device.memory_gib or 0) > (than.device.memory_gib or 0)
+        ),
+        key=lambda each: (total(each), each.devices),
+    )

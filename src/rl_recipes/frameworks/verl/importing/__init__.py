@@ -1,0 +1,1 @@
+"""Turns a verl command line into a recipe."""

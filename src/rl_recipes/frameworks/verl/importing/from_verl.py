@@ -1,0 +1,175 @@
+"""A recipe from the overrides of a verl command line, with the same effective settings."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml.comments import CommentedMap
+
+from rl_recipes.base import console, hardware
+from rl_recipes.base.problems import refusal, show
+from rl_recipes.base.settings import COMMAND_LINE, Settings
+from rl_recipes.frameworks import verl
+from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl.config import Config
+from rl_recipes.frameworks.verl.importing import cpu_target, unread
+from rl_recipes.frameworks.verl.layout import Layout
+from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY, absolute
+from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.inputs.data import sources
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.draft import Draft, data_tree, model_tree, reward_modules
+from rl_recipes.jobs.frameworks import CARRIED_REWARD
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection
+from rl_trainer import machine
+
+_USUAL_GPU = "h100"
+# verl's trainer now ignores these sections, and would train on another reward without a word.
+_MOVED = re.compile(r"^(\+{0,2})(?=(?:custom_reward_function|sandbox_fusion)\.)")
+# Where verl's default cannot stand: the images have no flash-attn, and W&B is contacted only if it is named.
+_RUNNER_DECIDES = re.compile(r"attn_implementation$|^trainer\.logger$|rollout\.name$")
+
+
+def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
+    texts = [_MOVED.sub(r"\1reward.", text) for text in wanted.overrides]
+    if texts != list(wanted.overrides):
+        console.say("Moved the reward's keys under `reward.`, which is where verl reads them now.")
+    typed = selection.command_line(texts)
+    _require_inputs(typed, wanted, task)
+    name, nodes = _hardware(typed, wanted)
+    bare = selection.resolve(replace(wanted, hardware=name, nodes=nodes, data=None, overrides=texts))
+    bare, left_out = unread.without_unread(bare)
+    bare = unread.with_required(bare)
+
+    # A count that contradicts --hardware stays, for the check to refuse.
+    counts = [key for key, value in verl.derived(bare).items() if typed.get(key) == value]
+    settings = bare.declared.without(*counts)
+    for key, path in absolute(settings).items():
+        console.say(f"Made {key} absolute. The fingerprint covers its path, not what it holds.")
+        settings |= _given({key: path})
+    files, reward = _reward(bare, task)
+    settings |= _given(reward)
+
+    tree = CommentedMap(format_version=1, description="From a verl command line", framework="verl")
+    if bare.model.folder and not wanted.model:
+        settings |= _given({verl.MODEL_KEY: typed[verl.MODEL_KEY]})
+    else:
+        tree["model"] = model_tree(bare.model, folder)
+    if wanted.data:
+        tree["data"] = data_tree(sources.from_flag(wanted.data), folder)
+
+    hparams, defaults = CommentedMap(settings.nested()), dict(_verls_defaults(bare))
+    hparams.update(defaults)
+    if defaults:
+        comment = "\nverl's own defaults, as the command line had them. Remove them to get the runner's."
+        hparams.yaml_set_comment_before_after_key(next(iter(defaults)), before=comment)
+
+    if left_out:
+        hparams.yaml_set_start_comment(
+            "\n  ".join(["Left out, as verl ignored them in the script:", *left_out])
+        )
+
+    target = {"hardware": bare.hardware.name, "nodes": nodes, "image": str(bare.image)}
+    label = f"{nodes}x{bare.hardware.name}".removeprefix("1x")
+    tree["targets"] = {label: {key: value for key, value in target.items() if value != 1}}
+    if label != "cpu" and (smoke := cpu_target.target(bare, settings | _given(defaults), folder)):
+        tree["targets"]["cpu"] = smoke
+    for note in _notes(bare, settings):
+        console.say(note)
+    optional = frozenset(tree["targets"]) - {label}
+    return Draft(
+        folder=folder,
+        recipe=tree,
+        hparams=hparams,
+        schema=bare.image.schema_path,
+        files=files,
+        optional=optional,
+    )
+
+
+def _given(values: dict[str, Any]) -> Settings:
+    return Settings.of(values, COMMAND_LINE)
+
+
+def _require_inputs(typed: Settings, wanted: Selection, task: Path | None) -> None:
+    if not (wanted.model or typed.get(verl.MODEL_KEY)):
+        raise refusal(verl.MODEL_KEY, "No model is named.", "Set this key, or pass --model.")
+    if bool(wanted.data) == any(key in typed for key in DATA_KEYS):
+        raise refusal(DATA_KEYS[0], "The data must be named once.", "Set this key, or pass --data.")
+    if task and REWARD_KEY in typed:
+        raise refusal(REWARD_KEY, "--task names a reward too.", "Keep one of the two.")
+    if wanted.target:
+        raise refusal("--target", "A command line has no targets.", "Use --hardware.")
+
+
+def _hardware(typed: Settings, wanted: Selection) -> tuple[str, int]:
+    per_node, nodes = typed.get("trainer.n_gpus_per_node", 8), wanted.nodes or typed.get("trainer.nnodes", 1)
+    for key, count in [("trainer.n_gpus_per_node", per_node), ("trainer.nnodes", nodes)]:
+        if type(count) is not int or count < 1:
+            raise refusal(key, f"{show(count)} is not a count.", "Give a whole number, at least 1.")
+    if wanted.hardware:
+        is_a_gpu = wanted.hardware in hardware.DEVICES and wanted.hardware != "cpu"
+        return (f"{wanted.hardware}x{per_node}" if is_a_gpu else wanted.hardware), nodes
+    if typed.get("trainer.device") == "cpu":
+        return "cpu", nodes
+    here = _gpu_here()
+    name = f"{here or _USUAL_GPU}x{per_node}"
+    why = "as in this machine" if here else "a guess, as a command line does not name its GPU"
+    console.say(f"Assumed {nodes} node(s) of {name}: {why}. --hardware and --nodes say otherwise.")
+    return name, nodes
+
+
+def _gpu_here() -> str | None:
+    for gpu in machine.gpus()[:1]:
+        words = re.split(r"\W+", gpu.name.lower())
+        alike = [each for each in hardware.DEVICES.values() if each.name.partition("-")[0] in words]
+        if alike:
+            return min(alike, key=lambda each: abs((each.memory_gib or 0) - gpu.total_gib)).name
+    return None
+
+
+def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, Any]]:
+    """The files to copy into the recipe, and the setting that then names the reward."""
+    if task:
+        return {**reward_modules(task), "task.py": task}, {}
+    if REWARD_KEY not in bare.declared:
+        console.say("No reward is named, so verl's own scorers judge each row by its data_source.")
+        return {}, {REWARD_KEY: None}
+    file = verl.named(bare).reward.file
+    if file is None or not file.is_file():
+        return {}, {}
+    console.say(f"Copied {file.name} into the recipe as {CARRIED_REWARD}.py.")
+    return {**reward_modules(file), f"{CARRIED_REWARD}.py": file}, {REWARD_KEY: f"pkg://{CARRIED_REWARD}"}
+
+
+def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:
+    """Where a recipe's defaults would change what the command line does."""
+    if bare.hardware.kind == "cpu":
+        return
+    theirs, runners = verl.effective(bare), launch.machine_settings(bare) | verl.CRITIC_LINKS
+    ours = Config(_given(runners) | bare.settings, bare.image.schema)
+    for key in runners:
+        try:
+            is_unused = key.startswith("critic.") and not Layout(bare, theirs).has_critic
+            if not is_unused and not _RUNNER_DECIDES.search(key) and theirs.get(key) != ours.get(key):
+                yield key, theirs.get(key)
+        except (Unknown, Broken):  # The check reports what is wrong.
+            continue
+
+
+def _notes(bare: Job, settings: Settings) -> Iterator[str]:
+    if not any(key.endswith("attn_implementation") for key in settings):
+        yield "Attention is PyTorch's sdpa, because the image has no flash-attn."
+    if "trainer.logger" not in settings:
+        yield "It logs to the console alone. verl's default adds W&B: set trainer.logger to get that."
+    elif "wandb" in str(settings["trainer.logger"]):
+        yield "It logs to W&B. To run on another machine, list WANDB_API_KEY under `secrets` in recipe.yaml."
+    if OUTPUT in settings:
+        yield f"Each run gets a folder of its own, with its checkpoints, under {settings[OUTPUT]}."
+    for key, value in settings.items():
+        is_model = key.endswith(("model_path", "model.path")) and isinstance(value, str)
+        if is_model and value != bare.model.id and re.fullmatch(r"\w[\w.-]*/[\w.-]+", value):
+            yield f"The runner fetches only the actor's model. Run `hf download {value}` before training."

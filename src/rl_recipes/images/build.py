@@ -1,0 +1,105 @@
+"""Builds an image's container, unless the engine has it, and tags it once its imports work."""
+
+import io
+import tarfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from docker import APIClient
+from docker.errors import APIError
+
+from rl_recipes.base import console, hashing
+from rl_recipes.base.problems import refuse_errors
+from rl_recipes.images import Image, dockerfile, engine, generated, layers
+from rl_recipes.images.build_site import Site
+
+
+def tag(image: Image, site: Site) -> str:
+    """`NAME:vN-FINGERPRINT`. A mirror of pinned content changes nothing, but other content does."""
+    fingerprint = dockerfile.fingerprint(image)
+    base = site.base_image and site.base_image.partition("@")[2]
+    apt_mirror = site.apt_mirror if image.container.system_packages else None
+    if base or apt_mirror:
+        fingerprint = hashing.of_value([fingerprint, base, apt_mirror])
+    return f"{image.entry.name.lower()}:{image.entry.version}-{fingerprint[:16]}"
+
+
+def local_name(image: Image, site: Site) -> str:
+    return f"rl-recipes/{tag(image, site)}"
+
+
+def require_fresh(image: Image) -> None:
+    """A container of stale files would not be what its image.yaml says. The schema is not in it."""
+    schema = image.schema_path.name
+    refuse_errors(each for each in generated.verify(image) if not str(each.origin).endswith(schema))
+
+
+def build(api: APIClient, image: Image, site: Site, *, again: bool = False) -> str:
+    """The container image's id. `again` builds even one that exists, with no cached layer."""
+    require_fresh(image)
+    name = local_name(image, site)
+    if not again and (existing := engine.inspect(api, name)):
+        console.say(f"{name} is already built.")
+        return str(existing["Id"])
+    console.say(f"Building {name}.")
+    events = api.build(
+        fileobj=archive({**dockerfile.context(image), **layers.locks(image)}),
+        custom_context=True,
+        buildargs=_arguments(image, site),
+        labels={"rl-recipes.tag": tag(image, site)},
+        network_mode=site.build_network,
+        platform="linux/amd64",  # What the locks are resolved for.
+        nocache=again,
+        rm=True,
+        forcerm=True,
+        decode=True,
+    )
+    fix = "Check the image's files, the disk and the network. `recipe image build --help` lists the mirrors."
+    built = str(engine.follow(events, str(image), fix)["ID"])
+    _test_imports(api, image, built)
+    engine.name(api, built, name)
+    return built
+
+
+def _arguments(image: Image, site: Site) -> dict[str, str]:
+    arguments = {"BASE_IMAGE": site.base(str(image.container.base))}
+    if site.index_url:
+        arguments["INDEX_URL"] = site.index_url
+    if site.apt_mirror and image.container.system_packages:
+        arguments |= {"APT_MIRROR": site.apt_mirror, "APT_SNAPSHOT": ""}
+    return arguments
+
+
+def archive(context: Mapping[str, Path | str]) -> io.BytesIO:
+    """Pack files and texts, with no owner, mode, time or line ending that would differ between checkouts."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for name, source in context.items():
+            content = source.encode() if isinstance(source, str) else source.read_bytes()
+            content = content.replace(b"\r\n", b"\n")
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    packed.seek(0)
+    return packed
+
+
+def _test_imports(api: APIClient, image: Image, built: str) -> None:
+    modules = ", ".join(dict.fromkeys(["rl_trainer.supervise", *image.container.imports]))
+    console.say(f"Importing {modules} inside it.")
+    container = api.create_container(
+        built,
+        entrypoint=["python3", "-c", f"import {modules}"],
+        environment={"JAX_PLATFORMS": "cpu"},  # The machine that builds need not have the accelerator.
+        host_config=api.create_host_config(network_mode="none"),
+    )
+    try:
+        api.start(container)
+        if api.wait(container)["StatusCode"]:
+            output = api.logs(container, tail=12).decode(errors="replace").splitlines()
+            message = "\n    ".join(["It was built, but its imports fail, so it gets no tag:", *output])
+            raise engine.failure(str(image), message, "Add what is missing to requirements.in or image.yaml.")
+    finally:
+        with suppress(APIError):
+            api.remove_container(container, force=True)

@@ -1,0 +1,80 @@
+"""Trainer environments: built by uv from a lock on first use, and cached by the lock's hash."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from rl_recipes.base import console
+from rl_recipes.base.problems import refusal
+from rl_recipes.images import cuda_home, lock_hash
+from rl_recipes.images.requirements import hash_option
+from rl_trainer import machine
+
+_COMPLETE = ".complete"
+
+
+def folder(requirements: Path, python: str) -> Path:
+    return machine.cache() / "envs" / lock_hash(requirements.read_text(encoding="utf-8-sig"), python)[:16]
+
+
+def is_built(requirements: Path, python: str) -> bool:
+    environment = folder(requirements, python)
+    # The second test follows a link, and fails if the interpreter has been uninstalled since.
+    return (environment / _COMPLETE).exists() and (environment / "bin/python").exists()
+
+
+def ensure(requirements: Path, python: str, label: str) -> Path:
+    """The environment's interpreter. Safe to interrupt, and to call from several processes at once."""
+    environment = folder(requirements, python)
+    if not is_built(requirements, python):
+        environment.parent.mkdir(parents=True, exist_ok=True)
+        with environment.with_suffix(".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                console.say(f"Waiting for another process that is building the {label} environment.")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not is_built(requirements, python):
+                console.say(f"Building the {label} environment in {environment}. This happens once.")
+                _build(environment, requirements, python, lock.fileno())
+    return environment / "bin/python"
+
+
+def uv() -> list[str]:
+    """The uv that this package depends on, deaf to the settings of whatever project it is run in."""
+    from uv import find_uv_bin
+
+    return [find_uv_bin(), "--directory", "/"]
+
+
+def _build(environment: Path, requirements: Path, python: str, lock: int) -> None:
+    def run(*arguments: str | Path) -> int:
+        # uv inherits the lock, so that a build which outlives a killed runner still excludes the next.
+        return subprocess.run([*uv(), *arguments], stdout=sys.__stderr__, pass_fds=[lock]).returncode
+
+    shutil.rmtree(environment, ignore_errors=True)
+    if run("venv", "--quiet", "--no-project", "--python", interpreter(python) or python, environment):
+        fix = f"Install Python {python} (with your package manager, pyenv or conda) and put it on PATH."
+        raise refusal("environment", f"The trainer needs Python {python}, and uv found none.", fix)
+    hashes = hash_option(requirements.read_text(encoding="utf-8-sig"))
+    # Without bytecode, every Ray worker compiles torch for itself, for so long that Ray gives up on it.
+    options = [hashes, "--compile-bytecode", "--python", str(environment / "bin/python")]
+    if run("pip", "sync", *options, requirements.absolute()):
+        fix = "Check the network, the package index and the disk, then run the same command again."
+        raise refusal("environment", "uv could not install the locked packages; its reason is above.", fix)
+    cuda_home.create(environment)
+    (environment / _COMPLETE).touch()
+
+
+def interpreter(version: str) -> str | None:
+    """One that is installed, if any is: uv cannot download one everywhere, and does not look into pyenv."""
+    command = [*uv(), "python", "find", "--no-project", "--system", "--no-python-downloads", version]
+    found = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    if found and "shims" not in Path(found).parts:  # A pyenv shim means another interpreter in each folder.
+        return found
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    installed = sorted(pyenv.glob(f"versions/{version}.*/bin/python{version}"))
+    return str(installed[-1]) if installed else None

@@ -1,0 +1,234 @@
+"""An image's generated files: requirements.txt, schema.json and the Dockerfile.
+
+The first two take a package index or a trainer's environment to make. So image.lock records a hash of what
+each was made from and of what came out, and a check needs neither.
+"""
+
+import ast
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rl_recipes import formats
+from rl_recipes.base import console, hashing
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
+from rl_recipes.images import Image, bundle, dockerfile, environments, load, lock_hash, requirements
+from rl_recipes.images.variables import on_this_machine
+from rl_trainer.metrics import write_atomically
+
+STAMPS = "image.lock"
+_PLATFORM = "x86_64-manylinux_2_34"
+_MEND = "Run `recipe lock`."
+
+Stamp = dict[str, str | None]
+"""The hashes of a file's `inputs` and of its `content`."""
+
+
+def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
+    """`released_in` names the released recipes that use the image's lock."""
+    if image.prebuilt:
+        return
+    yield from _unpinned(image)
+    for path in _stamped_files(image):
+        now, recorded = _stamp(image, path), _stamps(image).get(path.name, {})
+        if now != recorded:
+            why = (
+                "What it is generated from has changed"
+                if now["inputs"] != recorded.get("inputs")
+                else "It was edited"
+            )
+            frozen = released_in and path == image.requirements
+            fix = f"{_MEND} If that would change a package: {_new_version(image)}" if frozen else _MEND
+            yield _problem(image, path, f"{why if path.exists() else 'It is missing'}.", fix)
+    if _has_dockerfile(image) and _text(dockerfile.path(image)) != dockerfile.render(image):
+        yield _problem(image, dockerfile.path(image), "It is not what image.yaml and the template give.")
+
+
+def write(image: Image, released_in: Sequence[str] = ()) -> Iterator[Path]:
+    """Generate what is stale, and yield each file that changes."""
+    if image.prebuilt:
+        return
+    for path in _stamped_files(image):
+        if _stamp(image, path) != _stamps(image).get(path.name):
+            is_lock = path == image.requirements
+            yield from _replace(path, _resolve(image, released_in) if is_lock else _schema(image))
+            image = load(str(image))
+            stamps = _stamps(image) | {path.name: _stamp(image, path)}
+            write_atomically(image.entry.folder / STAMPS, formats.to_json({"files": stamps}))
+    refuse_errors(_unpinned(image))
+    yield from render(image)
+
+
+def render(image: Image) -> Iterator[Path]:
+    if _has_dockerfile(image):
+        yield from _replace(dockerfile.path(image), dockerfile.render(image))
+
+
+def schema_sources(framework: str) -> dict[str, Path]:
+    """The schema's generator and the trainer-side modules that it imports, which are few."""
+    files = bundle.trainer_files(framework)
+    found: dict[str, Path] = {}
+    modules = [f"rl_trainer.{framework}.schema"]
+    while modules:
+        module = modules.pop()
+        stem = module.replace(".", "/")
+        for name in ({f"{stem}.py", f"{stem}/__init__.py"} & files.keys()) - found.keys():
+            found[name] = files[name]
+            modules += [module.rpartition(".")[0], *_imports(files[name])]
+    return found
+
+
+def _imports(path: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from [str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names)]
+
+
+def _stamped_files(image: Image) -> list[Path]:
+    """A requirements.txt with no requirements.in beside it is its owner's to keep."""
+    resolved = [image.requirements] if image.requirements.with_name(requirements.WANTED).exists() else []
+    return [path for path in (*resolved, image.schema_path) if path.parent == image.entry.folder]
+
+
+def _has_dockerfile(image: Image) -> bool:
+    """An image with no base serves local runs only."""
+    return bool(image.container.base) or dockerfile.path(image).exists()
+
+
+def _stamps(image: Image) -> dict[str, Stamp]:
+    path = image.entry.folder / STAMPS
+    return (
+        formats.read_json(path, "Delete it and run `recipe lock`.").get("files", {}) if path.exists() else {}
+    )
+
+
+def _stamp(image: Image, path: Path) -> Stamp:
+    lock = _text(image.requirements)
+    locked = None if lock is None else lock_hash(lock, image.python)
+    if path == image.requirements:
+        inputs = [requirements.wanted(image.lineage), image.python, _PLATFORM, *image.overrides]
+        return {"inputs": hashing.of_value(inputs), "content": locked}
+    return {
+        "inputs": hashing.of_value([locked, bundle.digest(schema_sources(image.framework))]),
+        "content": hashing.of_text_file(path) if path.exists() else None,
+    }
+
+
+def _unpinned(image: Image) -> Iterator[Problem]:
+    resolved = image.requirements.with_name(requirements.WANTED).exists()
+    fix = (
+        _MEND
+        if resolved
+        else f"List what you need in a {requirements.WANTED} beside it, and run `recipe lock`."
+    )
+    for each in requirements.read(image.requirements):
+        if not each.is_pinned:
+            message = "It is not pinned to a commit." if each.is_git else "It needs a version and a hash."
+            yield Problem(key=each.name, message=message, fix=fix, origin=each.origin)
+
+
+def _resolve(image: Image, released_in: Sequence[str]) -> str:
+    wanted = requirements.wanted(image.lineage)
+    if not wanted:
+        raise Refused(
+            _problem(image, image.entry.folder / requirements.WANTED, "It names no package.", "List some.")
+        )
+    console.say(f"Resolving the requirements of {image}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        # Relative names, in a folder of their own, keep this machine's paths out of uv's comments.
+        Path(scratch, requirements.WANTED).write_text("\n".join(wanted))
+        Path(scratch, requirements.LOCKED).write_text(_preferred(image))
+        options = ["--generate-hashes", "--no-header", "--quiet", "--python", sys.executable]
+        options += ["--python-version", image.python, "--python-platform", _PLATFORM]
+        if image.overrides:
+            Path(scratch, "overrides.txt").write_text("\n".join(image.overrides))
+            options += ["--overrides", "overrides.txt"]
+        command = ["pip", "compile", *options, requirements.WANTED, "--output-file", requirements.LOCKED]
+        _run(
+            [environments.uv()[0], "--directory", scratch, *command],
+            dict(os.environ),
+            _problem(
+                image,
+                image.entry.folder / requirements.WANTED,
+                "uv could not resolve it:",
+                "Mend it, or check the package index.",
+            ),
+        )
+        lock = Path(scratch, requirements.LOCKED).read_text()
+    refuse_errors(
+        Problem(
+            key=each.name, message="It has no file to hash.", fix="Name a wheel, an archive or a git commit."
+        )
+        for each in requirements.parse(lock, image.requirements)
+        if not each.is_pinned
+    )
+    frozen = _stamps(image).get(requirements.LOCKED, {}).get("content") if released_in else None
+    if frozen not in (None, lock_hash(lock, image.python)):
+        message = f"Its packages would change, and the released {', '.join(released_in)} uses them."
+        raise Refused(_problem(image, image.requirements, message, _new_version(image)))
+    return lock
+
+
+def _preferred(image: Image) -> str:
+    """The pins that uv keeps where it can: the image's own, or at first those of the image it extends."""
+    paths = [folder / requirements.LOCKED for folder in reversed(image.lineage)]
+    text = next(filter(None, map(_text, paths)), "")
+    recorded = _stamps(image).get(requirements.LOCKED, {}).get("content")
+    if recorded in (None, lock_hash(text, image.python)):
+        return text
+    # uv keeps hashes too, and those of an edited file cannot be trusted.
+    return "\n".join(requirements.versions(text))
+
+
+def _schema(image: Image) -> str:
+    python = environments.ensure(image.requirements, image.python, str(image))
+    console.say(f"Generating the schema of {image}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle.write(schema_sources(image.framework), Path(scratch, "code"))
+        inherited = on_this_machine(image.container.environment, python.parents[1])
+        return _run(
+            [str(python), "-m", f"rl_trainer.{image.framework}.schema"],
+            inherited | {"PYTHONPATH": f"{scratch}/code", "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"},
+            _problem(
+                image,
+                image.schema_path,
+                "Its generator failed:",
+                "Lock a version that it can read, or borrow another image's schema with `schema_from`.",
+            ),
+        )
+
+
+def _run(command: list[str], variables: dict[str, str], failure: Problem) -> str:
+    done = subprocess.run(command, env=variables, cwd="/", capture_output=True, text=True)
+    if done.returncode:
+        message = "\n    ".join([failure.message, *done.stderr.strip().splitlines()[-12:]])
+        raise refusal(failure.key, message, failure.fix, failure.origin)
+    return done.stdout
+
+
+def _replace(path: Path, text: str) -> Iterator[Path]:
+    if _text(path) != text:
+        write_atomically(path, text)
+        yield path
+
+
+def _text(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else None
+
+
+def _problem(image: Image, path: Path, message: str, fix: str = _MEND) -> Problem:
+    return Problem(key=str(image), origin=short(path), message=message, fix=fix)
+
+
+def _new_version(image: Image) -> str:
+    old, new = (
+        short(image.entry.folder),
+        short(image.entry.folder.with_name(f"v{int(image.entry.version[1:]) + 1}")),
+    )
+    return f"Put the change in a new version: `cp -r {old} {new} && git restore {old} && recipe lock`."

@@ -1,0 +1,79 @@
+"""Pushes containers, remembers their digests, and finds the one that a run should use."""
+
+from collections.abc import Callable
+
+from docker import APIClient
+from docker.errors import APIError
+
+from rl_recipes.base import console
+from rl_recipes.images import Image, build, digests, engine
+from rl_recipes.images.build_site import Site
+
+_ABSENT = (401, 403, 404)
+"""Many registries deny access to a repository that does not exist yet."""
+_UNKNOWN = ("manifest unknown", "name unknown", "not found", "denied", "unauthorized")
+"""The same answers, from an engine that passes them on under status 500."""
+
+
+def push(api: APIClient, image: Image, site: Site) -> str:
+    """Build and push the container unless the registry has it, and record its digest reference."""
+    build.require_fresh(image)
+    return send(api, site, str(image), build.tag(image, site), lambda: build.build(api, image, site))
+
+
+def send(api: APIClient, site: Site, image: str, tag: str, make: Callable[[], str]) -> str:
+    assert site.registry
+    if reference := _look_up(api, site, tag):
+        console.say(f"{site.registry}/{tag} is already pushed.")
+    else:
+        repository, version = f"{site.registry}/{tag}".rsplit(":", 1)
+        api.tag(make(), repository, version)
+        fix = f"Check the registry's name, and `docker login {site.registry.partition('/')[0]}`."
+        facts = engine.follow(api.push(repository, version, stream=True, decode=True), image, fix)
+        # An engine that stores its images in containerd does not report the digest.
+        reference = f"{repository}@{facts['Digest']}" if "Digest" in facts else _look_up(api, site, tag)
+    if reference is None:
+        raise engine.failure(image, f"{site.registry} does not show {tag} after the push.", "Push again.")
+    digests.record(image, tag, reference)
+    return reference
+
+
+def pinned(image: Image, site: Site) -> str | None:
+    """The digest reference that is known without asking an engine or a registry."""
+    if image.prebuilt:
+        return image.prebuilt
+    return digests.current(image, build.tag(image, site), site.registry)
+
+
+def obtain(api: APIClient, image: Image, site: Site) -> str:
+    """Get the container into the engine by the cheapest way, and return its digest reference or its id."""
+    build.require_fresh(image)
+    reference = pinned(image, site)
+    if not reference and site.registry and not engine.inspect(api, build.local_name(image, site)):
+        reference = _look_up(api, site, build.tag(image, site))
+        if reference:
+            pull(api, reference)
+            # So that the next run finds it with no network.
+            engine.name(api, reference, build.local_name(image, site))
+    if not reference:
+        return build.build(api, image, site)
+    pull(api, reference)
+    return reference
+
+
+def pull(api: APIClient, reference: str) -> None:
+    if not engine.inspect(api, reference):
+        console.say(f"Pulling {reference}.")
+        events = api.pull(reference, stream=True, decode=True)
+        engine.follow(events, reference, "Check the network and `docker login`.")
+
+
+def _look_up(api: APIClient, site: Site, tag: str) -> str | None:
+    name = f"{site.registry}/{tag}"
+    try:
+        return f"{name.rpartition(':')[0]}@{api.inspect_distribution(name)['Descriptor']['digest']}"
+    except APIError as error:
+        if error.status_code in _ABSENT or any(sign in str(error.explanation).lower() for sign in _UNKNOWN):
+            return None
+        message = f"{site.registry} cannot be asked for {tag}: {error.explanation}"
+        raise engine.failure("registry", message, "Check its name and the network.") from None

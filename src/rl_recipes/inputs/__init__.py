@@ -1,0 +1,1 @@
+"""What a job reads: its model, its data and the source of its reward."""

@@ -1,0 +1,239 @@
+"""A job's training and validation examples, and the rows that the trainers read."""
+
+import heapq
+import json
+import math
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, Refused, either, refusal
+from rl_recipes.inputs.data import limits, tables, tasks, text
+from rl_recipes.inputs.data.convert import Converter
+from rl_recipes.inputs.data.folders import TaskFolders
+from rl_recipes.inputs.data.sources import Generated, Listed, Source
+from rl_recipes.inputs.data.splits import TEXT_SUFFIXES, TRAIN_NAMES, VALIDATION_NAMES, suffix_of
+from rl_recipes.inputs.data.spool import Spool, Spooled
+from rl_recipes.inputs.data.tables import Row, canonical
+from rl_trainer.rewards import ORIGIN
+
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT = 500
+_MAX_REPORTED = 10
+_as_json = json.JSONEncoder(default=str).encode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    train: Spooled
+    validation: Spooled
+    held_out: bool = False
+    """Whether the validation rows were taken out of the training rows."""
+    copied: bool = False
+    """Whether the trainer reads the user's own files, and not rows written from these."""
+    from_files: bool = True
+    warnings: Sequence[Problem] = ()
+
+    def as_trainer_reads(self, index: int) -> dict[str, Any]:
+        """The training row, with the very values and types that the reward will be given."""
+        row = _row(self.train, index)
+        return (
+            row | {"extra_info": self.train[index].extra} if self.copied else dict(json.loads(_as_json(row)))
+        )
+
+
+@dataclass
+class _Table:
+    """What has been read of a file, or of one sheet, list or split in it."""
+
+    numbers: "array[int]" = field(default_factory=lambda: array("I"))
+    problems: dict[Problem, None] = field(default_factory=dict)
+
+
+def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
+    with redirect_stdout(sys.stderr):  # What a task prints must stay out of --json.
+        task = tasks.load(task_files)
+        if isinstance(source, Generated):
+            rows = _Reader(Converter(task), source).take(_generated(task, source.validation + source.train))
+            return Examples(
+                train=rows[source.validation :], validation=rows[: source.validation], from_files=False
+            )
+        copied = isinstance(source, Listed) and bool(source.copies)
+        prompt_column = source.prompt_column if isinstance(source, Listed) else "prompt"
+        reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
+        if isinstance(source, TaskFolders):
+            train, validation = (
+                reader.take(Row(source.cells(path), short(path)) for path in paths)
+                for paths in source.by_split.values()
+            )
+        else:
+            splits = source.splits()
+            limits.require_within([*splits.train, *splits.validation], source)
+            reader.unused += splits.unused
+            train, validation = reader.read(splits.train, splits.validation)
+            if splits.validation and not validation:
+                raise _too_few(source, train, validation)
+    if len(train) < (1 if validation else 2):
+        raise _too_few(source, train, validation)
+    held_out = not validation
+    train, validation = _hold_out(train) if held_out else (train, validation)
+    warnings = [*reader.warnings(), *_overlap(train, validation)]
+    return Examples(train=train, validation=validation, held_out=held_out, copied=copied, warnings=warnings)
+
+
+def _row(examples: Spooled, index: int) -> dict[str, Any]:
+    """As the trainers read it. Every row has every column in its `extra_info`, and its own index."""
+    example = examples[index]
+    return {
+        "data_source": example.data_source,
+        "prompt": example.prompt,
+        "reward_model": {"ground_truth": example.ground_truth},
+        "extra_info": {"index": index, **examples.spool.extra_columns, **example.extra},
+        ORIGIN: example.origin,
+    } | ({"agent_name": example.agent_name} if example.agent_name else {})
+
+
+def write(examples: Spooled, path: Path) -> None:
+    """Both trainers parse each line with `json.loads`, so a value keeps the type that is written here."""
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(_as_json(_row(examples, index)) + "\n" for index in range(len(examples)))
+
+
+class _Reader:
+    def __init__(self, convert: Converter, source: Source) -> None:
+        self._convert, self._source, self._spool = convert, source, Spool()
+        self._not_unicode: dict[str, str] = {}
+        self.unused: list[str] = []
+
+    def take(self, rows: Iterable[Row]) -> Spooled:
+        return self._spool.select(_sound(self._tables(rows, by_column=False)[None]))
+
+    def read(self, train_files: Sequence[Path], validation_files: Sequence[Path]) -> tuple[Spooled, Spooled]:
+        """With no validation file, the training files may mark validation rows of their own."""
+        train, validation = array("I"), array("I")
+        files = [(path, self._file(path, by_column=not validation_files)) for path in train_files]
+        names = {name for _, found in files for name in found}
+        marked = next((name for name in VALIDATION_NAMES if name in names), None)
+        for path, found in files:
+            if marked in found and marked and not validation_files and len(names) > 1:
+                validation += _sound(found.pop(marked))
+            if names.isdisjoint(TRAIN_NAMES) or not found.keys() <= set(VALIDATION_NAMES):
+                train += self._pick(found, TRAIN_NAMES, path)
+            else:  # A shard that holds no training row.
+                self.unused += [f"{name!r} in {path.name}" for name in found]
+        for path in validation_files:
+            validation += self._pick(self._file(path, by_column=False), VALIDATION_NAMES, path)
+        return self._spool.select(train), self._spool.select(validation)
+
+    def warnings(self) -> Iterator[Problem]:
+        if self.unused:
+            message = f"Of {self._source}, this goes unused: {', '.join(self.unused)}."
+            fix = f"What is called train is read, and the first there is of {either(VALIDATION_NAMES)}."
+            yield Problem(key="data", message=message, fix=fix, severity="warning")
+        for name, encoding in self._not_unicode.items():
+            message = f"It is not Unicode, so it is read as {encoding}."
+            fix = "If `recipe try` shows wrong letters, save it as UTF-8."
+            yield Problem(key="data", origin=name, message=message, fix=fix, severity="warning")
+
+    def _file(self, path: Path, *, by_column: bool) -> dict[str | None, _Table]:
+        found = self._tables(tables.read(path, self._convert.known_columns), by_column=by_column)
+        if suffix_of(path) in TEXT_SUFFIXES and not (encoding := text.encoding_of(path)).startswith("utf"):
+            self._not_unicode[short(path)] = encoding
+        return found
+
+    def _tables(self, rows: Iterable[Row], *, by_column: bool) -> dict[str | None, _Table]:
+        """Problems are kept and not raised, since a table that goes unused may hold anything."""
+        found: dict[str | None, _Table] = defaultdict(_Table)
+        for each in rows:
+            name = _split_in(each) if by_column else None
+            table = found[name or (each.table and canonical(each.table))]
+            if len(table.problems) >= _MAX_REPORTED:
+                if table is found.get(None):
+                    break
+                continue
+            try:
+                table.numbers.append(self._spool.add(self._convert(each)))
+            except Refused as refused:
+                table.problems |= dict.fromkeys(refused.problems)
+            if len(self._spool.hashes) > limits.MAX_ROWS:
+                raise limits.too_many_rows(self._source)
+        return found
+
+    def _pick(self, found: dict[str | None, _Table], names: Sequence[str], path: Path) -> "array[int]":
+        """The table with one of these names and the rows in no table, or else the only usable table."""
+        chosen = [name for name in names if name in found][:1] + [name for name in found if name is None]
+        chosen = chosen or [name for name, table in found.items() if table.numbers]
+        if len(chosen) > 1 and None not in chosen:
+            fix = f"Call one of them {names[0]}, or save it as a file of its own."
+            raise refusal(
+                "data", f"The rows could be those of {either(map(repr, chosen))}.", fix, short(path)
+            )
+        chosen = chosen or list(found)[:1]
+        self.unused += [f"{name!r} in {path.name}" for name in found if name not in chosen]
+        return array("I", heapq.merge(*(_sound(found[name]) for name in chosen)))
+
+
+def _sound(table: _Table) -> "array[int]":
+    if table.problems:
+        raise Refused(*table.problems)
+    return table.numbers
+
+
+def _split_in(row: Row) -> str | None:
+    """The split that the row's own `split` column names."""
+    value = row.cells.get("split") or row.cells.get("Split")
+    name = canonical(value) if isinstance(value, str) else None
+    return name if name in TRAIN_NAMES or name in VALIDATION_NAMES else None
+
+
+def _too_few(source: Source, train: Spooled, validation: Spooled) -> Refused:
+    message = f"{source} has {len(train)} training and {len(validation)} validation rows."
+    return refusal("data", message, "Add rows, or name the files that hold them.")
+
+
+def _hold_out(examples: Spooled) -> tuple[Spooled, Spooled]:
+    """Take the problems with the lowest hashes: the file's order plays no part, and repeats stay together."""
+    hashes, count = examples.hashes(), min(MAX_HELD_OUT, math.ceil(HELD_OUT_SHARE * (len(examples) - 1)))
+    highest = heapq.nsmallest(count, hashes)[-1]
+    held = {number for number, each in zip(examples.numbers, hashes, strict=True) if each <= highest}
+    if len(held) > len(examples) / 2:  # One problem fills most of the file, so its repeats must be parted.
+        held = set(heapq.nsmallest(count, held, key=examples.spool.hashes.__getitem__))
+    kept = (number for number in examples.numbers if number not in held)
+    return examples.spool.select(kept), examples.spool.select(sorted(held))
+
+
+def _overlap(train: Spooled, validation: Spooled) -> Iterator[Problem]:
+    hashes = validation.hashes()
+    shared = set(hashes).intersection(train.hashes())
+    if count := sum(each in shared for each in hashes):
+        first = validation[next(index for index, each in enumerate(hashes) if each in shared)]
+        yield Problem(
+            key="data",
+            message=f"{count} of {len(validation)} validation rows are also in the training set. "
+            f"The first is {first.origin}.",
+            fix="Remove them from one of the two, or validation will reward what was learnt by heart.",
+            severity="warning",
+        )
+
+
+def _generated(task: ModuleType, count: int) -> Iterator[Row]:
+    if not hasattr(task, "generate"):
+        raise refusal("data", "The task has no `generate` function.", "Define one, or name data files.")
+    if count > limits.MAX_ROWS:
+        raise limits.too_many_rows("The generated data")
+    number = 0
+    try:
+        for number, cells in enumerate(islice(task.generate(), count), 1):
+            yield Row(dict(cells), f"generated row {number}")
+    except Exception as error:
+        raise tasks.failure(error, Path(str(task.__file__)), "Mend the task's `generate`.") from None
+    if number < count:
+        raise refusal("data", f"The task generates {number} rows, not {count}.", "Ask for fewer.")

@@ -1,0 +1,196 @@
+"""Where a recipe's rows come from: the hub, files on disk, or the task's own generator."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rl_recipes.base import hashing
+from rl_recipes.base.documents import expanded, short
+from rl_recipes.base.problems import either, refusal
+from rl_recipes.inputs import hub
+from rl_recipes.inputs.data.folders import TaskFolders, holds_tasks
+from rl_recipes.inputs.data.splits import SUFFIXES, choose, suffix_of
+
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>[^@]+?))?/?(?:@(?P<revision>\S+))?")
+_DEEPEST = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Path]
+    validation: list[Path]
+    """Empty if the validation rows are in the training files."""
+    unused: Sequence[str] = ()
+
+    def hashes(self) -> dict[str, list[str]]:
+        named = {"train": self.train, "validation": self.validation}
+        return {split: [hashing.of_file(path) for path in paths] for split, paths in named.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hub:
+    id: str
+    revision: str
+    train: str | list[str]
+    validation: str | list[str] | None = None
+    rows: int | None = None
+    longest_prompt_words: int | None = None
+    unused: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return f"{self.id}@{self.revision[:8]}"
+
+    def identity(self) -> dict[str, Any]:
+        return {"hub": self.id, "revision": self.revision, "files": [self.train, self.validation]}
+
+    def splits(self) -> Splits:
+        def fetch(names: str | list[str] | None) -> list[Path]:
+            listed = [names] if isinstance(names, str) else names or []
+            return [hub.fetch_data(self.id, self.revision, name) for name in listed]
+
+        return Splits(fetch(self.train), fetch(self.validation), self.unused)
+
+
+@dataclass(frozen=True)
+class Files:
+    path: Path
+
+    def __str__(self) -> str:
+        return short(self.path)
+
+    def identity(self) -> dict[str, Any]:
+        return self.splits().hashes()
+
+    def splits(self) -> Splits:
+        """A file, or a folder's files whose names say which split they are."""
+        if self.path.is_file():
+            return Splits([self.path], [])
+        if not self.path.is_dir():
+            raise refusal("data", f"{self} does not exist.", f"Name a {either(SUFFIXES)} file, or a folder.")
+        found = (path for pattern in _DEEPEST for path in self.path.glob(pattern) if not path.is_dir())
+        chosen = choose((path.relative_to(self.path).as_posix() for path in found), str(self))
+        train, validation = (
+            [self.path / name for name in names] for names in (chosen.train, chosen.validation)
+        )
+        return Splits(train, validation, chosen.unused)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Files that the framework's own settings name. A recipe may be written before they are there."""
+
+    train: tuple[Path, ...]
+    validation: tuple[Path, ...]
+    prompt_column: str = "prompt"
+
+    def __str__(self) -> str:
+        return ", ".join(map(short, self.train))
+
+    @property
+    def absent(self) -> list[Path]:
+        return [path for path in (*self.train, *self.validation) if not path.is_file()]
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            split: [hashing.of_file(path) if path.is_file() else None for path in paths]
+            for split, paths in [("train", self.train), ("validation", self.validation)]
+        }
+
+    def splits(self) -> Splits:
+        if self.absent:
+            raise refusal("data", f"{short(self.absent[0])} is not a file.", "Correct the path.")
+        return Splits(list(self.train), list(self.validation))
+
+    @cached_property
+    def copies(self) -> dict[str, dict[str, Path]]:
+        """Split -> path in a run's folder -> file, if the trainer can read them all as they are.
+
+        That keeps what rewritten rows would lose, such as images.
+        """
+        if not self.validation or not all(map(_is_in_row_format, (*self.train, *self.validation))):
+            return {}
+        if any(
+            len({path.suffix == ".parquet" for path in paths}) > 1 for paths in (self.train, self.validation)
+        ):
+            return {}  # A split's files become one table, and JSON has no column types to match parquet's.
+        return {
+            split: {
+                f"inputs/{split}-{index}{'.parquet' if path.suffix == '.parquet' else '.jsonl'}": path
+                for index, path in enumerate(paths)
+            }
+            for split, paths in [("train", self.train), ("validation", self.validation)]
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generated:
+    train: int
+    validation: int
+
+    def __str__(self) -> str:
+        return f"{self.train} generated problems"
+
+    def identity(self) -> dict[str, Any]:
+        return {"generate": [self.train, self.validation]}
+
+
+Source = Hub | Files | Listed | Generated | TaskFolders
+
+
+def parse(tree: Mapping[str, Any], folder: Path) -> Source:
+    if "hub" in tree:
+        return Hub(**tree["hub"])
+    if "generate" in tree:
+        return Generated(**tree["generate"])
+    return at(folder / expanded(tree["path"]))
+
+
+def from_flag(flag: Path) -> Source:
+    """What `--data` names: a path, or `OWNER/NAME[/FOLDER][@REVISION]` on the hub if no path begins so."""
+    named = _HUB_ID.fullmatch(flag.as_posix())
+    if not named or Path(flag.parts[0]).exists() or suffix_of(Path(named["id"])) in SUFFIXES:
+        return at(flag)
+    commit, names = hub.data_files(named["id"], named["revision"])
+    if (inside := named["inside"]) in names:
+        return Hub(id=named["id"], revision=commit, train=inside)
+    prefix = f"{inside}/" if inside else ""
+    below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    chosen = choose(below, f"{named['id']}/{prefix}".rstrip("/"))
+    train, validation = ([f"{prefix}{name}" for name in each] for each in (chosen.train, chosen.validation))
+    return Hub(
+        id=named["id"], revision=commit, train=train, validation=validation or None, unused=chosen.unused
+    )
+
+
+def pinned(flag: Path, source: Source | None) -> Path:
+    """The `--data` that gives the same source again, wherever a branch on the hub has moved."""
+    return Path(f"{flag.as_posix().partition('@')[0]}@{source.revision}") if isinstance(source, Hub) else flag
+
+
+def is_gone(flag: Path) -> bool:
+    """Whether a recorded `--data` is a path that is no longer there."""
+    return not expanded(flag).exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
+
+
+def at(path: Path) -> Files | TaskFolders:
+    path = expanded(path).resolve()
+    return TaskFolders(path) if holds_tasks(path) else Files(path)
+
+
+def _is_in_row_format(path: Path) -> bool:
+    """Whether it has verl's `reward_model` column. A damaged file is reported when its rows are read."""
+    if path.suffix not in (".parquet", ".jsonl", ".json") or not path.is_file():
+        return path.suffix == ".parquet"
+    try:
+        with path.open("rb") as file:
+            if path.suffix == ".parquet":
+                from pyarrow.parquet import read_schema
+
+                return "reward_model" in read_schema(file).names
+            return "reward_model" in json.loads(file.readline())
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False

@@ -1,0 +1,51 @@
+"""A recipe's task.py, loaded on the host to turn rows into prompts."""
+
+import sys
+import traceback
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Refused, refusal
+
+
+def load(files: Mapping[str, Path]) -> ModuleType:
+    """Run task.py with its sibling files importable, and leave no trace of them in this process."""
+    task = ModuleType("task")
+    if "task.py" not in files:  # The settings name the reward, and the rows are taken as they are.
+        return task
+    path = files["task.py"]
+    files = {name: file for name, file in files.items() if "/" not in name}  # The rest is data.
+    saved_path, saved_bytecode = list(sys.path), sys.dont_write_bytecode
+    task.__file__ = str(path)
+    sys.path[:0] = dict.fromkeys(str(file.parent) for file in reversed(list(files.values())))
+    sys.dont_write_bytecode = True
+    sys.modules["task"] = task
+    try:
+        with redirect_stdout(sys.stderr):  # What it prints must stay out of --json.
+            exec(compile(path.read_bytes(), path, "exec"), vars(task))
+    except ModuleNotFoundError as error:
+        fix = "The runner reads this file too: import the trainer's packages inside `compute_score`."
+        raise failure(error, path, fix) from None
+    except (Exception, SystemExit) as error:
+        raise failure(error, path, "Mend the task's code.") from None
+    finally:
+        sys.path[:], sys.dont_write_bytecode = saved_path, saved_bytecode
+        for name, file in files.items():
+            if getattr(sys.modules.get(Path(name).stem), "__file__", None) == str(file):
+                del sys.modules[Path(name).stem]
+    if not any(callable(getattr(task, name, None)) for name in ("compute_score", "Environment")):
+        fix = "Define compute_score(data_source, solution_str, ground_truth, extra_info=None)."
+        raise refusal("task", "It has no compute_score function.", fix, short(path))
+    return task
+
+
+def failure(error: BaseException, path: Path, fix: str) -> Refused:
+    """An exception in the task's code, at its line."""
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+    ]
+    line = lines[-1] if lines else getattr(error, "lineno", 1)
+    return refusal("task", f"{type(error).__name__}: {error}", fix, f"{short(path)}:{line}")

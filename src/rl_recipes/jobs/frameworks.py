@@ -1,0 +1,121 @@
+"""The interface between the runner and a training framework. Each package in `frameworks` implements it."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from rl_recipes.base.problems import Problem, choose_from, refusal
+from rl_trainer.durable import step_of as step_of
+
+if TYPE_CHECKING:
+    from rl_recipes.inputs.data.examples import Examples
+    from rl_recipes.inputs.data.sources import Listed
+    from rl_recipes.jobs.job import Job
+
+PACKAGE = "rl_recipes.frameworks"
+_FOLDER = Path(__file__).parents[1] / "frameworks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLimits:
+    """What a job's settings ask of its data, and the keys that ask it."""
+
+    prompt_key: str
+    prompt_tokens: int
+    batch_key: str
+    batch_rows: int
+    drops_long_prompts: bool
+    """Whether a prompt over the limit is left out. If not, it stops the run."""
+    drop_setting: str | None = None
+    """The override that makes it so, if there is one."""
+    max_rows: int | None = None
+    """The trainer takes at most this many training rows."""
+    steps: int | None = None
+    epochs: int | None = None
+    epochs_key: str = ""
+    """The trainer stops after `epochs`, if it has such a limit, even when that is short of `steps`."""
+
+
+CARRIED_REWARD = "custom_reward"
+"""The module under which a run carries a reward file that a setting names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reward:
+    """The function that scores a response, as the trainer imports it."""
+
+    module: str = "task"
+    function: str = "compute_score"
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    file: Path | None = None
+    """The module's source, if that lies outside the recipe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named:
+    """What a job's settings name in the framework's own keys, and the runner must provide."""
+
+    reward: Reward
+    data: "Listed | None" = None
+    output: Path | None = None
+    """The folder that holds the runs, in place of ./runs."""
+    secrets: tuple[str, ...] = ()
+
+
+class Framework(Protocol):
+    MODEL_KEY: str
+    """The setting that names the model. Setting it is the same as `--model`."""
+    DATA_KEYS: tuple[str, ...]
+    """The settings that name data files, if it has any. They take the place of the recipe's `data`."""
+    REWARD_KEY: str | None
+    """The setting that names a reward, if it has one. A recipe that sets it needs no task.py."""
+    SAVE_KEY: str
+    """The setting that gives the number of steps between checkpoints."""
+
+    def named(self, job: "Job") -> Named:
+        """From `job.declared`, before any check."""
+
+    def machine_settings(self, job: "Job") -> Mapping[str, Any]:
+        """Defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""
+
+    def derived(self, job: "Job") -> Mapping[str, Any]:
+        """Settings that follow from the hardware. A recipe that says otherwise is refused.
+
+        This and `machine_settings` run before any check, so `job.settings` may hold anything.
+        """
+
+    def check(self, job: "Job") -> Iterable[Problem]:
+        """Every problem with the settings, by `job.image.schema` and by the framework's rules."""
+
+    def check_rows(self, job: "Job", rows: "Examples") -> Iterable[Problem]:
+        """The problems that the framework's own scorers would have with these rows."""
+
+    def data_limits(self, job: "Job") -> DataLimits | None:
+        """None if the settings that it reads are invalid, which `check` reports."""
+
+    def saved_bytes_per_weight(self, job: "Job") -> float:
+        """An estimate of one checkpoint's size, for each of the model's weights."""
+
+    def sandbox(self, job: "Job") -> str | None:
+        """The provider that runs the policy's commands, if the job has any."""
+
+    def command(self, job: "Job") -> list[str]:
+        """The trainer's command, beginning with `python`. It runs in the run's folder."""
+
+    def environment(self, job: "Job") -> Mapping[str, str]:
+        """Variables for the trainer, none of them secret."""
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules([str(_FOLDER)]) if module.ispkg]
+
+
+def load(name: str, origin: str | None = None) -> Framework:
+    if name not in names():
+        raise refusal(
+            "framework", f"There is no framework called {name}.", choose_from(name, names()), origin
+        )
+    return cast(Framework, importlib.import_module(f"{PACKAGE}.{name}"))

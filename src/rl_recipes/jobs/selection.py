@@ -1,0 +1,250 @@
+"""From what the user typed to a job: picks the target, and lays the settings over one another."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import images
+from rl_recipes.base import catalog, hardware, leaks, overrides
+from rl_recipes.base.documents import expanded
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.problems import Problem, Refused, choose_from, either, refusal
+from rl_recipes.base.settings import COMMAND_LINE, Settings
+from rl_recipes.inputs import models
+from rl_recipes.inputs.data import modules, sources
+from rl_recipes.inputs.data.folders import TaskFolders
+from rl_recipes.inputs.models import Model
+from rl_recipes.jobs import frameworks, recipe
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.recipe import Recipe, Target
+from rl_trainer import machine
+
+
+@dataclass(frozen=True)
+class Selection:
+    name: str | None = None
+    """`NAME` or `NAME@vN`. A bare command line has `framework` instead."""
+    target: str | None = None
+    hardware: str | None = None
+    nodes: int | None = None
+    model: str | None = None
+    data: Path | None = None
+    overrides: Sequence[str] = ()
+    framework: str | None = None
+
+
+def resolve(selection: Selection) -> Job:
+    if selection.name is None:
+        return _bare(selection)
+    loaded = recipe.load(selection.name)
+    target, why = _pick_target(loaded, selection)
+    return replace(of_target(loaded, target, selection), why=why)
+
+
+def of_target(loaded: Recipe, target: Target, selection: Selection | None = None) -> Job:
+    selection = selection or Selection()
+    wanted = target.hardware
+    if selection.hardware or selection.nodes:
+        nodes = selection.nodes or (wanted.nodes if wanted.kind == "gpu" else None)
+        wanted = hardware.parse(selection.hardware or wanted.name, nodes)
+    locked = images.load(target.image, target.image_origin)
+    if (locked.framework, locked.accelerator) != (loaded.framework, wanted.kind):
+        message = (
+            f"The target {target.name} has the image {locked}, which is for {locked.framework} on a "
+            f"{locked.accelerator.upper()}, not for {loaded.framework} on {wanted}."
+        )
+        raise refusal(
+            "image", message, "Name a target or an image that suits the hardware.", target.image_origin
+        )
+    data = sources.from_flag(selection.data) if selection.data else target.data
+    pinned = selection.data and sources.pinned(selection.data, data)
+    job = Job(
+        framework=loaded.framework,
+        recipe=loaded,
+        target=target.name,
+        hardware=wanted,
+        image=locked,
+        model=target.model,
+        data=data,
+        declared=loaded.hparams | target.overrides,
+        settings=Settings(),
+        typed=_typed(replace(selection, name=str(loaded), target=target.name, data=pinned)),
+    )
+    return _settle(job, selection)
+
+
+def _typed(selection: Selection) -> dict[str, Any]:
+    data = str(selection.data) if selection.data else None
+    return asdict(selection) | {
+        "data": data,
+        "overrides": list(selection.overrides),
+        "repository": str(Path.cwd()),
+    }
+
+
+def again(typed: Mapping[str, Any]) -> Job | None:
+    """A job's `typed` as it resolves today. None if its recipe, or a file that it names, is not here."""
+    fields = {**typed, "data": Path(typed["data"]) if typed["data"] else None}
+    repository = Path(fields.pop("repository"))
+    with chdir(repository if repository.is_dir() else Path.cwd()):
+        if typed["name"] not in map(str, catalog.entries("recipe")):
+            return None
+        if fields["data"] and sources.is_gone(fields["data"]):
+            return None
+        return resolve(Selection(**fields))
+
+
+def _bare(selection: Selection) -> Job:
+    if not (selection.framework and selection.hardware) or selection.target or selection.data:
+        message = "Name a recipe, or give --framework and --hardware (and no --target or --data)."
+        raise refusal("selection", message, "`recipe list` shows the recipes.")
+    frameworks.load(selection.framework)
+    wanted = hardware.parse(selection.hardware, selection.nodes)
+    shipped = [images.load(str(entry)) for entry in catalog.entries("image") if entry.is_shipped]
+    suited = [
+        each for each in shipped if (each.framework, each.accelerator) == (selection.framework, wanted.kind)
+    ]
+    if not suited:
+        kinds = sorted(
+            {each.accelerator.upper() for each in shipped if each.framework == selection.framework}
+        )
+        raise refusal(
+            "hardware", f"{selection.framework} has no image for {wanted}.", f"Use a {either(kinds)}."
+        )
+    suited.sort(key=lambda each: len(each.lineage))  # Not one that adds packages to another.
+    newest = [each for each in suited if each.entry.name == suited[0].entry.name][-1]
+    job = Job(
+        framework=selection.framework,
+        hardware=wanted,
+        image=newest,
+        model=Model("unnamed"),
+        declared=Settings(),
+        settings=Settings(),
+        typed=_typed(selection),
+    )
+    return _settle(job, selection)
+
+
+def _settle(job: Job, selection: Selection) -> Job:
+    """Apply the command line, then the framework's own layers."""
+    framework = frameworks.load(job.framework)
+    declared = job.declared | command_line(selection.overrides)
+    model = _model(job, selection.model, declared, framework.MODEL_KEY)
+    # A folder that a recipe's settings name keeps its spelling, so that the plan reads as they do.
+    is_spelt = model.folder and not selection.model and _is_in_a_file(declared, framework.MODEL_KEY)
+    model_name = declared[framework.MODEL_KEY] if is_spelt else model.id
+    job = replace(job, model=model, declared=declared.without(framework.MODEL_KEY))
+    job = _with_own_files(job, selection) if job.recipe else job
+    declared = job.declared
+    job = replace(job, settings=declared)
+    job = replace(
+        job, settings=Settings.of(framework.machine_settings(job), f"{job.hardware} default") | declared
+    )
+    derived = {**framework.derived(job), framework.MODEL_KEY: model_name}
+    return replace(job, settings=job.settings | Settings.of(derived, f"{job.hardware}"))
+
+
+def _is_in_a_file(declared: Settings, key: str) -> bool:
+    return declared.origins.get(key, COMMAND_LINE) != COMMAND_LINE
+
+
+def _with_own_files(job: Job, selection: Selection) -> Job:
+    """Data and a reward that the framework's own keys name take the place of the recipe's."""
+    framework, declared = frameworks.load(job.framework), job.declared
+    if selection.data:
+        if typed := [key for key in framework.DATA_KEYS if declared.origins.get(key) == COMMAND_LINE]:
+            raise Refused(declared.problem(typed[0], "--data names the data too.", "Keep one of the two."))
+        job = replace(job, declared=declared.without(*framework.DATA_KEYS))
+    if declared.origins.get(str(framework.REWARD_KEY)) == COMMAND_LINE:  # These were for the recipe's reward.
+        inherited = [key for key in declared if ".reward_kwargs" in key and _is_in_a_file(declared, key)]
+        job = replace(job, declared=job.declared.without(*inherited))
+    named, loaded = framework.named(job), job.recipe
+    assert loaded
+    if named.reward.file and named.reward.file.is_file():
+        carried = {**modules.carried(named.reward.file), f"{named.reward.module}.py": named.reward.file}
+        loaded = replace(loaded, task_files={**loaded.task_files, **carried})
+    data = named.data or job.data
+    if isinstance(data, TaskFolders):
+        loaded = replace(loaded, task_files={**loaded.task_files, **data.files()})
+    loaded = replace(
+        loaded,
+        secrets=tuple(dict.fromkeys([*loaded.secrets, *named.secrets, *leaks.variables(job.declared)])),
+    )
+    return replace(job, recipe=loaded, data=data)
+
+
+def command_line(texts: Sequence[str]) -> Settings:
+    settings = Settings()
+    problems: list[Problem] = []
+    for text in texts:
+        try:
+            override = overrides.parse(text)
+            settings |= Settings.of({override.key: override.value}, COMMAND_LINE)
+        except Refused as refused:
+            problems += refused.problems
+    if problems:
+        raise Refused(*problems)
+    return settings
+
+
+def _model(job: Job, flag: str | None, declared: Settings, key: str) -> Model:
+    if flag and declared.origins.get(key) == COMMAND_LINE and declared[key] != flag:
+        raise Refused(declared.problem(key, f"--model names another model, {flag}.", "Keep one of the two."))
+    reference = flag or declared.get(key)
+    if reference is None:
+        return models.with_shape(job.model) if job.recipe else job.model
+    is_path = str(reference).startswith(("/", "~", ".")) or str(reference).count("/") > 1
+    if is_path and (job.recipe is None or (not flag and _is_in_a_file(declared, key))):
+        # A bare command line, or a recipe made from one, may be meant for a machine that has this folder.
+        folder = expanded(str(reference)).absolute()
+        if not folder.is_dir():
+            return Model(str(folder))
+    model = models.parse(str(reference), Path.cwd(), None if flag else declared.origins[key])
+    if model.id == job.model.id and model.revision in (None, job.model.revision):
+        model = job.model
+    return models.with_shape(model)
+
+
+def _pick_target(loaded: Recipe, selection: Selection) -> tuple[Target, str | None]:
+    if selection.target:
+        if selection.target not in loaded.targets:
+            message = f"{loaded} has no target called {selection.target}."
+            raise refusal("target", message, choose_from(selection.target, loaded.targets))
+        return loaded.targets[selection.target], None
+    if selection.hardware:
+        wanted = hardware.parse(selection.hardware, selection.nodes)
+        return _nearest(loaded, wanted), f"it is the nearest to {wanted}"
+    return _for_this_machine(loaded)
+
+
+def _nearest(loaded: Recipe, wanted: Hardware) -> Target:
+    def distance(target: Target) -> tuple[float, float]:
+        memory = (target.hardware.device.memory_gib or 0) - (wanted.device.memory_gib or 0)
+        return abs(target.hardware.devices - wanted.devices), abs(memory)
+
+    if candidates := [target for target in loaded.targets.values() if target.hardware.kind == wanted.kind]:
+        return min(candidates, key=distance)
+    message = f"{loaded} has no {wanted.kind.upper()} target."
+    raise refusal("hardware", message, f"Use --target {either(loaded.targets)}.")
+
+
+def _for_this_machine(loaded: Recipe) -> tuple[Target, str]:
+    """The largest target that this machine's accelerators can hold, or else the one for a CPU."""
+    gpus, chips = machine.gpus(), machine.tpu_chips()
+
+    def fits(wanted: Hardware) -> bool:
+        if wanted.kind == "gpu":
+            return sum(gpu.total_gib >= (wanted.device.memory_gib or 0) for gpu in gpus) >= wanted.per_node
+        return wanted.kind == "cpu" or chips == [wanted.device.name] * wanted.per_node
+
+    names = [gpu.name for gpu in gpus] + [f"TPU {chip}" for chip in chips]
+    has = f"this machine has {f'{len(names)} × {names[0]}' if names else 'no GPU or TPU'}"
+    candidates = [
+        each for each in loaded.targets.values() if each.hardware.nodes == 1 and fits(each.hardware)
+    ]
+    if not candidates:
+        raise refusal("target", f"No target suits: {has}.", f"Name one: --target {either(loaded.targets)}.")
+    target = max(candidates, key=lambda each: each.hardware.devices * (each.hardware.device.memory_gib or 0))
+    return target, f"{has}, which no other target suits" if names and target.hardware.kind == "cpu" else has

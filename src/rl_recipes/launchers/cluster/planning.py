@@ -1,0 +1,163 @@
+"""Completes a plan for a cluster, and refuses one whose results would be lost. It needs no network."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rl_recipes import launchers
+from rl_recipes.base import hashing
+from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
+from rl_recipes.base.settings import flatten
+from rl_recipes.checks import preflight
+from rl_recipes.formats import site
+from rl_recipes.formats.site import Site
+from rl_recipes.images import build_site, environments, variables
+from rl_recipes.jobs import frameworks
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import cluster
+from rl_recipes.launchers.cluster import UNPUSHED, revision
+from rl_recipes.runs import buckets
+from rl_recipes.runs.plan import Plan
+
+
+def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[Plan, list[Problem]]:
+    """Returns the plan and its warnings."""
+    launcher = cluster.load(plan.launcher)
+    here = launcher.settle(here)
+    plan = replace(
+        plan,
+        site=here.to_json(),
+        secrets=sorted({*plan.secrets, *here.secrets}),
+        resources=_resources(job, here),
+        image=plan.image | _image(job, here, plan.launcher),
+    ).at(output or _default_output(plan, here))
+    if folder := plan.image.get("environment"):
+        of_image = variables.on_a_node(plan.image_environment, Path(folder))
+        plan = replace(plan, environment=of_image | plan.environment)
+    problems = [*durability(plan), *_scratch(plan), *_saving(plan), *_rdma(job, plan), *launcher.check(plan)]
+    if not output and (own := frameworks.load(job.framework).named(job).output):
+        message = f"The settings name {own} for runs, and on a cluster this one goes to {plan.output}."
+        problems.append(Problem(key="--output", message=message, fix="Pass --output.", severity="warning"))
+    return plan, refuse_errors(problems)
+
+
+def unready(job: Job, plan: Plan) -> Iterator[Problem]:
+    """What stops a launch, but not a dry run."""
+    if UNPUSHED in plan.image:
+        variant = plan.image["variant"]
+        command = f"recipe image push {job.image} --registry {plan.site['registry']}" + (
+            f" --for {variant}" * bool(variant)
+        )
+        message = (
+            f"A job takes its image by digest, and images/digests.json has none for {plan.image[UNPUSHED]}."
+        )
+        yield Problem(key="image", message=message, fix=f"Run `{command}`.")
+    if not plan.site["allow_dirty"]:
+        yield from revision.problems(job, plan)
+
+
+def _default_output(plan: Plan, here: Site) -> str:
+    """Named after what is trained, so that the same command finds the same run."""
+    if not here.bucket:
+        raise Refused(
+            site.missing("bucket", "with no --output the checkpoints would be lost with the node's disk")
+        )
+    digest = hashing.of_value([plan.fingerprint, sorted(plan.tags.items())])
+    return f"{here.bucket}/{plan.recipe.partition('@')[0]}-{plan.target}-{digest[:8]}"
+
+
+def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
+    if (variant := cluster.load(launcher).container(here, job.image)) is None:
+        if not here.environments:
+            return {}
+        if job.image.prebuilt:
+            raise refusal("environments", f"{job.image} is a prebuilt container, with no lock.", "Unset it.")
+        built = environments.folder(job.image.requirements, job.image.python)
+        return {"environment": f"{here.environments}/{built.name}"}
+    from rl_recipes.images import variants  # It imports Docker's SDK, which a local run need not wait for.
+
+    building = replace(
+        build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
+    )
+    if reference := variants.pinned(job.image, variant, building):
+        return {"reference": reference, "variant": variant}
+    here.require(launcher, "registry")
+    return {UNPUSHED: f"{here.registry}/{variants.tag(job.image, variant, building)}", "variant": variant}
+
+
+def _resources(job: Job, here: Site) -> dict[str, Any]:
+    """Of one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
+    hardware, needs = job.hardware, preflight.needs(job)
+    checkpoint_gib = needs.checkpoint_gib * hardware.nodes
+    device_gib = needs.device_gib * hardware.per_node
+    resources = {
+        "cpu": 2 if hardware.kind == "cpu" else 3 * hardware.per_node,
+        "memory_gib": math.ceil(max(needs.memory_gib, 1.5 * device_gib, 2)),
+        # A node restores one checkpoint whole, and holds its share of three more.
+        "disk_gib": math.ceil(preflight.model_gib(job) + checkpoint_gib + 3 * needs.checkpoint_gib) + 5,
+        "extra": {},
+        **here.resources,
+        # Strict pod policies refuse the capability, so only a job that can use RDMA asks for it.
+        "ipc_lock": _spans_gpu_nodes(job)
+        and job.image.container.rdma
+        and here.resources.get("ipc_lock", True),
+        "checkpoint_gib": round(checkpoint_gib, 2),
+        "least_disk_gib": 0,  # A resumed run keeps its image, whose node program may require this key.
+    }
+    # A site that asks for less memory than the estimate has overruled it.
+    needs = replace(needs, memory_gib=min(needs.memory_gib, resources["memory_gib"]))
+    return resources | {"needs": asdict(needs)}
+
+
+def _spans_gpu_nodes(job: Job) -> bool:
+    return job.hardware.kind == "gpu" and job.hardware.nodes > 1
+
+
+def _rdma(job: Job, plan: Plan) -> Iterator[Problem]:
+    runs_in_image = cluster.image(plan) and not job.image.prebuilt
+    if _spans_gpu_nodes(job) and runs_in_image and not job.image.container.rdma:
+        message = f"{job.image} does not have `rdma`, and without its libraries NCCL joins the nodes by TCP."
+        fix = "Give the target an image that has, such as verl-cuda@v2."
+        yield Problem(key="image", message=message, fix=fix, severity="warning")
+
+
+def durability(plan: Plan) -> Iterator[Problem]:
+    if buckets.is_uri(plan.output) or plan.launcher not in launchers.CLUSTERS:
+        return
+    mount = cluster.site_of(plan).mount_of(plan.output)
+    if mount is None:
+        reason = (
+            "is not under any of the site's `mounts`, so on the cluster it is a node's or a pod's own disk"
+        )
+    elif mount.read_only:
+        reason = f"is on {mount.path}, which is mounted read-only"
+    elif mount.host_path:
+        alone = (
+            "each node would hold only its own shards" if plan.nodes > 1 else "a retry may land on another"
+        )
+        reason = f"is on each machine's own disk, and {alone}"
+    else:
+        return
+    fix = f"Name s3://… or gs://…, or a folder under a shared, writable mount in {site.FILE}."
+    yield Problem(key="--output", message=f"The checkpoints would be lost: {plan.output} {reason}.", fix=fix)
+
+
+def _scratch(plan: Plan) -> Iterator[Problem]:
+    here = cluster.site_of(plan)
+    mount = here.mount_of(here.scratch) if here.scratch else None
+    if mount and (mount.read_only or (plan.nodes > 1 and not mount.host_path)):
+        message = (
+            f"{here.scratch} is on {mount.path}, which is {'read-only' if mount.read_only else 'shared'}."
+        )
+        yield Problem(key="scratch", message=message, fix="Name a writable folder on each node's own disk.")
+
+
+def _saving(plan: Plan) -> Iterator[Problem]:
+    key = frameworks.load(plan.framework).SAVE_KEY
+    if isinstance(every := dict(flatten(plan.hparams)).get(key, 0), int) and every <= 0:
+        message = (
+            "No checkpoints are asked for along the way, so a preempted job starts again from the beginning."
+        )
+        yield Problem(key=key, message=message, fix="Set it to a number of steps.", severity="warning")

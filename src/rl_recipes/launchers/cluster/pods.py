@@ -1,0 +1,183 @@
+"""The pod in which a node trains, and the rules for it that can be checked with no cluster."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rl_recipes.base import hardware
+from rl_recipes.base.problems import Problem
+from rl_recipes.formats.site import FILE, Mount, Site
+from rl_recipes.launchers import cluster
+from rl_recipes.launchers.cluster import Seen
+from rl_recipes.runs.plan import Plan
+from rl_trainer import remote
+
+JOB_LABEL = "rl-recipes/job"
+DEVICES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}
+
+_SCRATCH = "/scratch"
+# GKE's names for slices of one host: the accelerator, and the topology by the number of chips.
+_TPUS = {"v5e": "tpu-v5-lite-podslice", "v6e": "tpu-v6e-slice", "v5p": "tpu-v5p-slice"}
+_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+_NAME = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_QUALIFIED = rf"([a-z0-9]([a-z0-9.-]*[a-z0-9])?/)?{_NAME}"
+
+
+def labels(plan: Plan, job: str) -> dict[str, str]:
+    return {JOB_LABEL: job, **{f"tags.rl-recipes/{key}": value for key, value in plan.tags.items()}}
+
+
+def annotations(plan: Plan) -> dict[str, str]:
+    facts = {"recipe": plan.recipe, "target": plan.target, "commit": plan.commit, "output": plan.output}
+    return {f"rl-recipes/{name}": value for name, value in facts.items() if value}
+
+
+def identity(site: Site) -> dict[str, Any]:
+    """What every pod of a job has, whether or not it trains."""
+    pull = [{"name": site.image_pull_secret}] if site.image_pull_secret else None
+    spec = {
+        "serviceAccountName": site.service_account,
+        "imagePullSecrets": pull,
+        "tolerations": site.tolerations,
+    }
+    return {"restartPolicy": "Never"} | {key: value for key, value in spec.items() if value}
+
+
+def trainer(
+    plan: Plan, job: str, name: str, *, own_variables: dict[str, str], sized: bool = True
+) -> dict[str, Any]:
+    """A pod template. Unless it is `sized`, it asks only for the CPUs and memory that the site names."""
+    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
+    sizes = plan.resources if sized else site.resources
+    units = {"cpu": ("cpu", ""), "memory_gib": ("memory", "Gi")}
+    amounts = {resource: f"{sizes[key]}{unit}" for key, (resource, unit) in units.items() if key in sizes}
+    amounts |= {resource: str(count) for resource, count in plan.resources["extra"].items()}
+    if "disk_gib" in site.resources:  # The default is a guess, too rough to schedule by.
+        amounts["ephemeral-storage"] = f"{site.resources['disk_gib']}Gi"
+    tolerations, selector = list(site.tolerations), dict(site.node_selector)
+    if device := DEVICES.get(wanted.kind):
+        amounts[device] = str(wanted.per_node)
+        tolerations.insert(0, {"key": device, "operator": "Exists", "effect": "NoSchedule"})
+    if wanted.kind == "tpu":
+        topology = _TOPOLOGIES[wanted.per_node] + "x1" * (wanted.device.name == "v5p")
+        gke = {"accelerator": _TPUS[wanted.device.name], "topology": topology}
+        selector = {f"cloud.google.com/gke-tpu-{key}": value for key, value in gke.items()} | selector
+    # The default is a floor. As a limit it would throttle verl's dozens of processes on an idle machine.
+    limits = {name: amount for name, amount in amounts.items() if name != "cpu" or "cpu" in site.resources}
+    volumes = _volumes(site)
+    container: dict[str, Any] = {
+        "name": name,
+        "image": cluster.image(plan),
+        "env": _variables(plan, site, own_variables),
+        "resources": {"requests": amounts, "limits": limits},
+        "volumeMounts": [mount for mount, _ in volumes],
+    }
+    if plan.resources.get("ipc_lock"):  # RDMA pins its buffers, and a pod cannot raise its memlock limit.
+        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+    spec = identity(site) | {"tolerations": tolerations, "nodeSelector": selector}
+    return {
+        "metadata": {
+            "labels": labels(plan, job),
+            **({"annotations": site.annotations} if site.annotations else {}),
+        },
+        "spec": {
+            **{key: value for key, value in spec.items() if value},
+            "containers": [container],
+            "volumes": [volume for _, volume in volumes],
+        },
+    }
+
+
+def _variables(plan: Plan, site: Site, own: dict[str, str]) -> list[dict[str, Any]]:
+    scratch = site.scratch or _SCRATCH
+    hub = {} if "HF_HOME" in site.environment else {"HF_HUB_CACHE": f"{scratch}/hub"}
+    plain = own | hub | site.environment | {remote.SCRATCH: scratch}
+    # Kubernetes expands $(NAME) in a value, and reads $$ as $.
+    variables: list[dict[str, Any]] = [
+        {"name": name, "value": value.replace("$", "$$")} for name, value in plain.items()
+    ]
+    references = ({"secretKeyRef": {"name": site.kubernetes_secret, "key": name}} for name in plan.secrets)
+    return variables + [
+        {"name": name, "valueFrom": source} for name, source in zip(plan.secrets, references, strict=True)
+    ]
+
+
+def _volumes(site: Site) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each as its mount and its volume."""
+    # NCCL and Ray fail on a container's default 64 MiB of shared memory.
+    sources: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
+        ("shm", {"mountPath": "/dev/shm"}, {"emptyDir": {"medium": "Memory"}})
+    ]
+    if not site.mount_of(scratch := site.scratch or _SCRATCH):
+        sources.append(("scratch", {"mountPath": scratch}, {"emptyDir": {}}))
+    for index, mount in enumerate(site.mounts):
+        sources.append(
+            (f"mount-{index}", {"mountPath": mount.path, "readOnly": mount.read_only}, _source(mount))
+        )
+    return [({"name": name, **mount}, {"name": name, **volume}) for name, mount, volume in sources]
+
+
+def _source(mount: Mount) -> dict[str, Any]:
+    if mount.nfs:
+        return {"nfs": dict(zip(("server", "path"), mount.nfs.split(":", 1), strict=True))}
+    if mount.claim:
+        return {"persistentVolumeClaim": {"claimName": mount.claim}}
+    return {"hostPath": {"path": mount.host_path}} if mount.host_path else {}
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    if plan.secrets and not plan.site["kubernetes_secret"]:
+        message = (
+            f"The run needs {', '.join(plan.secrets)}, and a pod gets secrets only by reference to a Secret."
+        )
+        fix = f"Create one with those keys, and name it as `kubernetes_secret` in {FILE}."
+        yield Problem(key="kubernetes_secret", message=message, fix=fix)
+    if plan.resources.get("ipc_lock") and not (plan.resources["extra"] or plan.site["annotations"]):
+        message = "The pods ask for no RDMA device, so NCCL joins the nodes by TCP."
+        fix = (
+            f"Name the cluster's in {FILE}, as in `resources: {{extra: {{rdma/ib: 1}}}}`. "
+            "If it has none, write `resources: {ipc_lock: false}`."
+        )
+        yield Problem(key="resources", message=message, fix=fix, severity="warning")
+    yield from cluster.unused(plan, "environments")
+
+
+def faults(template: dict[str, Any]) -> Iterator[str]:
+    """A custom resource's schema takes all of these, and then no pod is ever made, or its volume is empty."""
+    spec = template["spec"]
+    for key, value in (template.get("metadata", {}).get("labels", {}) | spec.get("nodeSelector", {})).items():
+        if not re.fullmatch(_QUALIFIED, key) or not re.fullmatch(f"({_NAME})?", value):
+            yield f"{key}={value} is not a valid label"
+    for toleration in spec.get("tolerations", ()):
+        exists = toleration.get("operator") == "Exists"
+        if toleration.get("value") if exists else not toleration.get("key"):
+            yield "a toleration needs a key, or `operator: Exists` and no value"
+    volumes = {volume["name"]: volume for volume in spec.get("volumes", ())}
+    for container in spec["containers"]:
+        paths = [mount["mountPath"] for mount in container.get("volumeMounts", ())]
+        for mount in container.get("volumeMounts", ()):
+            if len(volumes.get(mount["name"], ())) < 2:
+                yield f"the mount {mount['mountPath']} needs a claim, nfs or host_path"
+            if paths.count(mount["mountPath"]) > 1:
+                yield f"{mount['mountPath']} is mounted twice"
+        for name in container.get("resources", {}).get("limits", ()):
+            is_builtin = name in ("cpu", "memory", "ephemeral-storage") or name.startswith("hugepages-")
+            if not is_builtin and not ("/" in name and re.fullmatch(_QUALIFIED, name)):
+                yield f"the resource {name} needs a domain, as in rdma/ib"
+
+
+def refine(seen: Seen, pods: list[Any]) -> Seen:
+    """Add what only the pods know: why one waits, and whether the kernel killed one."""
+    statuses = [pod.get("status", {}) for pod in pods]
+    states = [each.get("state", {}) for status in statuses for each in status.get("containerStatuses", ())]
+    waits = [state["waiting"] for state in states if "waiting" in state]
+    waits += [
+        each
+        for status in statuses
+        for each in status.get("conditions", ())
+        if each.get("reason") == "Unschedulable"
+    ]
+    if seen.state == "waiting" and waits:
+        return Seen("waiting", ": ".join(filter(None, [waits[0].get("reason"), waits[0].get("message")])))
+    is_oom = any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
+    return Seen(seen.state, seen.message, oom_killed=is_oom)

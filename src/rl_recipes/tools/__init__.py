@@ -1,0 +1,1 @@
+"""What stands beside the runner. `recipe run` imports none of it."""

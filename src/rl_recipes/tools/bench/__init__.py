@@ -1,0 +1,1 @@
+"""Measures speed and memory, stores the results, and gates on them."""

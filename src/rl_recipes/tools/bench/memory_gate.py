@@ -1,0 +1,138 @@
+"""The OOM gate: each accelerator target's exact figures against its committed baseline."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from rl_recipes import checks, formats
+from rl_recipes.base import catalog
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, refusal, refuse_errors
+from rl_recipes.estimates import exact, verdict
+from rl_recipes.estimates.exact import Reading
+from rl_recipes.estimates.memory import Unmodelled
+from rl_recipes.estimates.usage import GIB, Usage
+from rl_recipes.jobs import fingerprint, recipe, selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools import evidence
+from rl_trainer.metrics import write_atomically
+
+GROWTH = 0.01
+_ACCEPT = "`recipe bench --memory --accept`"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    phases: dict[str, int]
+    """Bytes, without the allowance for overhead."""
+    reading: Reading
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    job: Job
+    problems: list[Problem]
+    baseline: Baseline | None
+    reading: Reading | None = None
+    usage: Usage | None = None
+    """None if the job is outside the exact method's reach."""
+
+
+def jobs(chosen: Selection) -> list[Job]:
+    """With no name, the accelerator targets in ./recipes. With no target, all that the recipe has."""
+    if chosen.name is None and chosen != Selection():
+        raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
+    if chosen.target or chosen.hardware:
+        found = [selection.resolve(chosen)]
+    else:
+        local = [str(entry) for entry in catalog.entries("recipe") if entry.is_local]
+        recipes = [recipe.load(name) for name in ([chosen.name] if chosen.name else local)]
+        if not recipes:
+            raise refusal(
+                "recipe", "There is no recipe in ./recipes.", "Run this beside that folder, or name one."
+            )
+        targets = [(each, target) for each in recipes for target in each.targets.values()]
+        found = [selection.of_target(*pair, chosen) for pair in targets if pair[1].hardware.kind != "cpu"]
+    return found
+
+
+def baseline_path(job: Job) -> Path:
+    assert job.recipe
+    entry = job.recipe.entry
+    return (
+        entry.folder.parents[2] / "benchmarks/baselines" / entry.name / entry.version / f"{job.target}.json"
+    )
+
+
+def baseline(job: Job) -> Baseline | None:
+    if job.recipe is None or not (path := baseline_path(job)).exists():
+        return None
+    fix = f"Restore it from git, or delete it and run {_ACCEPT}."
+    tree = formats.read_json(path, fix)
+    try:
+        return Baseline(
+            {name: int(size) for name, size in tree["phases"].items()}, Reading(**tree["reading"])
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise refusal(short(path), "It is not a memory baseline.", fix) from None
+
+
+def judge(job: Job, *, fresh: bool = False) -> Outcome:
+    outcome = _measure(job, fresh)
+    return replace(outcome, problems=[*outcome.problems, *_growth(outcome)])
+
+
+def accept(job: Job, *, fresh: bool = False) -> Outcome:
+    """Make today's figures the baseline, and the target's evidence, unless they are over the limit."""
+    outcome = _measure(job, fresh)
+    if outcome.usage and outcome.reading and not outcome.problems:
+        code_hash = exact.code_hash(job.framework)
+        document = {
+            "fingerprint": fingerprint.of(job),
+            "code_hash": code_hash,
+            "phases": {phase.name: round(phase.tensors) for phase in outcome.usage.phases},
+            "reading": asdict(outcome.reading),
+        }
+        baseline_path(job).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(baseline_path(job), formats.to_json(document))
+        evidence.record_memory(job, outcome.usage)
+    return outcome
+
+
+def _measure(job: Job, fresh: bool) -> Outcome:
+    refuse_errors(checks.check_settings(job))
+    before = baseline(job)
+    try:
+        reading = exact.take(job, before.reading if before else None, fresh=fresh)
+        usage = exact.usage(job, reading)
+    except Unmodelled as reason:
+        problem = _problem(job, f"It has no exact figures. {reason}", "Undo that, or do without a baseline.")
+        return Outcome(
+            job=job, baseline=before, problems=[problem if before else replace(problem, severity="warning")]
+        )
+    fix = "`recipe fit` finds settings that fit."
+    over = [_problem(job, verdict.explain(job, phase, "at the limits"), fix) for phase in usage.failing()]
+    return Outcome(job=job, baseline=before, reading=reading, usage=usage, problems=over)
+
+
+def _growth(outcome: Outcome) -> Iterator[Problem]:
+    if outcome.usage is None:
+        return
+    if outcome.baseline is None:
+        yield _problem(outcome.job, "It has no baseline.", f"Run {_ACCEPT}, and commit what that writes.")
+        return
+    for phase in outcome.usage.phases:
+        before = outcome.baseline.phases.get(phase.name, 0)
+        if phase.tensors > before * (1 + GROWTH):
+            change = (
+                f"grew by {phase.tensors / before - 1:.1%}, from {before / GIB:.2f} to"
+                if before
+                else "is new:"
+            )
+            message = f"The {phase.name} phase {change} {phase.tensors / GIB:.2f} GiB of tensors."
+            yield _problem(outcome.job, message, f"If that is meant, put it in the recipe and run {_ACCEPT}.")
+
+
+def _problem(job: Job, message: str, fix: str) -> Problem:
+    return Problem(key="memory", origin=str(job), message=message, fix=fix)

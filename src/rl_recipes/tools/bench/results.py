@@ -1,0 +1,209 @@
+"""A benchmark's result, the folder that keeps them, and their export to github-action-benchmark."""
+
+import json
+import math
+import os
+import platform
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rl_recipes import formats
+from rl_recipes.base.documents import short
+from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.problems import refusal
+from rl_recipes.estimates.benchmarks import Goal
+from rl_trainer import machine
+from rl_trainer.metrics import write_atomically
+
+FOLDER = Path("benchmarks/results")
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    unit: str
+    bigger_is_better: bool = False
+
+
+FIGURES = {
+    "tokens_per_s": Figure("rollout", "tokens/s", True),
+    "relative": Figure("rollout over reference", "tokens", True),
+    "steps_per_hour": Figure("training", "steps/h", True),
+    "total_s": Figure("whole run", "s"),
+    "startup_s": Figure("start-up", "s"),
+    "warmup_s": Figure("warm-up", "s"),
+    "runner_percent": Figure("runner's overhead", "%"),
+    "device_gib": Figure("device memory", "GiB"),
+    "host_gib": Figure("host memory", "GiB"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Against a rival that ran in the same benchmark, in alternate rounds."""
+
+    rival: str
+    figure: str
+    goal: float
+    ours: float
+    theirs: float | None
+    ratio: float | None
+    """The median over the rounds of ours over theirs. None if the rival failed."""
+    note: str = ""
+
+    @classmethod
+    def of(cls, goal: Goal, ours: list[float], theirs: list[float], note: str = "") -> "Comparison":
+        ratios = [mine / other for mine, other in zip(ours, theirs, strict=False)]
+        return cls(
+            rival=goal.rival,
+            figure=goal.figure,
+            goal=goal.ratio,
+            ours=rounded(median(ours)),
+            theirs=rounded(median(theirs)) if theirs else None,
+            ratio=rounded(median(ratios)) if ratios else None,
+            note=note,
+        )
+
+    @property
+    def is_met(self) -> bool:
+        if self.ratio is None:
+            return False
+        return self.ratio >= self.goal if FIGURES[self.figure].bigger_is_better else self.ratio <= self.goal
+
+    def __str__(self) -> str:
+        figure = FIGURES[self.figure]
+        if self.ratio is None:
+            return f"no ratio to {self.rival}. {self.note}"
+        goal = f"goal at {'least' if figure.bigger_is_better else 'most'} {self.goal:g}"
+        sides = f"{self.ours:.4g} against {self.theirs:.4g} {figure.unit}"
+        verdict = "met" if self.is_met else "missed"
+        return f"{self.ratio:.2f} × {self.rival} ({sides}); {goal}, {verdict}. {self.note}".strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    benchmark: str
+    """`rollout`, `greedy` or `training`."""
+    recipe: str
+    target: str
+    time: str
+    commit: str | None
+    fingerprint: str
+    machine: str
+    versions: dict[str, str]
+    workload: dict[str, Any]
+    """The model, the batch and the lengths."""
+    method: str
+    figures: dict[str, float] = field(default_factory=dict)
+    phases: dict[str, float] = field(default_factory=dict)
+    """Seconds of a step."""
+    rounds: dict[str, list[float]] = field(default_factory=dict)
+    """The seconds of each round, from which the figures come."""
+    comparison: Comparison | None = None
+    failure: str | None = None
+    """`kind: message`, such as an OOM's."""
+    accepted: bool = False
+    """Later results are compared with this one, and with none before it."""
+
+    @property
+    def series(self) -> tuple[str, ...]:
+        """Results are comparable only if this is equal."""
+        workload = json.dumps(self.workload, sort_keys=True)
+        return self.recipe, self.target, self.benchmark, self.machine, workload
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe} --target {self.target}: {self.benchmark}"
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def describe_machine(used: Hardware) -> str:
+    """The processor, and the accelerators that a job on `used` takes."""
+    cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
+    first: dict[str, str] = {}
+    for key, value in re.findall(r"^(model name|cpu family|model)\s*: (.+)$", cpuinfo, re.MULTILINE):
+        first.setdefault(key, value.strip())
+    # A hypervisor may give several generations one name.
+    generation = (
+        f" ({first['cpu family']}/{first['model']})" if {"cpu family", "model"} <= first.keys() else ""
+    )
+    parts = [f"{len(os.sched_getaffinity(0))} × {first.get('model name', platform.machine())}{generation}"]
+    if used.kind == "gpu":
+        names = [gpu.name for gpu in machine.gpus()[: used.per_node]]
+    else:
+        names = [f"TPU {chip}" for chip in machine.tpu_chips()] if used.kind == "tpu" else []
+    return ", ".join([*(f"{count} × {name}" for name, count in Counter(names).items()), *parts])
+
+
+def new_file(folder: Path) -> Path:
+    """Each `recipe bench` has its own, so that results from several machines merge without conflict."""
+    return folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.jsonl"
+
+
+def write(path: Path, results: Iterable[Result]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = ({"format_version": formats.FORMAT_VERSION, **asdict(result)} for result in results)
+    write_atomically(path, "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines))
+
+
+def read(folder: Path) -> list[Result]:
+    """Oldest first."""
+    if folder.exists() and not folder.is_dir():
+        raise refusal("--results", f"{short(folder)} is not a folder.", "Name the folder that holds it.")
+    found = [
+        _parse(line, f"{short(path)}:{number}")
+        for path in sorted(folder.glob("*.jsonl"))
+        for number, line in enumerate(path.read_bytes().splitlines(), 1)
+        if line.strip()
+    ]
+    return sorted(found, key=lambda result: result.time)
+
+
+def _parse(line: bytes, origin: str) -> Result:
+    try:
+        tree = json.loads(line)
+        formats.require_version(tree, origin)
+        del tree["format_version"]
+        result = Result(**tree | {"comparison": tree.get("comparison") and Comparison(**tree["comparison"])})
+        _require_well_formed(result)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        fix = "Restore the file from git, or delete the line."
+        raise refusal("result", f"This is not a benchmark's result: {error!r}.", fix, origin) from None
+    return result
+
+
+def _require_well_formed(result: Result) -> None:
+    texts = (*result.series, result.method, result.commit or "", result.failure or "", result.fingerprint)
+    if not all(
+        isinstance(text, str) for text in (*texts, *result.versions.values(), *result.workload.keys())
+    ):
+        raise TypeError("a name is not text")
+    if not all(math.isfinite(value) and value >= 0 for value in (result.figures | result.phases).values()):
+        raise ValueError("a figure is negative or not finite")
+    datetime.fromisoformat(result.time)
+    str(result.comparison)
+
+
+def export(results: Iterable[Result], folder: Path) -> list[Path]:
+    """A file for each of the action's two custom tools. A name has the machine, as it compares by name."""
+    entries: Mapping[bool, list[dict[str, Any]]] = {True: [], False: []}
+    for result in results:
+        for name, value in result.figures.items():
+            figure = FIGURES[name]
+            entry = {"name": f"{result.name}, {figure.label} [{result.machine}]", "unit": figure.unit}
+            entries[figure.bigger_is_better].append(entry | {"value": value, "extra": result.method})
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {True: folder / "customBiggerIsBetter.json", False: folder / "customSmallerIsBetter.json"}
+    for direction, path in paths.items():
+        write_atomically(path, json.dumps(entries[direction], indent=2) + "\n")
+    return list(paths.values())

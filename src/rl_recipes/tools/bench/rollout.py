@@ -1,0 +1,96 @@
+"""A rollout engine alone: started once in the trainer's environment, then called for each round."""
+
+import json
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from subprocess import Popen
+from typing import Any, TextIO
+
+from rl_recipes.estimates.benchmarks import Engine
+from rl_recipes.estimates.usage import GIB
+from rl_recipes.jobs.job import Job
+from rl_recipes.runner import staging
+from rl_recipes.runs.causes import Cause
+from rl_recipes.tools.bench import process
+from rl_trainer import supervise
+
+_SPARE_PROMPTS = 4
+"""So many times the batch is sent, as some prompts may be over the limit."""
+
+
+class Served:
+    """The other end of `rl_trainer.bench`."""
+
+    def __init__(self, engine: Engine, channel: TextIO, child: "Popen[bytes]", folder: Path) -> None:
+        self.engine, self._channel, self._child, self._folder = engine, channel, child, folder
+        self.tokens = engine.workload.prompts * engine.workload.samples * engine.workload.response_tokens
+        self.seconds: dict[str, list[float]] = {"generate": [], "steady": [], "reference": []}
+        self.responses: list[list[int]] = []
+        """Those of the warm-up."""
+        self.fixed: dict[str, float] = {}
+        """The figures that are taken once."""
+
+    def warm_up(self, batch: dict[str, Any]) -> None:
+        request = {"engine": self.engine.module, "options": self.engine.options, "batch": batch}
+        _, self.fixed["startup_s"] = self._call(request)
+        self.responses, self.fixed["warmup_s"] = self._call("generate")
+        peak, _ = self._call("peak_bytes")  # Before the reference workload adds its own.
+        self.fixed |= {"device_gib": peak / GIB} if peak else {}
+
+    def generate(self) -> None:
+        tokens, seconds = self._call("count")
+        if tokens != self.tokens:
+            raise self.failure(f"{self.engine.name} gave {tokens} tokens, and was asked for {self.tokens}.")
+        self.seconds["generate"].append(seconds)
+
+    def steady(self) -> None:
+        """A round for the gate on a shared processor: by `clock.beside_reference`."""
+        (own, reference), _ = self._call("steady")
+        self.seconds["steady"].append(own)
+        self.seconds["reference"].append(reference)
+
+    def figures(self) -> dict[str, float]:
+        found = {"tokens_per_s": self.tokens / median(self.seconds["generate"]), **self.fixed}
+        if pairs := list(zip(self.seconds["steady"], self.seconds["reference"], strict=True)):
+            found["relative"] = median(self.tokens * reference / own for own, reference in pairs)
+        return found
+
+    def host_gib(self) -> float:
+        return supervise.read_report(self._folder).peak_memory_gib
+
+    def failure(self, message: str) -> process.Failed:
+        cause = Cause(kind="other", message=message, fix="A time for other work would mean nothing.")
+        return process.Failed(cause, self._folder)
+
+    def _call(self, message: Any) -> tuple[Any, float]:
+        started, line = time.perf_counter(), ""
+        with suppress(ConnectionError):
+            print(json.dumps(message), file=self._channel, flush=True)
+            line = self._channel.readline()
+        seconds = time.perf_counter() - started
+        if not line:
+            self._child.wait()
+            raise process.failure(self._folder)
+        return json.loads(line), seconds
+
+
+@contextmanager
+def serve(job: Job, engine: Engine) -> Iterator[Served]:
+    """The engine, warmed up. Any call may raise `process.Failed`."""
+    fetched = staging.fetch(job)
+    assert fetched.examples
+    first = fetched.examples.train[: _SPARE_PROMPTS * engine.workload.prompts]
+    batch = {"conversations": [example.prompt for example in first], **asdict(engine.workload)}
+    ours, theirs = socket.socketpair()
+    with ours, theirs, process.staged(job, fetched, engine.without) as planned:
+        planned = replace(planned, command=["python", "-m", "rl_trainer.bench"])
+        with process.supervised(planned, theirs) as child:
+            theirs.close()  # So that the channel ends when the process does.
+            served = Served(engine, ours.makefile("rw", encoding="utf-8"), child, planned.folder)
+            served.warm_up(batch)
+            yield served

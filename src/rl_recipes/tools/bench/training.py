@@ -1,0 +1,185 @@
+"""The first steps of a real run, started by the real command, and the same steps as a rival sets them up."""
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from rl_recipes import checks
+from rl_recipes.base.overrides import Override
+from rl_recipes.base.problems import refusal, refuse_errors
+from rl_recipes.estimates import benchmarks
+from rl_recipes.estimates.benchmarks import RivalRun
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.runner import staging
+from rl_recipes.runs import record
+from rl_recipes.tools.bench import process
+from rl_trainer import metrics, supervise
+
+STEPS = 3
+"""The first warms up and compiles, and the others are measured."""
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Run:
+    figures: dict[str, float]
+    phases: dict[str, float]
+    runner: dict[str, float]
+    """The seconds that the runner added, by kind."""
+
+
+def changed(job: Job, settings: Mapping[str, Any]) -> Job:
+    overrides = [*job.typed["overrides"], *(str(Override(key, value)) for key, value in settings.items())]
+    found = selection.again({**job.typed, "overrides": overrides})
+    assert found
+    return found
+
+
+def ours(job: Job) -> Run:
+    """Raises `process.Failed` if the run does."""
+    short = changed(job, benchmarks.load(job.framework).shortened(STEPS))
+    with process.scratch() as folder, process.GpuPeak(job) as gpu:
+        started = time.monotonic()
+        with (folder / "bench.log").open("wb") as log:
+            runner = subprocess.Popen(
+                _command(short, folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            timeline = _watch(runner, folder)
+            runner.wait()
+            total_s = time.monotonic() - started
+        finally:
+            runner.terminate()
+            runner.wait()
+            _unlist(folder)
+        if not (folder / record.NAME).exists():
+            said = (folder / "bench.log").read_text(errors="replace").strip()
+            raise refusal("run", f"It did not start: {said}", "Mend that, and run the benchmark again.")
+        if cause := record.load(folder).cause:
+            raise process.Failed(cause, folder)
+        if runner.returncode:
+            raise process.failure(folder)
+        return _with_timeline(_read(job, folder, total_s, gpu.gib), timeline)
+
+
+def theirs(job: Job, rival: RivalRun) -> Run:
+    """Without the runner, so a ratio of whole runs counts the runner against ours."""
+    short = changed(job, {**benchmarks.load(job.framework).shortened(STEPS), **rival.settings})
+    refuse_errors(checks.check_settings(short))
+    with process.staged(short, staging.fetch(short), rival.without) as planned:
+        planned = replace(planned, environment={**planned.environment, **rival.environment})
+        started = time.monotonic()
+        with process.supervised(planned) as child:
+            if child.wait():
+                raise process.failure(planned.folder)
+        return _read(job, planned.folder, time.monotonic() - started, 0)
+
+
+def _command(job: Job, folder: Path) -> list[str]:
+    flags = {name: job.typed[name] for name in ("target", "hardware", "nodes", "model", "data")}
+    spelt = [f"--{name}={value}" for name, value in flags.items() if value]
+    # With --force, an OOM that the estimate foresees happens, and is recorded as one.
+    options = [f"--output={folder}", "--retries=0", "--force"]
+    return [
+        sys.executable,
+        "-m",
+        "rl_recipes",
+        "run",
+        job.typed["name"],
+        *spelt,
+        *options,
+        *job.typed["overrides"],
+    ]
+
+
+def _unlist(folder: Path) -> None:
+    for link in record.INDEX.glob("*"):
+        if link.is_symlink() and link.resolve() == folder.resolve():
+            link.unlink()
+    with suppress(OSError):
+        record.INDEX.rmdir()
+
+
+def _watch(runner: "subprocess.Popen[bytes]", folder: Path) -> dict[str, float]:
+    """Follows the bare trainer, the supervisor's child, to its end. Empty if it was too brief to see."""
+    began = time.monotonic()
+    with suppress(psutil.Error, ProcessLookupError):
+        own = psutil.Process(runner.pid)
+        while not (found := _trainer(folder)):
+            if runner.poll() is not None:
+                return {}
+            time.sleep(_POLL_S)
+        supervisor, trainer = found
+        before = trainer.create_time() - own.create_time()
+        cpu_before, first_step = _cpu_seconds(own, supervisor), None
+        with os.fdopen(os.pidfd_open(trainer.pid)) as ended:
+            while not select.select([ended], [], [], _POLL_S)[0]:
+                if first_step is None and metrics.last(folder / metrics.METRICS):
+                    first_step = time.monotonic()
+        now = time.monotonic()
+        return {
+            "before": before,
+            "first_step": (first_step or now) - began - before,
+            "trainer": now - began - before,
+            "beside": _cpu_seconds(own, supervisor) - cpu_before,
+        }
+    return {}
+
+
+def _trainer(folder: Path) -> tuple[psutil.Process, psutil.Process] | None:
+    if not (folder / record.NAME).exists() or not (attempts := record.load(folder).attempts):
+        return None
+    supervisor = psutil.Process(attempts[-1].handle["pid"])
+    children = supervisor.children()
+    return (supervisor, min(children, key=psutil.Process.create_time)) if children else None
+
+
+def _cpu_seconds(*processes: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+
+def _with_timeline(run: Run, timeline: Mapping[str, float]) -> Run:
+    """The runner's CPU time beside the trainer counts in full, as if no core had been idle."""
+    if not timeline:
+        return run
+    after = run.figures["total_s"] - timeline["before"] - timeline["trainer"]
+    added = {"before": timeline["before"], "beside": timeline["beside"], "after": after}
+    figures = {
+        "startup_s": max(0.0, timeline["first_step"] - run.figures["warmup_s"]),
+        "runner_percent": 100 * sum(added.values()) / timeline["trainer"],
+    }
+    return replace(run, figures=run.figures | figures, runner=added)
+
+
+def _read(job: Job, folder: Path, total_s: float, gpu_gib: float) -> Run:
+    steps = list(metrics.read(folder / metrics.METRICS))
+    if len(steps) < 2:
+        message = f"The run ended after {len(steps)} step(s), and the first only warms up."
+        raise refusal("steps", message, f"Give it data or epochs for {STEPS} steps.")
+    first, *later = steps
+    timed = [benchmarks.load(job.framework).phases(step) for step in later]
+    figures = {
+        "steps_per_hour": 3600 / median(sum(each.values()) for each in timed),
+        "tokens_per_s": median(step["rollout_tokens_per_s"] for step in later),
+        "total_s": total_s,
+        "warmup_s": first["step_seconds"],
+        "device_gib": max(gpu_gib, *(step["peak_memory_gib"] or 0 for step in steps)),
+        "host_gib": supervise.read_report(folder).peak_memory_gib,
+    }
+    return Run(figures, medians(timed), {})
+
+
+def medians(samples: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return {name: median(sample[name] for sample in samples if name in sample) for name in names}

@@ -1,0 +1,138 @@
+"""Turns a finished run into `ran` evidence, if it is a run of the target and did what the recipe expects."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from statistics import median
+from typing import Any
+
+from rl_recipes.base import console
+from rl_recipes.base.problems import Problem, choose_from, has_errors, refusal
+from rl_recipes.jobs import recipe, selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.recipe import Expectation
+from rl_recipes.runner import outputs
+from rl_recipes.runs import health, history, plan
+from rl_recipes.runs.curves import Curve
+from rl_recipes.runs.history import History
+from rl_recipes.runs.record import Record
+from rl_recipes.tools import evidence
+from rl_trainer import metrics
+
+CURVE_POINTS = 60
+
+
+def target_of(run: Record) -> Job:
+    """The target as the working folder's recipe has it. A run of anything else is refused."""
+    if run.state != "succeeded":
+        fix = f"Wait for it, or finish it with `recipe resume {run.plan.id}`."
+        raise refusal("run", f"Only a run that succeeded is evidence, and this one is {run.state}.", fix)
+    job = own_target(run.plan.recipe, run.plan.target)
+    if changes := list(outputs.differences(run.plan, plan.make(job))):
+        message = f"This is not a run of {job} as the recipe has it: {'; '.join(changes)}."
+        raise refusal("fingerprint", message, "Run the target with no overrides, or put them in the recipe.")
+    return job
+
+
+def own_target(name: str, target: str) -> Job:
+    loaded = recipe.load(name)
+    if not loaded.entry.is_local:
+        fix = "Run this in the repository that holds the recipe."
+        raise refusal("recipe", f"Evidence is kept with its recipe, and {loaded} is not in ./recipes.", fix)
+    if target not in loaded.targets:
+        raise refusal(
+            "target", f"{loaded} no longer has the target {target}.", choose_from(target, loaded.targets)
+        )
+    return selection.of_target(loaded, loaded.targets[target])
+
+
+def add(job: Job, run: Record) -> list[Problem]:
+    """Records the run unless one of the problems returned is an error."""
+    assert job.recipe and job.target
+    past = history.of_run(run)
+    problems = list(_shortfalls(job, past, job.recipe.targets[job.target].expect))
+    if run.plan.code_hash != plan.make(job).code_hash:
+        would_replace = evidence.Evidence("ran") in evidence.every(job)
+        problems.append(
+            Problem(
+                key="code",
+                message="The trainer-side code has changed since this run, so its evidence is stale.",
+                fix="The current evidence is kept." if would_replace else "Run the target again to renew it.",
+                severity="error" if would_replace else "warning",
+            )
+        )
+    if not has_errors(problems):
+        evidence.record_run(job, _facts(run, past))
+    return problems
+
+
+def _shortfalls(job: Job, run: History, expect: Expectation | None) -> Iterator[Problem]:
+    def short_of(key: str, message: str, fix: str = "Find the cause, or correct `expect`.") -> Problem:
+        return Problem(key=key, origin=str(job), message=message, fix=fix)
+
+    needed = max(1, run.total_steps or 0, (expect and expect.steps) or 0)
+    if len(run.steps) < needed:
+        yield short_of("expect.steps", f"{metrics.METRICS} has {len(run.steps)} of {needed} steps.")
+    for finding in health.judge(run).findings:
+        if finding.health == "diverged":
+            yield short_of("health", f"The run diverged. {finding.evidence}", finding.fix or "Read its log.")
+    limit, peak = job.hardware.device.memory_gib, _peak_gib(run)
+    if limit and peak and peak > limit:
+        message = f"It used {peak:.1f} GiB of a device, and one {job.hardware.device.name} has {limit}."
+        yield short_of("hardware", message, f"Run it on {job.hardware}.")
+    if expect and expect.metric and expect.at_least is not None:
+        last = run.validations.last
+        if expect.metric not in last or last["step"] != run.steps.last.get("step"):
+            yield short_of("expect.metric", f"No validation gave {expect.metric} after the last step.")
+        elif not last[expect.metric] >= expect.at_least:
+            reached = f"{expect.metric} ended at {last[expect.metric]:.4g}"
+            yield short_of("expect.at_least", f"{reached}, and the recipe expects {expect.at_least}.")
+
+
+def _facts(run: Record, past: History) -> dict[str, Any]:
+    ended = [(each.started, each.ended) for each in run.attempts if each.ended]
+    seconds = sum((datetime.fromisoformat(b) - datetime.fromisoformat(a)).total_seconds() for a, b in ended)
+    points = past.steps.points
+    rates = [point["rollout_tokens_per_s"] for point in points[1:] or points]  # The first step warms up.
+    return {
+        "fingerprint": run.plan.fingerprint,
+        "code_hash": run.plan.code_hash,
+        "commit": run.plan.commit,
+        "date": (ended[-1][1] if ended else run.created)[:10],
+        "launcher": run.plan.launcher,
+        "steps": len(past.steps),
+        "seconds": round(seconds),
+        "rollout_tokens_per_s": round(median(rates), 1),
+        "peak_gib": _peak_gib(past),
+        "host_gib": max((each.peak_host_memory_gib or 0 for each in run.attempts), default=0) or None,
+        "curve": _thinned(past.steps, ["reward"]),
+        "validation": _thinned(past.validations, [name for name in past.validations.last if name != "step"]),
+    }
+
+
+def _peak_gib(run: History) -> float | None:
+    """Both frameworks report the peak since the process began, so thinning a long curve loses none."""
+    return round(max((point.get("peak_memory_gib", 0) for point in run.steps.points), default=0), 3) or None
+
+
+def _thinned(curve: Curve, names: list[str]) -> dict[str, dict[str, float]]:
+    """Figure -> step -> value, at even intervals and always at the last step."""
+    stride = max(1, math.ceil(len(curve.points) / CURVE_POINTS))
+    points = [*curve.points[::stride], *curve.points[-1:]]
+    return {
+        name: {
+            str(int(point["step"])): round(point[name], 4)
+            for point in points
+            if math.isfinite(point.get(name, math.nan))
+        }
+        for name in names
+    }
+
+
+def summary(job: Job) -> str:
+    facts = next(each.facts for each in evidence.every(job) if each.level == "ran")
+    peaks = {"on a device": facts["peak_gib"], "on the host": facts["host_gib"]}
+    if job.hardware.kind == "cpu":
+        del peaks["on a device"]
+    memory = "".join(f", {size:.1f} GiB {where}" for where, size in peaks.items() if size)
+    return f"{job} ran: {facts['steps']} steps in {console.duration(facts['seconds'])}{memory}."

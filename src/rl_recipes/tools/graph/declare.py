@@ -1,0 +1,176 @@
+"""What each image, target and benchmark is made from."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from rl_recipes import images
+from rl_recipes.base import catalog, hashing
+from rl_recipes.images import Image, bundle, digests, dockerfile, generated, requirements, variants
+from rl_recipes.inputs.data.sources import Files, Listed
+from rl_recipes.jobs import errata, fingerprint, frameworks, recipe, selection
+from rl_recipes.jobs.job import Job
+from rl_recipes.tools.graph import Node
+
+_RUNNER = Path(__file__).resolve().parents[2]
+
+
+class Graph:
+    """Makes the nodes of the working folder, and each shared one once."""
+
+    def __init__(self) -> None:
+        self._images: dict[str, Node] = {}
+        runner = _runner_files(None)
+        self._runner = _code("runner", runner)
+        self._gate = _code(
+            "gate", {name: path for name, path in runner.items() if name.startswith("memory/")}
+        )
+        self._hosts = {name: _code(f"{name} host side", _runner_files(name)) for name in frameworks.names()}
+        self._trainers = {
+            name: _code(f"{name} trainer side", bundle.trainer_files(name)) for name in frameworks.names()
+        }
+
+    def nodes(self) -> list[Node]:
+        found = [node for entry in own_entries() for node in self.of(*entry)]
+        return list(dict.fromkeys(found))
+
+    def of(self, kind: catalog.Kind, reference: str) -> Iterator[Node]:
+        """An image's node, or those of a recipe's targets with their images and benchmarks."""
+        if kind == "image":
+            yield self._image(images.load(reference))
+            return
+        loaded = recipe.load(reference)
+        for target in loaded.targets.values():
+            job = selection.of_target(loaded, target)
+            results = _results(job)
+            yield self._image(job.image)
+            yield self._target(job, results)
+            if job.hardware.kind != "cpu":
+                yield self._memory_benchmark(job, results)
+
+    def _image(self, locked: Image) -> Node:
+        if str(locked) not in self._images:
+            is_built_here = locked.container.base and not locked.prebuilt
+            self._images[str(locked)] = _container(locked) if is_built_here else _no_container(locked)
+        return self._images[str(locked)]
+
+    def _target(self, job: Job, results: Node) -> Node:
+        """A run: its results, and all else that decides whether and how it starts."""
+        assert job.recipe and job.target
+        target, folder = job.recipe.targets[job.target], job.recipe.entry.folder
+        return Node(
+            kind="target",
+            name=results.name,
+            files=(digests.path(), folder / "recipe.lock", errata.FILE),
+            content={
+                "needs": asdict(job.image.needs),
+                "pushed": digests.of(job.image),
+                "secrets": [job.recipe.secrets, job.model.gated],
+                "expect": asdict(target.expect) if target.expect else None,
+            },
+            needs=(results, self._image(job.image), self._variants(job), self._runner, *self._framework(job)),
+        )
+
+    def _variants(self, job: Job) -> Node:
+        """The layers that some clusters need on top of the image."""
+        name = f"{job.image} variants"
+        if name not in self._images:
+            files = {
+                f"{variant}/{file}": path
+                for variant in variants.NAMES
+                for file, path in variants.context(job.image, variant).items()
+            }
+            self._images[name] = _code(name, files)
+        return self._images[name]
+
+    def _memory_benchmark(self, job: Job, results: Node) -> Node:
+        assert job.recipe
+        entry = job.recipe.entry
+        baseline = Path.cwd() / "benchmarks/baselines" / entry.name / entry.version / f"{job.target}.json"
+        return Node(
+            kind="benchmark",
+            name=f"memory:{results.name}",
+            files=(baseline,),
+            content=_hash(baseline),
+            needs=(results, self._gate, *self._framework(job)),
+        )
+
+    def _framework(self, job: Job) -> tuple[Node, Node]:
+        return self._hosts[job.framework], self._trainers[job.framework]
+
+
+def own_entries() -> list[tuple[catalog.Kind, str]]:
+    kinds: list[catalog.Kind] = ["image", "recipe"]
+    return [(kind, str(entry)) for kind in kinds for entry in catalog.entries(kind) if entry.is_local]
+
+
+def _results(job: Job) -> Node:
+    """All that the target's own fingerprint covers, and the shape and the schema that checks go by."""
+    assert job.recipe
+    folder = job.recipe.entry.folder
+    files = [folder / "recipe.yaml", folder / "hparams.yaml", *job.recipe.task_files.values()]
+    files += [*_descriptions(job.image), job.image.requirements, job.image.schema_path]
+    if job.model.folder:
+        files += job.model.folder.glob("[!.]*")
+    if isinstance(job.data, Files):
+        splits = job.data.splits()
+        files += [*splits.train, *splits.validation]
+    elif isinstance(job.data, Listed):
+        files += [*job.data.train, *job.data.validation]
+    shape = asdict(job.model.shape) if job.model.shape else None
+    content = [fingerprint.of(job), shape, _hash(job.image.schema_path)]
+    return Node(kind="part", name=f"{job.recipe}:{job.target}", files=tuple(files), content=content)
+
+
+def _container(locked: Image) -> Node:
+    """The sources of generated files count too, so the answer is right before `recipe lock` has run."""
+    files = [
+        *_descriptions(locked),
+        *(folder / requirements.WANTED for folder in locked.lineage),
+        *dockerfile.context(locked).values(),
+        dockerfile.template_file(locked, dockerfile.TEMPLATE),
+        locked.entry.folder / generated.STAMPS,
+    ]
+    content = {
+        "built from": dockerfile.fingerprint(locked) if dockerfile.path(locked).exists() else None,
+        "dockerfile": dockerfile.render(locked),
+        "wanted": requirements.wanted(locked.lineage),
+        "imports": locked.container.imports,
+    }
+    return Node(kind="image", name=str(locked), files=tuple(files), content=content)
+
+
+def _no_container(locked: Image) -> Node:
+    """A prebuilt image, or one for local runs only. There is nothing to build, so none to report."""
+    files = (*_descriptions(locked), *(folder / requirements.WANTED for folder in locked.lineage))
+    content = [locked.prebuilt, requirements.wanted(locked.lineage)]
+    return Node(kind="part", name=str(locked), files=files, content=content)
+
+
+def _descriptions(locked: Image) -> Iterable[Path]:
+    return (folder / "image.yaml" for folder in locked.lineage)
+
+
+def _runner_files(framework: str | None) -> dict[str, Path]:
+    """The files in one framework's folder on the host side, or with None all the others."""
+    files = {
+        path.relative_to(_RUNNER).as_posix(): path
+        for path in _RUNNER.rglob("*.*")
+        if not any(
+            part in ("__pycache__", "shipped") or part[0] == "." for part in path.relative_to(_RUNNER).parts
+        )
+    }
+
+    def owner(name: str) -> str | None:
+        top, *rest = name.split("/")
+        return rest[0] if top == "frameworks" and len(rest) > 1 else None
+
+    return {name: path for name, path in files.items() if owner(name) == framework and path.is_file()}
+
+
+def _code(name: str, files: dict[str, Path]) -> Node:
+    return Node(kind="part", name=name, files=tuple(files.values()), content=bundle.digest(files))
+
+
+def _hash(path: Path) -> str | None:
+    return hashing.of_text_file(path) if path.exists() else None

@@ -1,0 +1,240 @@
+"""A recipe's data and reward on a few rows, with no trainer."""
+
+import io
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median_low
+from types import ModuleType
+from typing import Any, TypeVar
+
+from rl_recipes import checks
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
+from rl_recipes.checks import own_files
+from rl_recipes.images import bundle, environments
+from rl_recipes.inputs import hub
+from rl_recipes.inputs.data import examples, prompts, tasks
+from rl_recipes.jobs import frameworks
+from rl_recipes.jobs.job import Job
+from rl_trainer import masking
+from rl_trainer.rewards import ORIGIN
+
+TIMEOUT_S = 120
+_VARIABLE = re.compile(r"\$\{oc\.env:\s*(?P<name>\w+)\s*(?:,\s*(?P<default>[^}]*))?\}")
+
+Record = TypeVar("Record", "Trial", "Sample", "Score", Problem)
+
+
+@dataclass(frozen=True)
+class Score:
+    response: str
+    reward: float | None
+    """None if the function raised, or returned no finite number."""
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    origin: str
+    prompt: str
+    length: int
+    ground_truth: Any
+    extra_info: dict[str, Any]
+    scores: list[Score]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    data: str
+    train_rows: int
+    validation_rows: int
+    unit: str
+    """Of the lengths: `tokens`, or `words` where the model's tokenizer is out of reach."""
+    prompt_lengths: dict[str, int]
+    reward: str
+    samples: list[Sample]
+    problems: list[Problem]
+
+
+def run(job: Job, rows: int, responses: Sequence[str] = ()) -> Trial:
+    """No secret's value is in the result, in a refusal, or in what the task prints."""
+    assert job.recipe
+    refuse_errors(checks.secrets_in_settings(job))
+    secrets = job.recipe.secrets
+    try:
+        with _masked_stderr(secrets):
+            tried = _run(job, rows, responses)
+    except Refused as refused:
+        raise Refused(*(_masked(problem, secrets) for problem in refused.problems)) from None
+    samples = [
+        _masked(each, secrets, scores=[_masked(s, secrets) for s in each.scores]) for each in tried.samples
+    ]
+    return _masked(
+        tried, secrets, samples=samples, problems=[_masked(each, secrets) for each in tried.problems]
+    )
+
+
+def _masked(record: Record, secrets: Sequence[str], **masked_already: Any) -> Record:
+    return replace(record, **masking.masked(vars(record), secrets) | masked_already)
+
+
+@contextmanager
+def _masked_stderr(secrets: Sequence[str]) -> Iterator[None]:
+    printed = io.StringIO()
+    try:
+        with redirect_stderr(printed):
+            yield
+    finally:
+        sys.stderr.write(masking.masked(printed.getvalue(), secrets))
+
+
+def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
+    assert job.recipe and job.data
+    framework = frameworks.load(job.framework)
+    refuse_errors(problem for problem in own_files.absent(job) if problem.key != framework.MODEL_KEY)
+    loaded, tokenizer = examples.load(job.data, job.recipe.task_files), _tokenizer(job)
+    tokens = prompts.token_counts(loaded, tokenizer) if tokenizer else None
+    lengths = tokens or prompts.word_counts(loaded.train + loaded.validation)
+    limits = framework.data_limits(job)
+
+    indices = sorted({len(loaded.train) * place // rows for place in range(rows)})
+    chosen = [loaded.as_trainer_reads(index) for index in indices]
+    render = prompts.template(tokenizer) if tokenizer and tokens else _plain
+    task = tasks.load(job.recipe.task_files)
+    results, unscored = _score(
+        job, [{"row": row, "responses": [*responses, *_probes(row, task)]} for row in chosen]
+    )
+    samples = [
+        Sample(
+            origin=row[ORIGIN],
+            prompt=render(row["prompt"]),
+            length=lengths[index],
+            ground_truth=row["reward_model"]["ground_truth"],
+            extra_info={
+                name: value
+                for name, value in row["extra_info"].items()
+                if name in loaded.train.spool.extra_columns
+            },
+            scores=[Score(each["response"], each.get("reward"), each.get("details", {})) for each in scored],
+        )
+        for index, row, scored in zip(indices, chosen, results, strict=True)
+    ]
+    reward = framework.named(job).reward
+    arguments = ", ".join(f"{name}={value!r}" for name, value in reward.kwargs.items())
+    return Trial(
+        data=str(job.data),
+        train_rows=len(loaded.train),
+        validation_rows=len(loaded.validation),
+        unit="tokens" if tokens else "words",
+        prompt_lengths={"shortest": min(lengths), "median": median_low(lengths), "longest": max(lengths)}
+        | ({"limit": limits.prompt_tokens} if limits and tokens else {}),
+        reward=f"{reward.module}.{reward.function}({arguments})",
+        samples=samples,
+        problems=[*checks.check_examples(job, loaded, tokenizer), *unscored, *_faults(job, chosen, results)],
+    )
+
+
+def _tokenizer(job: Job) -> Path | None:
+    try:
+        return job.model.folder or hub.fetch_model(job.model.id, job.model.revision, weights=False)
+    except Refused:  # The data's rules warn of it.
+        return None
+
+
+def _plain(messages: list[dict[str, Any]]) -> str:
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
+
+
+def _probes(row: dict[str, Any], task: ModuleType) -> list[str]:
+    """The truth in the usual answer formats, a wrong answer, and the empty text that a model can emit."""
+    truth = row["reward_model"]["ground_truth"]
+    if hasattr(task, "probes"):
+        try:
+            return [*map(str, task.probes(truth, row["extra_info"])), ""]
+        except Exception as error:
+            raise tasks.failure(error, Path(str(task.__file__)), "Mend the task's `probes`.") from None
+    text = truth if isinstance(truth, str) else json.dumps(truth, default=str)
+    return [text, f"#### {text}", f"\\boxed{{{text}}}", "I do not know.", ""]
+
+
+def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, Any]]], list[Problem]]:
+    """In a process of its own: this Python if it has what the reward imports, or else the trainer's."""
+    reward = frameworks.load(job.framework).named(job).reward
+    request = {
+        "module": reward.module,
+        "function": reward.function,
+        "kwargs": _with_variables(dict(reward.kwargs)),
+        "calls": calls,
+    }
+    pythons = [Path(sys.executable)]
+    if environments.is_built(job.image.requirements, job.image.python):
+        pythons.append(environments.folder(job.image.requirements, job.image.python) / "bin/python")
+    with tempfile.TemporaryDirectory() as code:
+        bundle.write(job.code_files, Path(code))
+        for python in pythons:
+            results = _ask(python, Path(code), request)
+            missing = next(
+                (each["error"] for scored in results for each in scored if each.get("import")), None
+            )
+            if not missing or python is not pythons[0]:
+                return results, []
+    message = f"It was not tried, as it needs the trainer's environment: {missing}."
+    problem = Problem(severity="warning", key="reward", message=message, fix="Run `recipe prepare` first.")
+    return [[] for _ in calls], [problem]
+
+
+def _with_variables(value: Any) -> Any:
+    """As verl will resolve `${oc.env:NAME}`, and `${oc.env:NAME,default}`."""
+    if isinstance(value, dict):
+        return {name: _with_variables(each) for name, each in value.items()}
+    if not isinstance(value, str):
+        return value
+    return _VARIABLE.sub(lambda found: os.environ.get(found["name"], found["default"] or found[0]), value)
+
+
+def _ask(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    variables = os.environ | {"PYTHONPATH": str(code), "HF_HUB_OFFLINE": "1"}
+    command = [str(python), "-m", "rl_trainer.score", "scores.json"]
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        # Pickled, since a parquet file that the trainer reads as it is can hold types that JSON lacks.
+        ended = subprocess.run(
+            command, input=pickle.dumps(request), cwd=code, env=variables, timeout=TIMEOUT_S, **output
+        )
+    except subprocess.TimeoutExpired:
+        message = f"It has not returned after {TIMEOUT_S} seconds."
+        raise refusal("reward", message, "Give whatever it waits for a timeout.") from None
+    sys.stderr.write(ended.stdout.decode(errors="replace"))  # There, it cannot spoil a JSON document.
+    if ended.returncode or not (code / "scores.json").exists():
+        raise refusal("reward", f"Its process ended with {ended.returncode}.", "Return a score instead.")
+    results: list[list[dict[str, Any]]] = json.loads((code / "scores.json").read_bytes())
+    return results
+
+
+def _faults(job: Job, chosen: list[dict[str, Any]], results: list[list[dict[str, Any]]]) -> Iterator[Problem]:
+    files = job.recipe.task_files if job.recipe else {}
+    seen = set()
+    for row, scored in zip(chosen, results, strict=True):
+        for each in scored:
+            if "error" in each and (place := (each["file"], each["line"])) not in seen:
+                seen.add(place)
+                yield Problem(
+                    key="reward",
+                    origin=f"{short(files[place[0]])}:{place[1]}" if place[0] in files else None,
+                    message=f"Scoring {each['response'][:60]!r} for {row[ORIGIN]}: {each['error']}",
+                    fix="Return a finite number for any text at all; a run stops at the first error.",
+                )
+    rewards = {each["reward"] for scored in results for each in scored if "reward" in each}
+    if len(rewards) == 1 and not seen:
+        message = f"Every response above scores {rewards.pop():.3g}, and RL learns only from differences."
+        fix = "Check with --response that a good answer scores more than a bad one."
+        yield Problem(severity="warning", key="reward", message=message, fix=fix)

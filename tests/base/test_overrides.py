@@ -1,0 +1,113 @@
+import contextlib
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl_recipes.base.overrides import Override, parse, spell
+from rl_recipes.base.problems import Refused
+
+NAMES = st.from_regex(r"k[a-z0-9_ :,=\[\]{}\\./-]{0,6}", fullmatch=True)
+TEXT = st.text() | st.text("\\'\"${}[],: =1e-.nul")
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
+    lambda values: st.lists(values, max_size=4) | st.dictionaries(NAMES, values, max_size=4),
+)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("1e-6", 1e-6),
+        ("-3", -3),
+        ("1_000", 1000),
+        (".5", 0.5),
+        ("007", "007"),
+        ("1.2.3", "1.2.3"),
+        ("True", True),
+        ("NULL", None),
+        ("None", "None"),
+        ("-inf", -math.inf),
+        ("", ""),
+        ("'1e-6'", "1e-6"),
+        ('"it\'s"', "it's"),
+        (r"'a\'b\\'", "a'b\\"),
+        (r"'a\nb'", r"a\nb"),
+        (r"a\,b", "a,b"),
+        ("two words ", "two words"),
+        ("s3://bucket/a.parquet", "s3://bucket/a.parquet"),
+        (".*visual.*", ".*visual.*"),
+        ("runs/${trainer.project_name}", "runs/${trainer.project_name}"),
+        ("${oc.env:USER,me}", "${oc.env:USER,me}"),
+        ("[]", []),
+        ("['a', \"b\" , c,[1,null]]", ["a", "b", "c", [1, None]]),
+        ("{a: 1, b:{c:[true]}}", {"a": 1, "b": {"c": [True]}}),
+    ],
+)
+def test_values_read_as_in_hydra(written, value):
+    assert repr(parse(f"key={written}").value) == repr(value)
+
+
+@pytest.mark.parametrize("prefix", ["", "+", "++"])
+def test_prefix_is_kept_apart_from_the_key(prefix):
+    override = parse(f"{prefix}a.b-c.0=1")
+    assert override == Override("a.b-c.0", 1, prefix)
+    assert str(override) == f"{prefix}a.b-c.0=1"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "fix"),
+    [
+        ("lr=1,2", "sweep", "lr=[1,2]"),
+        ("lr=range(1,5)", "functions", "the value itself"),
+        ("~a.b", "Deleting", "a.b=null"),
+        ("~a.b=1", "Deleting", "a.b=null"),
+        ("lr", "not an override", "key=value"),
+        ("=1", "not a valid key", "dots"),
+        ("a..b=1", "not a valid key", "dots"),
+        ("+++a=1", "not a valid key", "dots"),
+        ("a=[1,2", "should be a comma or ]", "[a,b]"),
+        ("a=[1,]", "should be a value", "[a,b]"),
+        ("a={'b':1}", "key without quotes", "{a:1"),
+        ("a='open", "never closed", "closing '"),
+        ("a=~/data", "character 1", "\"a='~/data'\""),
+        ("a=b=c", "character 2", "\"a='b=c'\""),
+        ("a=" + "[" * 5000, "nested", "Flatten"),
+    ],
+)
+def test_refusal_gives_cause_and_fix(text, cause, fix):
+    with pytest.raises(Refused) as refused:
+        parse(text)
+    (problem,) = refused.value.problems
+    assert cause in problem.message
+    assert fix in problem.fix
+    assert problem.origin == "command line"
+
+
+@given(JSON)
+def test_any_value_survives_the_round_trip(value):
+    assert repr(parse(f"key={spell(value)}").value) == repr(value)
+
+
+@given(TEXT)
+def test_any_input_is_read_or_refused(text):
+    with contextlib.suppress(Refused):
+        value = parse(f"key={text}").value
+        assert repr(parse(f"key={spell(value)}").value) == repr(value)
+
+
+@pytest.mark.parametrize("text", ["1", "1e-6", "true", "Null", "nan", "", "a,b", "[a]", " a"])
+def test_text_that_looks_like_something_else_is_quoted(text):
+    assert spell(text) == f"'{text}'"
+
+
+@pytest.mark.parametrize("name", ["1", "true", "", "é", "it's"])
+def test_a_key_that_hydra_would_change_is_refused(name):
+    with pytest.raises(Refused, match="cannot carry"):
+        spell({name: 1})
+
+
+def test_nul_is_refused_before_it_reaches_a_command_line():
+    with pytest.raises(Refused, match="NUL"):
+        str(Override("key", ["a\0b"]))

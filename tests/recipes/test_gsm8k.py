@@ -1,0 +1,100 @@
+import json
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl_recipes.inputs.data import examples, prompts, tasks
+from rl_recipes.inputs.data.sources import Files
+from rl_recipes.jobs import recipe
+
+RECIPE = recipe.load("verl-gsm8k-ppo")
+task = tasks.load(RECIPE.task_files)
+
+
+def score(response, truth, **credits):
+    return task.compute_score("gsm8k", response, truth, **credits)
+
+
+def test_every_reference_answer_is_right_and_none_with_its_number_changed(shared):
+    rows = [json.loads(line) for line in (shared / "gsm8k/test.jsonl").read_text().splitlines()]
+    assert len(rows) == 1319
+    for row in rows:
+        _, truth = task.example(row)
+        assert score(row["answer"], truth) == {"score": 1, "strict": 1, "lenient": 1, "format": 1}
+        working = row["answer"].rpartition("####")[0]
+        for wrong in (int(truth) + 1, f"{truth}0" if int(truth) else 7, f"{truth}.5"):
+            assert score(f"{working}#### {wrong}", truth) == {
+                "score": 0,
+                "strict": 0,
+                "lenient": 0,
+                "format": 1,
+            }
+
+
+def test_the_recipe_states_the_real_size_of_the_data(shared):
+    stated = RECIPE.targets["h100x1"].data
+    loaded = examples.load(Files(shared / "gsm8k"), RECIPE.task_files)
+    assert len(loaded.train) == stated.rows
+    assert max(prompts.word_counts(loaded.train + loaded.validation)) == stated.longest_prompt_words
+
+
+@pytest.mark.parametrize(
+    ("response", "strict", "lenient"),
+    [
+        ("#### 1200", 1, 1),
+        ("#### $1,200.00.", 1, 1),
+        ("#### 7\nNo, wait. #### 1200 eggs in 3 days", 1, 1),
+        ("So she has 1,200.", 0, 1),
+        ("1500-300 = 1200", 0, 1),
+        ("It is 1200.\n#### 7", 0, 0),
+        ("#### -1200", 0, 0),
+        ("#### 1200/2", 0, 0),
+        ("#### 1200,5", 0, 0),
+        ("#### 12000", 0, 0),
+        ("####", 0, 0),
+        pytest.param("#### " + "9" * 5000, 0, 0, id="endless"),
+    ],
+)
+def test_strict_and_lenient(response, strict, lenient):
+    found = score(response, "1200")
+    assert (found["score"], found["strict"], found["lenient"]) == (strict, strict, lenient)
+
+
+@given(st.text("0123456789.,-$#/ \nx", max_size=40), st.integers(-50, 50))
+def test_credits_never_outweigh_the_right_answer(response, truth):
+    found = score(response, str(truth), lenient_credit=0.5, format_credit=0.1, near_credit=0.2)
+    assert found["score"] == 1 if found["strict"] else 0 <= found["score"] <= 0.7
+
+
+@pytest.mark.parametrize("answer", ["0,125", "-0,500", "00,125", "3,5", "1.200,5"])
+def test_a_decimal_comma_is_never_a_thousands_separator(answer):
+    with pytest.raises(ValueError, match="is not a number"):
+        task.example({"question": "?", "answer": answer})
+    assert score(f"#### {answer}", answer.replace(",", ""))["lenient"] == 0
+
+
+def test_turns_stay_turns_and_the_last_one_gets_the_instruction():
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+    prompt, _ = task.example({"question": turns, "answer": 2})
+    assert prompt == [turns[0], {"role": "user", "content": f"1+1? {task.INSTRUCTION}"}]
+    with pytest.raises(ValueError, match="ends with the user's"):
+        task.example({"question": [*turns, {"role": "assistant", "content": "2"}], "answer": 2})
+
+
+def test_no_problem_is_left_out_of_tunixs_validation(cli, shared):
+    checked = cli("check", "tunix-gsm8k-grpo", "--target", "cpu", "--data", shared / "gsm8k", "--json").json
+    assert checked["ok"] and not [each for each in checked["problems"] if "left out" in each["message"]]
+
+
+def test_a_nearer_number_earns_more():
+    scores = [score(text, "10", near_credit=0.2)["score"] for text in ("none", "90", "15", "11")]
+    assert scores == sorted(set(scores))
+
+
+def test_generated_problems_are_distinct_and_their_sums_are_right():
+    rows = list(islice(task.generate(), 500))
+    assert len({row["question"] for row in rows}) == 500
+    for row in rows:
+        assert str(eval(row["answer"].partition("=")[0])) == task.example(row)[1]

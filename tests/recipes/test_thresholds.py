@@ -1,0 +1,50 @@
+"""Each shipped `expect.at_least`, recomputed from verl's published runs by the rule in docs/recipes.md."""
+
+import math
+from statistics import fmean, variance
+
+import pytest
+
+from rl_recipes.jobs import recipe
+from support import ROOT
+
+ROWS = 1319
+# Strict accuracy in thousandths, from the logs that verl's table of baselines links. The PPO run evaluates at
+# every tenth step, and these are steps 169 to 429.
+PPO = (
+    *(556, 548, 552, 552, 539, 548, 544, 539, 550, 551, 543, 549, 556, 538),
+    *(557, 556, 562, 556, 579, 564, 557, 567, 555, 540, 555, 558, 543),
+)
+LORA = (543,)
+PUBLISHED = {
+    ("verl-gsm8k-ppo@v2", "l4x1"): PPO,
+    ("verl-gsm8k-ppo@v2", "h100x1"): PPO,
+    ("verl-gsm8k-grpo@v2", "h100x1"): LORA,
+}
+
+
+def threshold(evaluations):
+    mean, between_steps = fmean(evaluations) / 1000, variance(PPO) / 1000**2
+    deviation = math.sqrt(between_steps * (1 + 1 / len(evaluations)) + mean * (1 - mean) / ROWS)
+    return math.floor(100 * (mean - 2 * deviation)) / 100
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    """The thresholds in the newest version of each recipe, by recipe and target."""
+    newest = [recipe.load(folder.name) for folder in ROOT.glob("recipes/[!_]*/")]
+    return {
+        (str(each), name): target.expect.at_least
+        for each in newest
+        for name, target in each.targets.items()
+        if target.expect and target.expect.metric
+    }
+
+
+def test_every_threshold_follows_from_a_published_run(shipped):
+    assert shipped == {target: threshold(evaluations) for target, evaluations in PUBLISHED.items()}
+
+
+def test_the_published_run_passes_wherever_on_its_plateau_it_stops(shipped):
+    for target, evaluations in PUBLISHED.items():
+        assert min(evaluations) / 1000 > shipped[target]

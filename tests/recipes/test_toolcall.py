@@ -1,0 +1,132 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl_recipes.base.problems import Refused
+from rl_recipes.inputs import hub
+from rl_recipes.inputs.data import examples, tasks
+from rl_recipes.inputs.data.sources import Files
+from rl_recipes.jobs import recipe
+
+RECIPE = recipe.load("verl-toolcall-grpo")
+task = tasks.load(RECIPE.task_files)
+OSLO = {"name": "forecast", "arguments": {"city": "Oslo", "days": 1}}
+ROOM = {"name": "hotel", "arguments": {"city": "Oslo"}}
+
+
+def tagged(*calls):
+    return "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
+
+
+def oslo(**arguments):
+    return OSLO | {"arguments": OSLO["arguments"] | arguments}
+
+
+def score(response, *wanted, **credit):
+    return task.compute_score("toolcall", response, json.dumps(wanted), **credit)["score"]
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (tagged(OSLO), 1),
+        ('Sure {ok}: ```json\n[{"arguments": {"days": 1.0, "city": "Oslo"}, "name": "forecast"}]```', 1),
+        (f"<think>{tagged(ROOM)}</think>{tagged(OSLO)}", 1),
+        (tagged(oslo(city="Rome")), 0.5),
+        (tagged(oslo(days=True)), 0.5),
+        (tagged(oslo(days="1")), 0.5),
+        (tagged(oslo(unit="C")), 0.5),
+        (tagged(OSLO, ROOM), 0.5),
+        (tagged(OSLO, OSLO), 0.5),
+        (tagged(ROOM), 0),
+        (tagged(OSLO)[:-15], 0),
+        ("I would use forecast for Oslo.", 0),
+        pytest.param(
+            '{"name": "forecast", "arguments": {"a": ' + "[" * 900 + "]" * 900 + "}}", 0.5, id="deep"
+        ),
+    ],
+)
+def test_the_reward_checks_the_tool_and_its_arguments(response, expected):
+    assert score(response, OSLO) == expected
+
+
+def test_several_calls_come_in_any_order_and_none_may_be_right():
+    assert score(tagged(ROOM, OSLO), OSLO, ROOM) == 1
+    assert score(tagged(OSLO), OSLO, ROOM) == 0.5
+    assert (score("No tool fits."), score(tagged(OSLO))) == (1, 0)
+
+
+def test_a_mention_earns_less_than_any_call_of_the_right_tool():
+    assert score("forecast, oslo, 1", OSLO, mention_credit=0.25) == 0.25
+    assert score(tagged(oslo(days=2)), OSLO, mention_credit=0.25) == 0.5
+
+
+values = st.recursive(
+    st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+calls = st.fixed_dictionaries(
+    {"name": st.text(), "arguments": st.dictionaries(st.text(), values, max_size=3)}
+)
+
+
+@given(st.lists(calls, min_size=1, max_size=3), st.text('{}[]":,a1 '))
+def test_the_reference_gets_full_marks_and_no_response_leaves_the_range(wanted, noise):
+    assert score(tagged(*reversed(wanted)), *wanted) == 1
+    assert 0 <= score(noise + tagged(wanted[0]) + noise, *wanted) <= 1
+
+
+def test_the_hubs_one_file_is_split_and_read_in_xlams_form(tmp_path, monkeypatch):
+    rows = [{"id": index, **row} for index, row in enumerate(task.generate())]
+    assert len({(row["query"], row["tools"]) for row in rows}) == len(rows)
+    (tmp_path / "xlam.json").write_text(json.dumps(rows, indent=2))
+    monkeypatch.setattr(hub, "fetch_data", lambda *_: tmp_path / "xlam.json")
+    loaded = examples.load(RECIPE.targets["h100x4"].data, RECIPE.task_files)
+    assert (len(loaded.train), len(loaded.validation)) == (864, 96)
+    first = loaded.train[0]
+    assert json.loads(first.ground_truth) == json.loads(rows[first.extra["id"]]["answers"])
+    assert all(
+        tool["name"] in first.prompt[0]["content"] for tool in json.loads(rows[first.extra["id"]]["tools"])
+    )
+
+
+@pytest.mark.parametrize("form", ["openai", "nested"])
+def test_other_forms_of_a_call_mean_the_same(tmp_path, form):
+    def written(call):
+        if form == "nested":  # Parquet gives each call the keys of all, as nulls.
+            return call
+        return {"type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}
+
+    rows = [
+        {"Question": "?", "tools": [{"name": "a"}], "tool_calls": [written(each)]} for each in (ROOM, OSLO)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    loaded = examples.load(Files(tmp_path / "rows.parquet"), RECIPE.task_files)
+    first = min(loaded.train + loaded.validation, key=lambda each: each.origin)
+    assert task.compute_score("toolcall", tagged(ROOM), first.ground_truth)["score"] == 1
+
+
+def test_a_row_that_holds_no_call_is_refused_with_its_line(tmp_path):
+    rows = [{"query": "?", "tools": "[]", "answers": answers} for answers in ("[]", "forecast", '{"a": 1}')]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(Refused) as refused:
+        examples.load(Files(tmp_path / "rows.jsonl"), RECIPE.task_files)
+    assert [problem.origin[-12:] for problem in refused.value.problems] == ["rows.jsonl:2", "rows.jsonl:3"]
+
+
+def test_a_query_of_several_turns_stays_turns_under_one_system_turn():
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain in Oslo?"}]
+    (system, *rest), _ = task.example({"query": turns, "tools": [{"name": "forecast"}], "answers": [OSLO]})
+    assert system["content"].startswith("Be brief.") and '"forecast"' in system["content"]
+    assert rest == turns[1:]
+
+
+@pytest.mark.parametrize("target", RECIPE.targets.values(), ids=RECIPE.targets)
+def test_a_responses_weight_does_not_depend_on_its_neighbours(target):
+    settings = RECIPE.hparams | target.overrides
+    assert settings["actor_rollout_ref.actor.loss_scale_factor"] == settings["data.max_response_length"]

@@ -1,0 +1,293 @@
+"""The runner and the node program together, on a shared folder. The engine is a process on this machine."""
+
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import threading
+import time
+from unittest.mock import Mock
+
+import pytest
+from huggingface_hub import constants
+
+from rl_recipes import api
+from rl_recipes.base.problems import refusal
+from rl_recipes.images import presence
+from rl_recipes.launchers import cluster, ray
+from rl_recipes.launchers.cluster import Seen
+from rl_recipes.runner import remote
+from rl_trainer import machine
+from rl_trainer.checkpoints import Shelf
+from rl_trainer.remote import files
+from rl_trainer.remote import node as program
+from rl_trainer.remote.uploads import Checkpoints
+from support import git, stand_in
+from support.stand_in import wait_for
+
+CANARY = "canary-6a1d44e0b9"
+
+
+@pytest.fixture
+def site(repository, monkeypatch):
+    stand_in.install(repository, monkeypatch)
+    shared, cache = str(repository / "shared"), machine.cache()
+    tree = {
+        "format_version": 1,
+        "address": "http://127.0.0.1:1",
+        "bucket": shared,
+        "mounts": [{"path": shared}],
+    }
+    (repository / "site.yaml").write_text(json.dumps(tree | {"environments": str(cache / "envs")}))
+    (repository / ".gitignore").write_text("/cache/\n/runs/\n/shared/\n")
+    git.commit(repository)
+
+
+@pytest.fixture
+def jobs(site, repository, monkeypatch):
+    """Name -> the process of each job that `--on ray` has submitted."""
+    started = {}
+
+    def submit(plan, job):
+        command = [cluster.python(plan), "-m", "rl_trainer.remote.node", plan.output, job]
+        variables = os.environ | {"RECIPE_SCRATCH": str(repository / "cache/scratch")}
+        started[job] = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
+
+    def status(_, job):
+        if job not in started:
+            return Seen("absent")
+        return Seen({None: "running", 0: "succeeded"}.get(started[job].poll(), "failed"))
+
+    monkeypatch.setattr(ray, "submit", submit)
+    monkeypatch.setattr(ray, "status", status)
+    monkeypatch.setattr(ray, "preflight", lambda _: [])
+    monkeypatch.setattr(ray, "logs", lambda *_: "python3: not found")
+    monkeypatch.setattr(ray, "cancel", lambda _, job: started[job].terminate())
+    monkeypatch.setattr(remote, "_POLL_S", 0.05)
+    monkeypatch.setattr(
+        remote.driver, "detach", lambda current, *_: current
+    )  # So no runner is left watching.
+    yield started
+    for process in started.values():
+        process.kill()
+        process.wait()
+
+
+def test_a_preempted_job_is_retried_and_a_dirty_tree_is_stored_without_secrets(
+    jobs, cli, repository, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN", "(attempt, step) == (0, 3) and os.kill(os.getpid(), 9)")
+    monkeypatch.setenv("JUDGE_TOKEN", CANARY)
+    with (repository / "recipes/tiny/v1/task.py").open("a") as task:
+        task.write(f"# {CANARY}\n")
+    assert "uncommitted changes: recipes/tiny/v1/task.py" in cli("tiny", "--on", "ray").err
+
+    run = cli("tiny", "--on", "ray", "--allow-dirty", "--tag", "campaign=a", "--json").json
+    folder = repository / run["plan"]["output"]
+    assert (run["state"], run["attempts"][1]["resumed_from"]) == ("succeeded", "checkpoints/global_step_2")
+    assert stand_in.steps(folder) == [1, 2, 3, 4]
+    assert "+# <JUDGE_TOKEN>" in (folder / "uncommitted.diff").read_text()
+    assert not list((repository / "cache/scratch").iterdir())
+    assert [
+        len(cli("runs", "--tag", tag, "--json").json) for tag in ("campaign", "campaign=a", "campaign=b")
+    ] == [1, 1, 0]
+
+
+def test_from_python_with_no_runner_watching(jobs, repository, monkeypatch):
+    monkeypatch.setenv("STAND_IN", "while (attempt, step) == (0, 3): time.sleep(0.05)")
+    run = api.submit("tiny", on="ray")
+    assert api.submit("tiny", on="ray") == run
+    assert (len(jobs), run.wait(0)) == (1, "running")
+    wait_for(lambda: run.record()["checkpoint"] == "checkpoints/global_step_2")
+    assert run.cancel() == "cancelled"
+
+    run.resume()
+    list(jobs.values())[1].wait()
+    assert (run.status()["state"], [line["step"] for line in run.metrics()]) == ("succeeded", [1, 2, 3, 4])
+    assert run.logs().count("attempt begins") == 2
+    assert (api.submit("tiny", on="ray"), len(jobs)) == (run, 2)
+    assert json.loads((repository / run.output / "run.json").read_text())["state"] == "succeeded"
+
+
+def test_a_job_on_a_cluster_that_is_gone_is_given_up_only_by_force(jobs, cli, repository, monkeypatch):
+    monkeypatch.setenv("STAND_IN", "while (attempt, step) == (0, 3): time.sleep(0.05)")
+    run = api.submit("tiny", on="ray")
+    wait_for(lambda: run.record()["checkpoint"] == "checkpoints/global_step_2")
+    assert "is on a cluster" in cli("tiny", "--output", run.output).err
+    next(iter(jobs.values())).kill()
+    reachable = ray.status
+
+    def status(site, job):
+        if site.address.endswith(":1"):
+            raise refusal("cluster", "It is down.", "Wait.")
+        return reachable(site, job)
+
+    monkeypatch.setattr(ray, "status", status)
+    elsewhere = ("resume", run.output, "--address", "http://127.0.0.1:2")
+    assert "--force gives its job up" in cli(*elsewhere).err
+    resumed = cli(*elsewhere, "--force", "--json").json
+    assert (resumed["state"], resumed["attempts"][1]["resumed_from"]) == (
+        "succeeded",
+        "checkpoints/global_step_2",
+    )
+    assert not list((repository / "cache/scratch").iterdir())
+
+
+def test_a_run_that_began_on_this_machine_goes_on_from_its_checkpoint(jobs, cli, monkeypatch):
+    monkeypatch.setenv("STAND_IN", "assert (attempt, step) != (0, 3)")
+    assert cli("tiny", "--output", "shared/run").status == 1
+    run = cli("tiny", "--output", "shared/run", "--on", "ray", "--json").json
+    assert (run["state"], run["attempts"][1]["resumed_from"]) == ("succeeded", "checkpoints/global_step_2")
+
+
+def test_a_run_resumes_through_a_mount_that_is_a_link_here(jobs, cli, repository, monkeypatch):
+    (repository / "runs/real").mkdir(parents=True)
+    (repository / "shared").symlink_to("runs/real")
+    monkeypatch.setenv("STAND_IN", "assert (attempt, step) != (0, 3)")
+    failed = cli("tiny", "--on", "ray", "--allow-dirty", "--json").json
+    resumed = cli("resume", failed["id"], "--json").json
+    assert resumed["state"] == "succeeded"
+    assert resumed["plan"]["output"].startswith(str(repository / "shared"))
+
+
+def test_a_damaged_checkpoint_and_a_chosen_step_set_the_later_ones_aside(jobs, cli, repository):
+    run = cli("tiny", "--on", "ray", "--output", "shared/run", "--json").json
+    folder, store = repository / "shared/run", files.connect(run["plan"]["output"])
+    assert (folder / run["checkpoint"] / "sizes.json").exists()
+    # The node may have skipped every step but the last.
+    shutil.copytree(folder / run["checkpoint"], folder / "checkpoints/global_step_3", dirs_exist_ok=True)
+    store.upload(folder, "checkpoints/global_step_3", 3, attempt="test")
+    for arguments in (["--step", "3"], []):
+        again = cli("resume", folder, *arguments, "--json").json
+        assert (again["state"], again["attempts"][-1]["resumed_from"]) == (
+            "succeeded",
+            "checkpoints/global_step_3",
+        )
+        (folder / "checkpoints/global_step_4/actor/weights").write_text("")
+    assert (len(jobs), len(list(folder.glob("set-aside/*/global_step_4")))) == (3, 2)
+
+
+def test_the_last_checkpoint_outlasts_an_outage(monkeypatch):
+    monkeypatch.setattr(program, "_NOTES_EVERY_S", 0)
+    checkpoints = Mock(nodes=1, drain=Mock(side_effect=[OSError("down"), OSError("down"), False, True]))
+    program._upload_the_rest(Mock(must_stop=False), checkpoints, 0)
+    assert checkpoints.drain.call_count == 4
+
+
+def test_a_node_fetches_a_hubs_model_itself_and_a_rerun_lands_beside_the_run(
+    jobs, cli, repository, monkeypatch
+):
+    hub, revision = repository / "cache/hub", "a" * 40
+    shutil.copytree(repository / "model", hub / "models--team--tiny/snapshots" / revision)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub))
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("STAND_IN", f"assert Path('inputs/model').resolve().name == {revision!r}")
+    run = cli("tiny", "--on", "ray", "--model", f"team/tiny@{revision}", "--json").json
+    again = cli("rerun", run["id"], "--json").json
+    assert (run["state"], again["state"]) == ("succeeded", "succeeded")
+    assert again["plan"]["output"] == str(repository / "shared" / again["id"])
+    assert not list((repository / "shared").rglob("*.safetensors"))
+
+
+def test_a_job_that_never_starts_shows_the_engines_log_and_is_not_retried(jobs, cli, monkeypatch):
+    monkeypatch.setattr(cluster, "python", lambda _: "false")
+    run = cli("tiny", "--on", "ray", "--json").json
+    assert (run["state"], len(jobs)) == ("failed", 1)
+    assert "python3: not found" in run["cause"]["message"]
+
+
+def test_an_unreachable_cluster_is_refused_and_nothing_is_written(site, cli, repository):
+    refused = cli("tiny", "--on", "ray")
+    assert (refused.status, "Ray at http://127.0.0.1:1 cannot be used" in refused.err) == (2, True)
+    assert not (repository / "shared").exists()
+
+
+def test_a_client_that_hangs_is_given_up_on():
+    with pytest.raises(TimeoutError):
+        cluster.within(0.01, lambda: time.sleep(1))
+
+
+def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this_one(tmp_path):
+    store = files.connect(str(tmp_path / "output"))
+    fixed = {
+        "store": store,
+        "job": "job",
+        "start": "a",
+        "nodes": 2,
+        "uploaded": 0,
+        "send_series": lambda: None,
+    }
+    nodes = [Checkpoints(shelf=Shelf.of("verl", tmp_path / str(n)), node=n, **fixed) for n in (0, 1)]
+
+    def save(step):
+        for node in nodes:
+            (actor := node.folder / f"checkpoints/global_step_{step}/actor").mkdir(parents=True)
+            (actor / f"rank_{node.node}").write_text("shard")
+        (nodes[1].folder / "metrics.jsonl").write_text(json.dumps({"step": step}) + "\n")
+
+    for step in (1, 2, 3):
+        save(step)
+        assert not nodes[1].advance()
+    assert store.complete_steps() == []
+    assert not nodes[0].drain()
+    assert store.complete_steps() == [1]
+    assert [node.drain() for node in (nodes[1], nodes[0], nodes[1])] == [False, False, True]
+    assert store.complete_steps() == [1, 3]
+    assert [path.name for path in (nodes[0].folder / "checkpoints").iterdir()] == ["global_step_3"]
+
+
+def test_a_registry_is_asked_for_the_image_with_the_token_that_it_demands(tmp_path, monkeypatch):
+    class Registry(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            has_token = self.headers["Authorization"] == "Bearer granted"
+            self.send_response(401 if not has_token else 200 if self.path.endswith("sha256:a") else 404)
+            self.send_header("WWW-Authenticate", f'Bearer realm="http://{host}/token",scope="pull"')
+            self.end_headers()
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"token": "granted"}')
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with http.server.HTTPServer(("127.0.0.1", 0), Registry) as server:
+        host = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        found = [list(presence.problems(f"{host}/team/image@sha256:{digest}")) for digest in "ab"]
+        server.shutdown()
+    found.append(list(presence.problems(f"{host}/team/image@sha256:a")))
+    assert [[each.severity for each in problems] for problems in found] == [[], ["error"], ["warning"]]
+
+
+def test_a_node_that_lacks_what_the_job_needs_does_not_train_unless_forced(cli, jobs, repository):
+    image = repository / "images/stand-in/v1/image.yaml"
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"shm_gib": 10**6}}))
+    git.commit(repository)
+    cause = cli("tiny", "--on", "ray", "--json").json["cause"]
+    assert cause["message"].startswith("Node 0: /dev/shm:")
+    assert "--force" in cause["fix"]
+    assert cli("tiny", "--on", "ray", "--force").status == 0
+
+
+def test_the_doctor_reports_a_nodes_checks_and_leaves_nothing_in_the_output(cli, jobs, repository):
+    site = repository / "site.yaml"
+    site.write_text(json.dumps(json.loads(site.read_text()) | {"resources": {"memory_gib": 1}}))
+    image = repository / "images/stand-in/v1/image.yaml"
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"needs": {"memory_gib": 10**6}}))
+    (repository / "recipes/tiny/v1/notes.txt").write_text("Uncommitted, which is no obstacle.")
+    done = cli("doctor", "tiny", "--on", "ray", "--json")
+    checks = {check["name"]: check for check in done.json["checks"]}
+    assert checks["RAM"]["state"] == "passed"  # By the site's figure, as for a run.
+    assert "cache/scratch" in checks["disk"]["figure"]
+    assert "No module named" in checks["checkpoint"]["figure"]
+    assert not list((repository / "shared").iterdir())
+    assert "No module named" in (repository / "runs" / done.json["id"] / "train.log").read_text()
+
+
+def test_a_doctor_that_never_starts_says_why(cli, jobs, monkeypatch):
+    monkeypatch.setattr(ray, "submit", lambda _, job: jobs.update({job: subprocess.Popen(["false"])}))
+    (check,) = cli("doctor", "tiny", "--on", "ray", "--json").json["checks"]
+    assert check["state"] == "failed"
+    assert "python3: not found" in check["figure"]

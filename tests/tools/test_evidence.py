@@ -1,0 +1,175 @@
+"""`recipe evidence add`, on runs of the stand-in trainer, and the table of evidence in a README."""
+
+import json
+import shutil
+
+import pytest
+
+from rl_recipes.estimates.usage import GIB, Phase, Usage
+from rl_recipes.images import bundle
+from rl_recipes.jobs import selection
+from rl_recipes.jobs.selection import Selection
+from rl_recipes.tools import evidence
+from rl_recipes.tools.evidence import ran
+from rl_recipes.tools.evidence.table import BEGIN, END
+from rl_trainer import metrics
+from support import ROOT, stand_in
+
+ADD = ["evidence", "add", "run"]
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """The files of one run, which every test copies."""
+    return {}
+
+
+@pytest.fixture
+def folder(cli, repository, monkeypatch, trained):
+    """The recipe `tiny`, locked, with a finished run in ./run."""
+    folder = stand_in.install(repository, monkeypatch)
+    assert cli("lock", "tiny").status == 0
+    if not trained:
+        assert cli("tiny", "--output", "run").status == 0
+        trained |= {name: (repository / "run" / name).read_text() for name in ("run.json", metrics.METRICS)}
+        shutil.rmtree(repository / "run")
+    (repository / "run").mkdir()
+    for name, text in trained.items():
+        (repository / "run" / name).write_text(text)
+    # The stand-in is gone before its memory is sampled.
+    (attempt,) = json.loads(trained["run.json"])["attempts"]
+    change(repository / "run/run.json", attempts=[attempt | {"peak_host_memory_gib": 7.5}])
+    metrics.log_validation(4, {"reward": 0.5, "strict": 0.25}, repository / "run")
+    return folder
+
+
+def level(cli):
+    (target,) = cli("show", "tiny", "--json").json["targets"]
+    return target["evidence"], target["stale"]
+
+
+def change(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def change_trainer_code(tmp_path_factory, monkeypatch):
+    copy = shutil.copytree(ROOT / "src/rl_trainer", tmp_path_factory.mktemp("code") / "rl_trainer")
+    (copy / "verl/cpu/kernels.py").write_text("")
+    monkeypatch.setattr(bundle, "_PACKAGE", copy)
+
+
+def test_a_run_becomes_evidence_with_its_curve_and_peak(cli, folder):
+    change(folder / "recipe.yaml", expect={"steps": 4, "metric": "strict", "at_least": 0.25, "source": "x"})
+    assert level(cli) == ("checked", False)
+    result = cli(*ADD)
+    assert (result.status, level(cli)) == (0, ("ran", False))
+    assert "4 steps" in result.out
+    facts = json.loads((folder / "evidence.json").read_text())["runs"]["cpu"]
+    assert facts["curve"] == {"reward": {"1": 0.1, "2": 0.2, "3": 0.3, "4": 0.4}}
+    assert facts["validation"]["strict"] == {"4": 0.25}
+    assert facts["host_gib"] == 7.5
+    change(folder / "hparams.yaml", **{"actor_rollout_ref.actor.optim.lr": 0.5})
+    assert level(cli) == ("ran", True)
+
+
+@pytest.mark.parametrize(
+    ("expect", "key"),
+    [
+        ({"steps": 5}, "expect.steps"),
+        ({"metric": "strict", "at_least": 0.26}, "expect.at_least"),
+        ({"metric": "lenient", "at_least": 0}, "expect.metric"),
+    ],
+)
+def test_a_run_that_falls_short_is_not_recorded(cli, folder, expect, key):
+    change(folder / "recipe.yaml", expect=expect | {"source": "x"})
+    result = cli(*ADD, "--json")
+    assert (result.status, [problem["key"] for problem in result.json["problems"]]) == (1, [key])
+    assert not (folder / "evidence.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"), [('"loss": null', '"loss": "nan"', "health"), ('"step": 2', "", "expect.steps")]
+)
+def test_a_diverged_or_damaged_series_is_not_evidence(cli, folder, repository, old, new, key):
+    series = repository / "run" / metrics.METRICS
+    series.write_text(series.read_text().replace(old, new))
+    assert [problem["key"] for problem in cli(*ADD, "--json").json["problems"]] == [key]
+
+
+def test_only_a_finished_run_of_the_target_itself_is_taken(cli, folder, repository):
+    change(folder / "hparams.yaml", **{"actor_rollout_ref.actor.optim.lr": 0.5})
+    result = cli(*ADD)
+    assert result.status == 2
+    assert "actor_rollout_ref.actor.optim.lr was null and is 0.5" in result.err
+    change(repository / "run/run.json", state="failed")
+    assert "this one is failed" in cli(*ADD).err
+    assert cli("evidence", "add", "nowhere").status == 2
+
+
+def test_a_run_of_older_code_is_stale_and_replaces_nothing_current(
+    cli, folder, tmp_path_factory, monkeypatch
+):
+    change_trainer_code(tmp_path_factory, monkeypatch)
+    assert (cli(*ADD).status, level(cli)) == (0, ("ran", True))
+    job = selection.resolve(Selection("tiny"))
+    evidence.record_run(job, evidence.of(job).facts | {"code_hash": bundle.digest(job.code_files)})
+    assert (cli(*ADD).status, level(cli)) == (1, ("ran", False))
+
+
+def test_a_run_and_a_trace_are_both_kept(cli, folder, tmp_path_factory, monkeypatch):
+    job, phase = selection.resolve(Selection("tiny")), Phase("rollout", {"weights": GIB})
+    usage = Usage(method="traced", limit_gib=2, phases=(phase,), rollout_weights=1, kv_bytes_per_token=1)
+    evidence.record_memory(job, usage)
+    assert cli(*ADD).status == 0
+    evidence.record_memory(job, usage)
+    assert list(map(str, evidence.every(job))) == ["ran", "traced"]
+    change_trainer_code(tmp_path_factory, monkeypatch)
+    assert list(map(str, evidence.every(job))) == ["traced", "ran (stale)"]
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_ends(cli, folder, repository):
+    series = repository / "run" / metrics.METRICS
+    line = next(metrics.read(series))
+    series.write_text("".join(json.dumps(line | {"step": step}) + "\n" for step in range(1, 5001)))
+    assert cli(*ADD).status == 0
+    steps = list(json.loads((folder / "evidence.json").read_text())["runs"]["cpu"]["curve"]["reward"])
+    assert (steps[0], steps[-1]) == ("1", "5000")
+    assert len(steps) <= ran.CURVE_POINTS + 1
+
+
+@pytest.fixture
+def readme(folder, repository):
+    """The stand-in's image cannot be locked, so the recipe takes a shipped one."""
+    shutil.rmtree(repository / "images")
+    change(folder / "recipe.yaml", targets={"cpu": {"hardware": "cpu", "image": "verl-cpu@v1"}})
+    return repository / "README.md"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_lock_writes_the_table_and_nothing_around_it(cli, readme, newline):
+    before, after = f"# Caf\xe9{newline}{BEGIN}".encode("latin-1"), f"{END}{newline}The end".encode()
+    readme.write_bytes(before + f"{newline}old{newline}".encode() + after)
+    result = cli("lock", "--check")
+    assert (result.status, "README.md" in result.out) == (1, True)
+    assert (cli("lock").status, cli("lock", "--check").status) == (0, 0)
+    text = readme.read_bytes()
+    assert text.startswith(before) and text.endswith(after) and b"old" not in text
+    assert f"| `tiny` | `cpu` | model | checked |  |{newline}".encode() in text
+
+
+def test_new_evidence_reaches_both_readmes(cli, folder, readme):
+    pages = [readme, folder.parent / "README.md"]
+    for page in pages:
+        page.write_text(f"{BEGIN}\n{END}\n")
+    assert len(cli(*ADD, "--json").json["written"]) == 3
+    assert all("| ran | 7.5 GiB of RAM |" in page.read_text() for page in pages)
+    assert "[`tiny`](recipes/tiny/README.md)" in readme.read_text()
+    assert cli("lock", "--check").status == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "status"), [(f"Put `{BEGIN}` here.\n", 0), (f"{BEGIN}\nmine\n", 2), (f"{END}\n{BEGIN}\n", 2)]
+)
+def test_a_readme_without_a_pair_of_markers_is_left_alone(cli, readme, text, status):
+    readme.write_text(text)
+    assert (cli("lock").status, readme.read_text()) == (status, text)
