@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rl_recipes.base.problems import Refused
 from rl_recipes.inputs.data import examples, limits, prompts, splits
-from rl_recipes.inputs.data.sources import Files, Listed
+from rl_recipes.inputs.data.sources import ConfiguredFiles, Files
 from rl_recipes.jobs import selection
 from support import stand_in, tiny
 
@@ -125,7 +125,7 @@ def test_a_file_that_is_listed_twice_counts_twice(repository):
     train, validation = repository / "a.jsonl", repository / "b.jsonl"
     train.write_text(lines(rows(3)))
     validation.write_text(lines(rows(1, 3)))
-    assert len(examples.load(Listed((train, train), (validation,)), {}).train) == 6
+    assert len(examples.load(ConfiguredFiles((train, train), (validation,)), {}).train) == 6
 
 
 def test_holding_out_takes_both_classes_of_an_alternating_file(repository):
@@ -178,7 +178,7 @@ def test_a_hub_id_is_pinned_to_its_commit_and_then_works_offline(cli, repository
         online.setattr(huggingface_hub, "dataset_info", lambda *_, **__: listing)
         plan = cli("tiny", "--data", "team/sums", "--dry-run", "--json").json
     assert plan["selection"]["data"] == f"team/sums@{commit}"
-    assert selection.again(plan["selection"]).data.revision == commit
+    assert selection.resolve_recorded(plan["selection"]).data.revision == commit
 
     tried = cli("try", "tiny", "--data", "team/sums", "--json").json
     assert (tried["data"], tried["train_rows"], tried["validation_rows"]) == ("team/sums@cccccccc", 12, 3)

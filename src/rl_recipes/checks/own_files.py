@@ -11,7 +11,7 @@ from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.inputs.data import modules
 from rl_recipes.inputs.data.convert import UNNAMED_SOURCE
 from rl_recipes.inputs.data.examples import Examples
-from rl_recipes.inputs.data.sources import Listed
+from rl_recipes.inputs.data.sources import ConfiguredFiles
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Job
 
@@ -23,9 +23,9 @@ def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
     framework = frameworks.load(job.framework)
     paths: dict[str | None, Sequence[Path | None]] = {
         framework.MODEL_KEY: [job.model.folder],
-        framework.REWARD_KEY: [framework.named(job).reward.file],
+        framework.REWARD_KEY: [framework.configured_io(job).reward.file],
     }
-    if isinstance(job.data, Listed):
+    if isinstance(job.data, ConfiguredFiles):
         paths |= zip(framework.DATA_KEYS, (job.data.train, job.data.validation), strict=True)
     for key, named in paths.items():
         is_there = Path.is_dir if key == framework.MODEL_KEY else Path.is_file
@@ -40,7 +40,7 @@ def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
 
 def require_reward(job: Job, task: ModuleType) -> None:
     """Otherwise a wrong signature shows only after the trainer has started and sampled a batch."""
-    reward = frameworks.load(job.framework).named(job).reward
+    reward = frameworks.load(job.framework).configured_io(job).reward
     if not (file := job.recipe and job.recipe.task_files.get(f"{reward.module}.py")):
         return
     if reward.module == "task":

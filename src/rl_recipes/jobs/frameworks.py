@@ -12,7 +12,7 @@ from rl_trainer.durable import step_of as step_of
 
 if TYPE_CHECKING:
     from rl_recipes.inputs.data.examples import Examples
-    from rl_recipes.inputs.data.sources import Listed
+    from rl_recipes.inputs.data.sources import ConfiguredFiles
     from rl_recipes.jobs.job import Job
 
 PACKAGE = "rl_recipes.frameworks"
@@ -55,11 +55,11 @@ class Reward:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Named:
+class ConfiguredIO:
     """What a job's settings name in the framework's own keys, and the runner must provide."""
 
     reward: Reward
-    data: "Listed | None" = None
+    data: "ConfiguredFiles | None" = None
     output: Path | None = None
     """The folder that holds the runs, in place of ./runs."""
     secrets: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Framework(Protocol):
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
 
-    def named(self, job: "Job") -> Named:
+    def configured_io(self, job: "Job") -> ConfiguredIO:
         """From `job.declared`, before any check."""
 
     def machine_settings(self, job: "Job") -> Mapping[str, Any]:

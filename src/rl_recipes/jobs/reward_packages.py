@@ -43,7 +43,7 @@ def add_it(name: str) -> str:
 def _imports(job: Job) -> list[Import]:
     assert job.recipe
     framework, files = frameworks.load(job.framework), job.recipe.task_files
-    reward = framework.named(job).reward
+    reward = framework.configured_io(job).reward
     if f"{reward.module}.py" in files:
         return imports.needed(files, reward.module, reward.function)
     if reward.module.startswith(f"{_TRAINER_SIDE}."):  # The task's environment scores its own episodes.

@@ -84,7 +84,7 @@ def _typed(selection: Selection) -> dict[str, Any]:
     }
 
 
-def again(typed: Mapping[str, Any]) -> Job | None:
+def resolve_recorded(typed: Mapping[str, Any]) -> Job | None:
     """A job's `typed` as it resolves today. None if its recipe, or a file that it names, is not here."""
     fields = {**typed, "data": Path(typed["data"]) if typed["data"] else None}
     repository = Path(fields.pop("repository"))
@@ -160,7 +160,7 @@ def _with_own_files(job: Job, selection: Selection) -> Job:
     if declared.origins.get(str(framework.REWARD_KEY)) == COMMAND_LINE:  # These were for the recipe's reward.
         inherited = [key for key in declared if ".reward_kwargs" in key and _is_in_a_file(declared, key)]
         job = replace(job, declared=job.declared.without(*inherited))
-    named, loaded = framework.named(job), job.recipe
+    named, loaded = framework.configured_io(job), job.recipe
     assert loaded
     if named.reward.file and named.reward.file.is_file():
         carried = {**modules.carried(named.reward.file), f"{named.reward.module}.py": named.reward.file}

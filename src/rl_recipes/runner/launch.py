@@ -108,7 +108,7 @@ def resume(
     step = step or _before_the_damage(found)
     if step is None and (rejoined := remote.rejoin(found, force=force, detach=detach)):
         return rejoined
-    if job := selection.again(before.selection):
+    if job := selection.resolve_recorded(before.selection):
         errata.announce(job)
         planned, _ = make_plan(
             job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
@@ -179,7 +179,7 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
 
 def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
-    job = selection.again(found.plan.selection)
+    job = selection.resolve_recorded(found.plan.selection)
     today = None
     if job:
         today, _ = make_plan(

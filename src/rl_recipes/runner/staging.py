@@ -14,7 +14,7 @@ from rl_recipes.checks import own_files
 from rl_recipes.images import bundle
 from rl_recipes.inputs import hub
 from rl_recipes.inputs.data import examples
-from rl_recipes.inputs.data.sources import Listed
+from rl_recipes.inputs.data.sources import ConfiguredFiles
 from rl_recipes.inputs.models import Model, require_shape, shape_in
 from rl_recipes.jobs import fingerprint, frameworks
 from rl_recipes.jobs.job import Job
@@ -66,7 +66,7 @@ def stage(
     stage_code(job, folder)
     _link(folder, inputs.model)
     facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
-    copies = job.data.copies if isinstance(job.data, Listed) else {}
+    copies = job.data.copies if isinstance(job.data, ConfiguredFiles) else {}
 
     def hashes(split: str) -> str | list[str] | None:
         paths = [folder / name for name in copies.get(split, [f"inputs/{split}.jsonl"])]

@@ -139,7 +139,7 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         retries=retries,
         output="",
         folder=Path(),
-    ).at(output or (framework.named(job).output or Path("runs")) / run_id)
+    ).at(output or (framework.configured_io(job).output or Path("runs")) / run_id)
 
 
 def _commit(folder: Path) -> str | None:

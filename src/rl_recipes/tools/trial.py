@@ -128,7 +128,7 @@ def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
         )
         for index, row, scored in zip(indices, chosen, results, strict=True)
     ]
-    reward = framework.named(job).reward
+    reward = framework.configured_io(job).reward
     arguments = ", ".join(f"{name}={value!r}" for name, value in reward.kwargs.items())
     return Trial(
         data=str(job.data),
@@ -168,7 +168,7 @@ def _probes(row: dict[str, Any], task: ModuleType) -> list[str]:
 
 def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, Any]]], list[Problem]]:
     """In a process of its own: this Python if it has what the reward imports, or else the trainer's."""
-    reward = frameworks.load(job.framework).named(job).reward
+    reward = frameworks.load(job.framework).configured_io(job).reward
     request = {
         "module": reward.module,
         "function": reward.function,

@@ -10,7 +10,7 @@ from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
 from rl_recipes.inputs.data.examples import Examples
-from rl_recipes.jobs.frameworks import DataLimits, Named, Reward
+from rl_recipes.jobs.frameworks import ConfiguredIO, DataLimits, Reward
 from rl_recipes.jobs.job import Job
 
 MODEL_KEY = "model_config.model_id"
@@ -19,9 +19,9 @@ REWARD_KEY = None
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 
 
-def named(job: Job) -> Named:
+def configured_io(job: Job) -> ConfiguredIO:
     kwargs = job.declared.nested().get("reward_kwargs")
-    return Named(reward=Reward(kwargs=kwargs if isinstance(kwargs, dict) else {}))
+    return ConfiguredIO(reward=Reward(kwargs=kwargs if isinstance(kwargs, dict) else {}))
 
 
 def machine_settings(job: Job) -> Mapping[str, Any]:

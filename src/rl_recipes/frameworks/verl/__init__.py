@@ -13,7 +13,7 @@ from rl_recipes.frameworks.verl.agents import sandbox
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
-from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, named
+from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, configured_io
 from rl_recipes.frameworks.verl.references import Unknown
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.jobs.frameworks import DataLimits
@@ -27,12 +27,12 @@ __all__ = [
     "check",
     "check_rows",
     "command",
+    "configured_io",
     "data_limits",
     "derived",
     "effective",
     "environment",
     "machine_settings",
-    "named",
     "sandbox",
     "saved_bytes_per_weight",
 ]

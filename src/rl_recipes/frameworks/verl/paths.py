@@ -11,8 +11,8 @@ from rl_recipes.base.settings import COMMAND_LINE, Settings
 from rl_recipes.frameworks.verl import agents
 from rl_recipes.frameworks.verl.config import MODEL, ONLY_THE_LAST_STEP, Config
 from rl_recipes.frameworks.verl.references import Broken, Unknown
-from rl_recipes.inputs.data.sources import Listed
-from rl_recipes.jobs.frameworks import CARRIED_REWARD, Named, Reward
+from rl_recipes.inputs.data.sources import ConfiguredFiles
+from rl_recipes.jobs.frameworks import CARRIED_REWARD, ConfiguredIO, Reward
 from rl_recipes.jobs.job import Job
 
 TRAIN, VALIDATION = DATA_KEYS = ("data.train_files", "data.val_files")
@@ -29,9 +29,9 @@ HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
 """Keys whose value the wiring replaces, but only after the runner has acted on it."""
 
 
-def named(job: Job) -> Named:
+def configured_io(job: Job) -> ConfiguredIO:
     output = _value(job, OUTPUT) if OUTPUT in job.declared else None
-    return Named(
+    return ConfiguredIO(
         data=_data(job),
         reward=agents.reward(job) if agents.applies(job) else _reward(job),
         output=Path(output) if isinstance(output, str) else None,
@@ -46,7 +46,7 @@ def wiring(job: Job) -> dict[str, Any]:
         wired[RESUME] = "auto"
     if isinstance(every := _value(job, SAVE_KEY), int) and every <= 0:
         wired[SAVE_KEY] = ONLY_THE_LAST_STEP
-    if isinstance(job.data, Listed) and (copies := job.data.copies):
+    if isinstance(job.data, ConfiguredFiles) and (copies := job.data.copies):
         wired |= {key: list(names) for key, names in zip(DATA_KEYS, copies.values(), strict=True)}
     elif PROMPT_COLUMN in job.declared:
         wired[PROMPT_COLUMN] = "prompt"
@@ -70,7 +70,7 @@ def absolute(settings: Settings) -> dict[str, str]:
     }
 
 
-def _data(job: Job) -> Listed | None:
+def _data(job: Job) -> ConfiguredFiles | None:
     if not any(key in job.declared for key in DATA_KEYS):
         return None
     train, validation = (_files(job, key) for key in DATA_KEYS)
@@ -78,7 +78,7 @@ def _data(job: Job) -> Listed | None:
         message = f"{VALIDATION} goes with {TRAIN}, which names no file."
         key = TRAIN if TRAIN in job.declared else VALIDATION
         raise Refused(job.declared.problem(key, message, "Set both, or pass --data."))
-    return Listed(train, validation, str(_value(job, PROMPT_COLUMN)))
+    return ConfiguredFiles(train, validation, str(_value(job, PROMPT_COLUMN)))
 
 
 def _files(job: Job, key: str) -> tuple[Path, ...]:

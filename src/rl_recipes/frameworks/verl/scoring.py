@@ -45,7 +45,7 @@ def returned(layout: Layout) -> Returns | None:
     if agents.applies(job) or not (has_verls_manager(layout) and has_verls_loop(layout)):
         return None
     with suppress(Refused, OSError):  # The checks of the user's files report these.
-        reward = paths.named(job).reward
+        reward = paths.configured_io(job).reward
         if job.recipe and (file := job.recipe.task_files.get(f"{reward.module}.py")):
             return returns.of(file, reward.function, job.recipe.task_files)
         if reward.file:

@@ -19,7 +19,7 @@ from rl_recipes.base.problems import Problem, Refused, either, refusal
 from rl_recipes.inputs.data import limits, tables, tasks, text
 from rl_recipes.inputs.data.convert import Converter
 from rl_recipes.inputs.data.folders import TaskFolders
-from rl_recipes.inputs.data.sources import Generated, Listed, Source
+from rl_recipes.inputs.data.sources import ConfiguredFiles, Generated, Source
 from rl_recipes.inputs.data.splits import TEXT_SUFFIXES, TRAIN_NAMES, VALIDATION_NAMES, suffix_of
 from rl_recipes.inputs.data.spool import Spool, Spooled
 from rl_recipes.inputs.data.tables import Row, canonical
@@ -66,8 +66,8 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
             return Examples(
                 train=rows[source.validation :], validation=rows[: source.validation], from_files=False
             )
-        copied = isinstance(source, Listed) and bool(source.copies)
-        prompt_column = source.prompt_column if isinstance(source, Listed) else "prompt"
+        copied = isinstance(source, ConfiguredFiles) and bool(source.copies)
+        prompt_column = source.prompt_column if isinstance(source, ConfiguredFiles) else "prompt"
         reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
         if isinstance(source, TaskFolders):
             train, validation = (

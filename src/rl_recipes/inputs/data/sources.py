@@ -80,7 +80,7 @@ class Files:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ConfiguredFiles:
     """Files that the framework's own settings name. A recipe may be written before they are there."""
 
     train: tuple[Path, ...]
@@ -138,7 +138,7 @@ class Generated:
         return {"generate": [self.train, self.validation]}
 
 
-Source = Hub | Files | Listed | Generated | TaskFolders
+Source = Hub | Files | ConfiguredFiles | Generated | TaskFolders
 
 
 def parse(tree: Mapping[str, Any], folder: Path) -> Source:

@@ -37,7 +37,7 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
         of_image = variables.on_a_node(plan.image_environment, Path(folder))
         plan = replace(plan, environment=of_image | plan.environment)
     problems = [*durability(plan), *_scratch(plan), *_saving(plan), *_rdma(job, plan), *launcher.check(plan)]
-    if not output and (own := frameworks.load(job.framework).named(job).output):
+    if not output and (own := frameworks.load(job.framework).configured_io(job).output):
         message = f"The settings name {own} for runs, and on a cluster this one goes to {plan.output}."
         problems.append(Problem(key="--output", message=message, fix="Pass --output.", severity="warning"))
     return plan, refuse_errors(problems)

@@ -41,7 +41,7 @@ class Run:
 
 def changed(job: Job, settings: Mapping[str, Any]) -> Job:
     overrides = [*job.typed["overrides"], *(str(Override(key, value)) for key, value in settings.items())]
-    found = selection.again({**job.typed, "overrides": overrides})
+    found = selection.resolve_recorded({**job.typed, "overrides": overrides})
     assert found
     return found
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rl_recipes import images
 from rl_recipes.base import catalog, hashing
 from rl_recipes.images import Image, bundle, digests, dockerfile, generated, requirements, variants
-from rl_recipes.inputs.data.sources import Files, Listed
+from rl_recipes.inputs.data.sources import ConfiguredFiles, Files
 from rl_recipes.jobs import errata, fingerprint, frameworks, recipe, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.tools.graph import Node
@@ -115,7 +115,7 @@ def _results(job: Job) -> Node:
     if isinstance(job.data, Files):
         splits = job.data.splits()
         files += [*splits.train, *splits.validation]
-    elif isinstance(job.data, Listed):
+    elif isinstance(job.data, ConfiguredFiles):
         files += [*job.data.train, *job.data.validation]
     shape = asdict(job.model.shape) if job.model.shape else None
     content = [fingerprint.of(job), shape, _hash(job.image.schema_path)]

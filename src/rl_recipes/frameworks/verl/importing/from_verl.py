@@ -138,7 +138,7 @@ def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, An
     if REWARD_KEY not in bare.declared:
         console.say("No reward is named, so verl's own scorers judge each row by its data_source.")
         return {}, {REWARD_KEY: None}
-    file = verl.named(bare).reward.file
+    file = verl.configured_io(bare).reward.file
     if file is None or not file.is_file():
         return {}, {}
     console.say(f"Copied {file.name} into the recipe as {CARRIED_REWARD}.py.")
