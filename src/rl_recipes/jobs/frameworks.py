@@ -99,6 +99,9 @@ class Framework(Protocol):
     def saved_bytes_per_weight(self, job: "Job") -> float:
         """An estimate of one checkpoint's size, for each of the model's weights."""
 
+    def algorithm_path(self, job: "Job") -> str:
+        """Name the code that computes the job's loss, as its reference curve is named if it has one."""
+
     def sandbox(self, job: "Job") -> str | None:
         """The provider that runs the policy's commands, if the job has any."""
 

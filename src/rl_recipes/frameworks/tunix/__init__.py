@@ -65,6 +65,10 @@ def saved_bytes_per_weight(job: Job) -> float:
     return 0 if config.uses_lora else 3 * (4 if config[DTYPE] == "float32" else 2)
 
 
+def algorithm_path(job: Job) -> str:
+    return "grpo"
+
+
 def sandbox(job: Job) -> None:
     return None
 

@@ -24,6 +24,7 @@ __all__ = [
     "MODEL_KEY",
     "REWARD_KEY",
     "SAVE_KEY",
+    "algorithm_path",
     "check",
     "check_rows",
     "command",
@@ -115,6 +116,12 @@ def saved_bytes_per_weight(job: Job) -> float:
             size = 4 if values[f"{role.engine}.model_dtype"] in ("fp32", "float32") else 2
             total += size * (weights + moments)
     return total
+
+
+def algorithm_path(job: Job) -> str:
+    estimator = str(job.settings.get("algorithm.adv_estimator", "gae"))
+    algorithm = "ppo" if estimator == "gae" else estimator
+    return f"{algorithm}-multi-turn" if agents.applies(job) else algorithm
 
 
 def command(job: Job) -> list[str]:
