@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, Protocol, cast
 
 from rl_trainer import divergence, metrics
-from rl_trainer.durable import place_aside
+from rl_trainer.durable import new_set_aside_folder
 
 SIZES = "sizes.json"
 """In each checkpoint: the size of each of its files when it was complete."""
@@ -36,7 +36,7 @@ class Layout(Protocol):
     def holds_weights(self, name: str) -> bool:
         """Whether an export reads this file of a checkpoint."""
 
-    def go_on_from(self, folder: Path, step: int | None) -> None:
+    def resume_from(self, folder: Path, step: int | None) -> None:
         """Tell the trainer, once no later checkpoint is in its way."""
 
 
@@ -45,19 +45,19 @@ class Checkpoint:
     step: int
     path: Path
     state: State
-    why: str = ""
+    reason: str = ""
     """It is not sound, as the end of a sentence about it."""
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointFolder:
     """The checkpoints in a run's folder."""
 
     layout: Layout
     folder: Path
 
     @classmethod
-    def of(cls, framework: str, folder: Path) -> "Shelf":
+    def of(cls, framework: str, folder: Path) -> "CheckpointFolder":
         return cls(cast(Layout, importlib.import_module(f"rl_trainer.{framework}.checkpoints")), folder)
 
     def record_sizes(self) -> None:
@@ -104,15 +104,15 @@ class Shelf:
         """Make the trainer go on from `latest`, and the series end there. Returns what to tell the user."""
         latest = self.latest()
         step = next((each.step for each in self.survey() if each.path == latest), None)
-        notes = self.set_aside_after(step or 0)
+        messages = self.set_aside_after(step or 0)
         metrics.rewind(-1 if step is None else step, self.folder)
         (self.folder / metrics.METRICS).touch()  # So that its absence always means that it was lost.
-        self.layout.go_on_from(self.folder, step)
-        return notes
+        self.layout.resume_from(self.folder, step)
+        return messages
 
     def set_aside_after(self, step: int) -> list[str]:
         """Move later checkpoints out of the trainer's way, with a copy of the series that led to them."""
-        aside, logged, notes = self.folder / place_aside(), self._logged(), []
+        aside, logged, messages = self.folder / new_set_aside_folder(), self._logged(), []
         for each in (each for each in self.survey() if each.step > step):
             if (
                 each.state == "unfinished" and logged == each.step - 1
@@ -122,13 +122,13 @@ class Shelf:
             aside.mkdir(parents=True, exist_ok=True)
             each.path.rename(aside / each.path.name)
             place = aside.relative_to(self.folder)
-            notes.append(
-                f"The checkpoint of step {each.step} {each.why or 'is later'}. It is now in {place}."
+            messages.append(
+                f"The checkpoint of step {each.step} {each.reason or 'is later'}. It is now in {place}."
             )
-        for name in metrics.SERIES if notes else ():
+        for name in metrics.SERIES if messages else ():
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.folder / name, aside / name)
-        return notes
+        return messages
 
     def _logged(self) -> int | None:
         """The last step on record. None if the record is missing."""

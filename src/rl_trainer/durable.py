@@ -31,7 +31,7 @@ def step_of(checkpoint: PurePath) -> int:
     return int(checkpoint.name.rpartition("_")[2])
 
 
-def place_aside() -> str:
+def new_set_aside_folder() -> str:
     """A new folder, relative to a run's, for checkpoints that the run is about to leave behind."""
     return f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
@@ -103,15 +103,15 @@ class Store:
 
         An upload that no node ever finished is removed.
         """
-        aside, notes = place_aside(), []
+        aside, messages = new_set_aside_folder(), []
         begun = retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder"))
         for later in sorted(
             number for path in begun if (number := int(PurePosixPath(path).parent.name)) > step
         ):
             name = self.read(f"uploads/{later}/folder")
             if len(retried(partial(self.fs.glob, f"{self.root}/uploads/{later}/*"))) > 1:  # It has a receipt.
-                why = self.damage(later) or "is later"
-                notes.append(f"The stored checkpoint of step {later} {why}. It is now in {aside}.")
+                reason = self.damage(later) or "is later"
+                messages.append(f"The stored checkpoint of step {later} {reason}. It is now in {aside}.")
                 self._forget(later)
                 # File by file: an object store has no folders, and its clients fail on moving one.
                 for path in retried(partial(self.fs.find, f"{self.root}/{name}")):
@@ -119,7 +119,7 @@ class Store:
                     retried(partial(self.fs.mv, path, f"{self.root}/{aside}/{below}"))
             self._remove(name)
             self._remove(f"uploads/{later}")
-        return notes
+        return messages
 
     def download(self, folder: Path, step: int | None = None) -> int | None:
         """Fetch the checkpoint of `step`, or else the newest sound one, and return its step."""

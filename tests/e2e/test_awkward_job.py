@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from support import real, stand_in, tiny
 
 CANARY = "canary-52f0c1d9e7"
@@ -85,11 +85,11 @@ def test_values_arrive_unchanged_no_secret_is_kept_and_a_cut_checkpoint_is_passe
     assert list(run.glob("wandb/*/*.wandb")) or framework == "tunix"
     assert not [path for path in run.rglob("*") if path.is_file() and CANARY.encode() in path.read_bytes()]
 
-    shelf = Shelf.of(framework, run)
-    assert [(each.step, each.state) for each in shelf.survey()] == [(2, "sound"), (1, "sound")]
+    checkpoint_folder = CheckpointFolder.of(framework, run)
+    assert [(each.step, each.state) for each in checkpoint_folder.survey()] == [(2, "sound"), (1, "sound")]
     weights = [
         path
-        for path in shelf.latest().rglob("*")
+        for path in checkpoint_folder.latest().rglob("*")
         if path.is_file() and "model_" in str(path.relative_to(run))
     ]
     largest = max(weights, key=lambda path: path.stat().st_size)
@@ -97,7 +97,10 @@ def test_values_arrive_unchanged_no_secret_is_kept_and_a_cut_checkpoint_is_passe
     exported = recipe(home, "export", "run", "--json")
     assert (json.loads(exported.stdout)["step"], "step 2 is damaged" in exported.stderr) == (1, True)
     assert "step 2 is damaged" in recipe(home, "resume", "run").stderr
-    assert (stand_in.steps(run), [each.state for each in shelf.survey()]) == ([1, 2], ["sound", "sound"])
+    assert (stand_in.steps(run), [each.state for each in checkpoint_folder.survey()]) == (
+        [1, 2],
+        ["sound", "sound"],
+    )
 
 
 @pytest.mark.full

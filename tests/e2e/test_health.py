@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import step_of
 from support import disks, real, stand_in, tiny
 
@@ -90,7 +90,7 @@ def test_a_nan_in_the_weights_fails_the_run_and_is_never_saved(write):
     found = status(repository / "run")
     assert (found["state"], found["health"], found["steps"]) == ("failed", "diverged", 2)
     assert "learning rate" in found["cause"]["fix"]
-    assert Shelf.of("tunix", repository / "run").survey() == []
+    assert CheckpointFolder.of("tunix", repository / "run").survey() == []
 
 
 @pytest.mark.parametrize("framework", BOTH)
@@ -112,7 +112,7 @@ def test_verl_stops_once_its_gradients_stay_infinite_and_prunes_no_sound_checkpo
     real.recipe("tiny", "--output", "run", *EVERY_STEP["verl"], cwd=repository, status=1)
     found = status(repository / "run")
     assert (found["state"], found["health"], found["steps"]) == ("failed", "diverged", 5)
-    assert Shelf.of("verl", repository / "run").latest().name == "global_step_2"
+    assert CheckpointFolder.of("verl", repository / "run").latest().name == "global_step_2"
     assert json.loads(real.recipe("export", "run", "--json", cwd=repository).stdout)["step"] == 2
 
 

@@ -8,7 +8,7 @@ import pytest
 from rl_recipes import images
 from rl_recipes.frameworks.verl import launch
 from rl_recipes.images import variables
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from support import ROOT, real, tiny
 
 TRAINER_TESTS = ROOT / "tests" / "trainer" / "verl"
@@ -66,7 +66,7 @@ def test_a_tiny_model_learns(ppo):
     assert_learns(ppo)
     assert [step["step"] for step in real.series(ppo)] == list(range(1, 26))
     assert [line["step"] for line in real.series(ppo, "validation")] == [0, 25]
-    assert Shelf.of("verl", ppo).latest() == ppo / "checkpoints" / "global_step_25"
+    assert CheckpointFolder.of("verl", ppo).latest() == ppo / "checkpoints" / "global_step_25"
 
 
 def test_every_common_metric_is_filled_and_verls_loggers_still_work(ppo):
@@ -130,7 +130,7 @@ def test_the_shipped_cpu_target_trains(data, tmp_path, request):
     assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
     (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
     assert 0 < attempt["peak_host_memory_gib"] <= 9
-    weights = (run / "inputs" / "model", Shelf.of("verl", run).latest())
+    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
     changed = real.inside("verl-cpu@v1", TRAINER_TESTS / "changed_weights.py", *weights)
     assert json.loads(changed) == {"actor": 1, "critic": 1}
 

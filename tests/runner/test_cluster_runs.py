@@ -19,7 +19,7 @@ from rl_recipes.launchers import cluster, ray
 from rl_recipes.launchers.cluster import Seen
 from rl_recipes.runner import remote
 from rl_trainer import machine
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.remote import files
 from rl_trainer.remote import node as program
 from rl_trainer.remote.uploads import Checkpoints
@@ -219,7 +219,10 @@ def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this
         "uploaded": 0,
         "send_series": lambda: None,
     }
-    nodes = [Checkpoints(shelf=Shelf.of("verl", tmp_path / str(n)), node=n, **fixed) for n in (0, 1)]
+    nodes = [
+        Checkpoints(checkpoint_folder=CheckpointFolder.of("verl", tmp_path / str(n)), node=n, **fixed)
+        for n in (0, 1)
+    ]
 
     def save(step):
         for node in nodes:

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from rl_trainer import divergence, metrics
-from rl_trainer.checkpoints import SIZES, Shelf
+from rl_trainer.checkpoints import SIZES, CheckpointFolder
 from support import stand_in
 from support.stand_in import steps
 
@@ -43,9 +43,9 @@ def resumed_from(result):
 @pytest.mark.parametrize("content", [None, b"", b'\0\xff{"a": 1}\n{"a": 1}\n'])
 def test_no_checkpoint_is_given_up_for_a_record_that_is_missing_or_unreadable(stopped, name, content):
     (stopped / name).unlink() if content is None else (stopped / name).write_bytes(content)
-    shelf = Shelf.of("verl", stopped)
-    assert shelf.rewind() == []
-    assert (shelf.latest().name, len(shelf.survey())) == ("global_step_3", 3)
+    checkpoint_folder = CheckpointFolder.of("verl", stopped)
+    assert checkpoint_folder.rewind() == []
+    assert (checkpoint_folder.latest().name, len(checkpoint_folder.survey())) == ("global_step_3", 3)
 
 
 def test_resume_goes_on_without_the_metrics(cli, stopped):
@@ -72,7 +72,7 @@ def test_without_recorded_sizes_a_cut_file_still_shows(stopped):
         with zipfile.ZipFile(shard := weights(stopped, step).with_name("model.pt"), "w") as archive:
             archive.writestr("data.pkl", "weights")
     shard.write_bytes(shard.read_bytes()[:-9])
-    assert Shelf.of("verl", stopped).latest().name == "global_step_2"
+    assert CheckpointFolder.of("verl", stopped).latest().name == "global_step_2"
 
 
 def test_a_finished_run_is_trained_again_only_for_damage_and_not_for_files_deleted_to_make_room(cli, run):
@@ -109,17 +109,17 @@ def test_the_only_checkpoint_is_used_even_if_its_step_was_never_logged(stopped):
     for step in (1, 2):
         shutil.rmtree(weights(stopped, step).parents[1])
     metrics.rewind(2, stopped)
-    assert Shelf.of("verl", stopped).latest().name == "global_step_3"
+    assert CheckpointFolder.of("verl", stopped).latest().name == "global_step_3"
 
 
 def test_a_folder_that_verl_is_about_to_rename_is_not_recorded(stopped):
-    shelf = Shelf.of("verl", stopped)
-    (shelf.latest() / SIZES).unlink()
-    (queue := shelf.latest() / "transfer_queue.tmp").mkdir()
+    checkpoint_folder = CheckpointFolder.of("verl", stopped)
+    (checkpoint_folder.latest() / SIZES).unlink()
+    (queue := checkpoint_folder.latest() / "transfer_queue.tmp").mkdir()
     (queue / "state.pkl").touch()
-    shelf.record_sizes()
+    checkpoint_folder.record_sizes()
     queue.rename(queue.with_suffix(""))
-    assert shelf.latest().name == "global_step_3"
+    assert checkpoint_folder.latest().name == "global_step_3"
 
 
 def test_a_run_goes_on_with_the_rows_that_it_began_with(cli, stopped, monkeypatch):

@@ -58,7 +58,10 @@ class Machine:
         return Driver()
 
     def checks(self):
-        return {each.name: each for each in quick.every(self.needs, self.folder, str(self.folder / "python"))}
+        return {
+            each.name: each
+            for each in quick.check_machine(self.needs, self.folder, str(self.folder / "python"))
+        }
 
 
 class Driver:

@@ -126,7 +126,7 @@ def look(run: Record) -> Seen:
 
 
 def note(run: Record, name: str) -> str:
-    return remote.note(run.attempts[-1].handle["job"], name)
+    return remote.job_file(run.attempts[-1].handle["job"], name)
 
 
 def waiting(run: Record, seen: Seen) -> str:

@@ -104,12 +104,12 @@ def _attempt(current: Record, stop_requested: Callable[[], bool], *, may_retry: 
             while (ended := launcher.status(attempt.handle)) is None:
                 if stop_requested() or (uploader and uploader.superseded):
                     break
-                current.shelf.record_sizes()
+                current.checkpoint_folder.record_sizes()
                 update()
                 pause()
     finally:
         launcher.cancel(attempt.handle)
-    current.shelf.record_sizes()
+    current.checkpoint_folder.record_sizes()
 
     checkpoint, cause = current.latest_checkpoint(), None
     if ended and ended.code < 0 and stop_requested():  # The end of a login session signals every process.

@@ -139,12 +139,12 @@ def _before_the_damage(found: Record) -> int | None:
 
     Files that are merely gone do not count, as people delete them to make room.
     """
-    checkpoints = found.shelf.survey() if found.state == "succeeded" else []
+    checkpoints = found.checkpoint_folder.survey() if found.state == "succeeded" else []
     if not checkpoints or checkpoints[0].state != "damaged":
         return None
     if sound := [each.step for each in checkpoints if each.state == "sound"]:
         return sound[0]
-    message = f"Its last checkpoint {checkpoints[0].why}, and no earlier one is sound."
+    message = f"Its last checkpoint {checkpoints[0].reason}, and no earlier one is sound."
     raise refusal("run", message, f"Restore that file, or train again with `recipe rerun {found.plan.id}`.")
 
 

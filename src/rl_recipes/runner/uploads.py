@@ -11,7 +11,7 @@ from rl_recipes.base import console
 from rl_recipes.base.problems import Refused, refusal
 from rl_recipes.runs import buckets
 from rl_recipes.runs.plan import Plan
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import Store, step_of
 
 _POLL_S = 1
@@ -21,7 +21,7 @@ _RESULTS_EVERY_S = 30
 class Uploader:
     def __init__(self, plan: Plan, attempt: int) -> None:
         self.plan, self.attempt = plan, attempt
-        self._shelf = Shelf.of(plan.framework, plan.folder)
+        self._checkpoint_folder = CheckpointFolder.of(plan.framework, plan.folder)
         self.superseded = False
         """Set once another runner has taken the bucket's run over."""
         self._sent: dict[Path, Any] = {}
@@ -52,7 +52,7 @@ class Uploader:
 
     def _sync(self) -> None:
         folder = self.plan.folder
-        checkpoint = self._shelf.latest()
+        checkpoint = self._checkpoint_folder.latest()
         if checkpoint == self._uploaded and time.monotonic() < self._results_due:
             return
         with buckets.connect(self.plan.output) as store:
@@ -80,7 +80,7 @@ class Uploader:
                 checkpoint, staging / name, copy_function=os.link, ignore=shutil.ignore_patterns(".*")
             )
             # If it has a successor by now, it may have been half pruned; the next round takes that one.
-            if self._shelf.latest() == checkpoint:
+            if self._checkpoint_folder.latest() == checkpoint:
                 store.upload(staging, name.as_posix(), step, attempt=self.attempt)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

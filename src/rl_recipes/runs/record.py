@@ -18,7 +18,7 @@ from rl_recipes.launchers import CLUSTERS, Handle
 from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.plan import Plan
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.metrics import write_atomically
 
 NAME = buckets.RECORD
@@ -66,12 +66,12 @@ class Record:
         return self.plan.folder
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf.of(self.plan.framework, self.folder)
+    def checkpoint_folder(self) -> CheckpointFolder:
+        return CheckpointFolder.of(self.plan.framework, self.folder)
 
     def latest_checkpoint(self) -> str | None:
         """The one in the run's folder that it would go on from, relative to that folder."""
-        latest = self.shelf.latest()
+        latest = self.checkpoint_folder.latest()
         return latest.relative_to(self.folder).as_posix() if latest else None
 
     def to_json(self) -> dict[str, Any]:

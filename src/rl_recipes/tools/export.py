@@ -87,19 +87,19 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
 
 
 def _checkpoint(run: Record, step: int | None) -> Path:
-    found = run.shelf.survey(for_export=True)
+    found = run.checkpoint_folder.survey(for_export=True)
     # The weights of a run that diverged are still finite, so they can be had by their step.
     usable = {
         each.step: each.path for each in found if each.state == "sound" or (step and each.state == "diverged")
     }
     if step and step not in usable:
-        why = next((each.why for each in found if each.step == step), "does not exist")
+        why = next((each.reason for each in found if each.step == step), "does not exist")
         fix = f"Use {either(sorted(usable))}." if usable else "There is no other."
         raise refusal("--step", f"The checkpoint of step {step} {why}.", fix)
     chosen = step or max(usable, default=0)
     for each in found if step is None else ():
         if each.step > chosen and each.state != "unfinished":
-            console.say(f"The checkpoint of step {each.step} {each.why}.")
+            console.say(f"The checkpoint of step {each.step} {each.reason}.")
     if not chosen:
         fix = f"Wait for one, or train with a lower {frameworks.load(run.plan.framework).SAVE_KEY}."
         raise refusal("run", f"{run.plan.id} has no complete checkpoint.", fix)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 REQUEST = "inputs/doctor.json"
-LINE = "doctor: "
+LOG_PREFIX = "doctor: "
 """Begins each line of the log that holds a check, since every launcher brings the log back."""
 READ_THE_LOG = "The trainer would fail alike. The log has the whole error."
 

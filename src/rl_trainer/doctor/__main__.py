@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from rl_trainer.doctor import LINE, REQUEST
+from rl_trainer.doctor import LOG_PREFIX, REQUEST
 
 request = json.loads(Path(REQUEST).read_bytes())
 for check in importlib.import_module(f"rl_trainer.{request['framework']}.doctor.main").examine(request):
-    print(f"\n{LINE}{json.dumps(asdict(check))}", flush=True)
+    print(f"\n{LOG_PREFIX}{json.dumps(asdict(check))}", flush=True)

@@ -52,7 +52,7 @@ class Needs:
     """The provider that runs the policy's commands."""
 
 
-def every(needs: Needs, folder: Path, python: str) -> list[Check]:
+def check_machine(needs: Needs, folder: Path, python: str) -> list[Check]:
     """`folder` takes the checkpoints, and `python` is the trainer's interpreter."""
     return [*hardware(needs), disk(needs, folder), *software(needs, python)]
 

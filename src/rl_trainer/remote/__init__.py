@@ -28,5 +28,5 @@ TOKEN = "RECIPE_NODES_TOKEN"
 """The variable that holds the secret by which the nodes of one job admit each other."""
 
 
-def note(job: str, name: str) -> str:
+def job_file(job: str, name: str) -> str:
     return f"jobs/{job}/{name}"

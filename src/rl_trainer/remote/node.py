@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rl_trainer import masking, metrics, remote, supervise
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import Store
 from rl_trainer.remote import files, staging
 from rl_trainer.remote.uploads import Checkpoints, Results
@@ -55,10 +55,10 @@ class Node:
         return self.signalled.is_set() or self.parent not in (None, os.getppid())
 
     def read(self, name: str) -> Any:
-        return self.store.read(remote.note(self.job, name))
+        return self.store.read(remote.job_file(self.job, name))
 
     def write(self, name: str, value: Any) -> None:
-        self.store.write(remote.note(self.job, name), value)
+        self.store.write(remote.job_file(self.job, name), value)
 
 
 def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", parent: int | None = None) -> int:
@@ -138,7 +138,7 @@ def _train(node: Node, folder: Path) -> int:
     command = _command(node)
     checkpoints = Checkpoints(
         store=node.store,
-        shelf=Shelf.of(node.plan["framework"], folder),
+        checkpoint_folder=CheckpointFolder.of(node.plan["framework"], folder),
         job=node.job,
         start=node.start,
         node=node.index,

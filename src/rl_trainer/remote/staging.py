@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_trainer import metrics, remote, supervise
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.doctor import quick
 from rl_trainer.durable import Store, retried, step_of
 
@@ -40,9 +40,9 @@ def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -
             _fetch(store, name, folder / name)
     # All of it, since a rank need not land on the node that it had before.
     store.download(folder)
-    shelf = Shelf.of(plan["framework"], folder)
-    shelf.rewind()
-    return step_of(latest) if (latest := shelf.latest()) else 0
+    checkpoint_folder = CheckpointFolder.of(plan["framework"], folder)
+    checkpoint_folder.rewind()
+    return step_of(latest) if (latest := checkpoint_folder.latest()) else 0
 
 
 def _require_fit(plan: dict[str, Any], folder: Path) -> None:
@@ -60,7 +60,7 @@ def _require_fit(plan: dict[str, Any], folder: Path) -> None:
 def _require_machine(needs: quick.Needs, folder: Path) -> None:
     # After a preemption, the attempt before may still be giving its memory back.
     deadline = time.monotonic() + 2 * supervise.GRACE_S
-    while failed := [check for check in quick.every(needs, folder, sys.executable) if check.fix]:
+    while failed := [check for check in quick.check_machine(needs, folder, sys.executable) if check.fix]:
         if time.monotonic() > deadline or any(check.name not in quick.TRANSIENT for check in failed):
             fix = f"{failed[0].fix} To go on all the same, pass --force."
             raise Unfit(f"{failed[0].name}: {failed[0].figure}", fix)

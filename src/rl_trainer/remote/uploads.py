@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_trainer import remote
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import Store, retried, step_of
 
 _BYTES_PER_SECOND = 2**19
@@ -54,7 +54,7 @@ class Results:
 @dataclass(kw_only=True)
 class Checkpoints:
     store: Store
-    shelf: Shelf
+    checkpoint_folder: CheckpointFolder
     job: str
     start: str
     """Tells this start of the job from an earlier one that the engine restarted."""
@@ -66,7 +66,7 @@ class Checkpoints:
 
     @property
     def folder(self) -> Path:
-        return self.shelf.folder
+        return self.checkpoint_folder.folder
 
     def advance(self) -> bool:
         """Do what can be done now. True if this node knows of no checkpoint that the output lacks."""
@@ -74,14 +74,14 @@ class Checkpoints:
             self._upload(announced)
             if not self.store.is_complete(step_of(announced)):
                 return False
-        if (latest := self.shelf.latest()) is None or step_of(latest) <= self.uploaded:
+        if (latest := self.checkpoint_folder.latest()) is None or step_of(latest) <= self.uploaded:
             return True
-        self.shelf.record_sizes()
+        self.checkpoint_folder.record_sizes()
         self.send_series()  # First: a complete checkpoint is never ahead of the output's metrics.
         name = latest.relative_to(self.folder)
         if self.nodes > 1:
             self.store.write(
-                remote.note(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()}
+                remote.job_file(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()}
             )
         self._upload(name)
         return False
@@ -92,13 +92,13 @@ class Checkpoints:
             return False
         if self.nodes == 1:
             return True
-        notes = [remote.note(self.job, f"drained-{node}") for node in range(self.nodes)]
+        notes = [remote.job_file(self.job, f"drained-{node}") for node in range(self.nodes)]
         if self.store.read(notes[self.node]) != self.start:
             self.store.write(notes[self.node], self.start)
         return all(self.store.read(note) == self.start for note in notes)
 
     def _announced(self) -> Path | None:
-        note: Any = self.store.read(remote.note(self.job, remote.SAVED)) if self.nodes > 1 else None
+        note: Any = self.store.read(remote.job_file(self.job, remote.SAVED)) if self.nodes > 1 else None
         return Path(note["name"]) if note and note["start"] == self.start else None
 
     def _upload(self, name: Path) -> None:
@@ -114,7 +114,7 @@ class Checkpoints:
         # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
         shutil.copytree(self.folder / name, staging / name, copy_function=os.link)
         # If it has a successor by now, it may have been half pruned; the next round takes that one.
-        if self.nodes > 1 or self.shelf.latest() == self.folder / name:
+        if self.nodes > 1 or self.checkpoint_folder.latest() == self.folder / name:
             self.store.upload(
                 staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes
             )

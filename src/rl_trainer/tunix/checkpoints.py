@@ -32,6 +32,6 @@ def holds_weights(name: str) -> bool:
     return not name.startswith("optimizer_state/")
 
 
-def go_on_from(folder: Path, step: int | None) -> None:
+def resume_from(folder: Path, step: int | None) -> None:
     for path in (folder / "checkpoints/actor").glob("*.orbax-checkpoint-tmp*"):
         shutil.rmtree(path)

@@ -36,7 +36,7 @@ def holds_weights(name: str) -> bool:
     return name.startswith("actor/") and not name.startswith(("actor/optim_", "actor/extra_state_"))
 
 
-def go_on_from(folder: Path, step: int | None) -> None:
+def resume_from(folder: Path, step: int | None) -> None:
     tracker = folder / "checkpoints" / _TRACKER
     if step is None:
         tracker.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from rl_recipes.base.settings import Settings
 from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.runs import plan
-from rl_trainer.checkpoints import Shelf
+from rl_trainer.checkpoints import CheckpointFolder
 
 NAME = "tunix-gsm8k-grpo"
 
@@ -51,11 +51,11 @@ def test_a_tokenizer_folder_is_made_absolute_and_only_a_hub_id_opens_the_hub(rep
 
 
 def test_an_unfinished_checkpoint_is_not_the_latest(tmp_path):
-    assert Shelf.of("tunix", tmp_path).latest() is None
+    assert CheckpointFolder.of("tunix", tmp_path).latest() is None
     for name in ("9", "10", "11.orbax-checkpoint-tmp"):
         (weights := tmp_path / "checkpoints/actor" / name / "model_params").mkdir(parents=True)
         (weights / "_METADATA").write_text("{}")
-    assert Shelf.of("tunix", tmp_path).latest().name == "10"
+    assert CheckpointFolder.of("tunix", tmp_path).latest().name == "10"
 
 
 def test_both_frameworks_fingerprint_one_task():

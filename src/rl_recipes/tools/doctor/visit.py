@@ -158,9 +158,9 @@ class _Log:
         content, position = self.path.read_bytes() if self.path.exists() else b"", self.offset
         for line in content[position:].splitlines(keepends=True):
             position += len(line)
-            if line.startswith(doctor.LINE.encode()) and line.endswith(b"\n"):
+            if line.startswith(doctor.LOG_PREFIX.encode()) and line.endswith(b"\n"):
                 self.offset = position
-                yield Check(**json.loads(line[len(doctor.LINE) :]))
+                yield Check(**json.loads(line[len(doctor.LOG_PREFIX) :]))
 
 
 def _keep_only_the_logs(folder: Path, kept: Path) -> None:

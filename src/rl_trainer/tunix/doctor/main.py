@@ -12,7 +12,9 @@ TRAINING = ("chunked log-probs", *sample.SYNCS.values(), "checkpoint")
 
 
 def examine(request: Mapping[str, Any]) -> Iterator[Check]:
-    yield from (of_machine := quick.every(quick.Needs(**request["needs"]), Path.cwd(), sys.executable))
+    yield from (
+        of_machine := quick.check_machine(quick.Needs(**request["needs"]), Path.cwd(), sys.executable)
+    )
     yield skipped("packed attention", "Tunix pads its sequences.")
     yield skipped(
         "peak memory", "Tunix's memory is not traced: it comes from the compiler that training uses."

@@ -38,4 +38,4 @@ def examine(request: Mapping[str, Any]) -> Iterator[Check]:
 
 
 def _machine(needs: quick.Needs) -> list[Check]:
-    return quick.every(needs, Path.cwd(), sys.executable)
+    return quick.check_machine(needs, Path.cwd(), sys.executable)
