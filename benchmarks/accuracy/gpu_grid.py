@@ -111,7 +111,7 @@ def trace(seed, count, layers):
     while len(cases) < count:
         case = draw(rng) | {"layers": layers}
         if not has_errors(checks.check_settings(job := job_of(case))):
-            cases.append(case | {"traced": tensors(exact.usage(job, exact.take(job)))})
+            cases.append(case | {"traced": tensors(exact.usage(job, exact.run_probe(job)))})
     RECORD.write_text(formats.to_json({"seed": seed, "cases": cases}))
 
 

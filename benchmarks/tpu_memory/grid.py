@@ -89,7 +89,7 @@ def compile_all():
     record = []
     for case in cases(HELD_OUT_SEED, COUNT):
         job = job_of(case)
-        record.append(case | {"compiled_gib": tensors_gib(exact.usage(job, exact.take(job)))})
+        record.append(case | {"compiled_gib": tensors_gib(exact.usage(job, exact.run_probe(job)))})
         RECORD.write_text("[\n" + ",\n".join(map(json.dumps, record)) + "\n]\n")
 
 

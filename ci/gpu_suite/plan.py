@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_recipes.base import catalog, hardware
 from rl_recipes.base.overrides import Override
-from rl_recipes.frameworks.verl import bench, launch
+from rl_recipes.frameworks.verl import bench, runner_defaults
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.memory import traced
 from rl_recipes.inputs.models import Shape
@@ -86,10 +86,10 @@ def for_each_device() -> dict[str, Any]:
         ),
         "heads": list(_heads(ppo)),
     }
-    variables = launch.VARIABLES | launch.ONE_NODE_VARIABLES
+    variables = runner_defaults.VARIABLES | runner_defaults.ONE_NODE_VARIABLES
     return {
         "cuda": {"variables": variables | {"VERL_PLATFORM": "nvidia"}, "parts": parts},
-        "cpu": {"variables": variables | launch.CPU_VARIABLES, "parts": _rehearsed(parts)},
+        "cpu": {"variables": variables | runner_defaults.CPU_VARIABLES, "parts": _rehearsed(parts)},
     }
 
 
@@ -151,7 +151,9 @@ def _heads(job: Job) -> Iterator[Case]:
 def _rehearsed(parts: Mapping[str, list[Case]]) -> dict[str, list[Case]]:
     """Each kind of case on a tiny model, in as few processes as can be. A CPU has no FSDP1."""
     on_cpu = {
-        key: value for key, value in launch.CPU_SETTINGS.items() if key.startswith(("actor_", "critic."))
+        key: value
+        for key, value in runner_defaults.CPU_SETTINGS.items()
+        if key.startswith(("actor_", "critic."))
     }
 
     def small(case: Case) -> Case:

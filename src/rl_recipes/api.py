@@ -108,7 +108,7 @@ def _planned(
     )
     job = selection.resolve(chosen)
     errata.announce(job)
-    warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
+    warnings = refuse_errors(verdict.with_memory_as_warning(check(job)) if force else check(job))
     labels = plan.parse_tags(f"{key}={value}" for key, value in (tags or {}).items())
     planned, of_site = launch.make_plan(
         job, on, str(output) if output else None, retries, labels, _known(site)

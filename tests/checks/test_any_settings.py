@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rl_recipes import images
 from rl_recipes.base import schema
 from rl_recipes.checks import fit
-from rl_recipes.frameworks.verl import links
-from rl_recipes.frameworks.verl.rules import inert, overlong
+from rl_recipes.frameworks.verl import shadowed_keys
+from rl_recipes.frameworks.verl.rules import ignored_keys, overlong
 from support.verl_jobs import CHOICES, PENALTY, PPO, STATIC, full
 
 EXAMPLES = int(os.environ.get("ANY_SETTINGS_EXAMPLES", "15"))
@@ -94,8 +94,10 @@ def changes(framework):
             [overlong.PENALTY, overlong.ENABLE, overlong.BUFFER, overlong.LIMIT],
             schema.trail(layout, overlong.LIMIT)[-1],
         )
-        often = [key for key in map(full, CHOICES) if key in keys] + [each.key for each in inert.INERT]
-        often += [key for each in links.SHADOWED for key in (each.key, each.winner)]
+        often = [key for key in map(full, CHOICES) if key in keys] + [
+            each.key for each in ignored_keys.IGNORED_KEYS
+        ]
+        often += [key for each in shadowed_keys.SHADOWED for key in (each.key, each.winner)]
         often += [
             key for key in keys if key.startswith(("algorithm.", "critic.fsdp.", "reward.reward_kwargs"))
         ]

@@ -138,7 +138,7 @@ def test_the_trace_is_within_five_percent_of_the_real_step(repository, tmp_path,
     on_cpu = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": "rl_trainer.verl.plugin"}
     output = real.inside("verl-cpu", "tests/trainer/verl/real_step.py", tmp_path / "request.json", env=on_cpu)
     measured = json.loads(output.splitlines()[-1])
-    traced = {phase.name: phase.tensors for phase in exact.usage(job, exact.take(job)).phases}
+    traced = {phase.name: phase.tensors for phase in exact.usage(job, exact.run_probe(job)).phases}
     print({name: f"{traced[name] / size - 1:+.2%}" for name, size in measured.items()})
     assert list(measured) == ["log-probs", "critic update", "actor update"]
     assert {name: traced[name] for name in measured} == pytest.approx(measured, rel=0.05)

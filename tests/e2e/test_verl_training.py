@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from rl_recipes import images
-from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl import runner_defaults
 from rl_recipes.images import variables
 from rl_trainer.checkpoints import CheckpointFolder
 from support import ROOT, real, tiny
@@ -144,7 +144,7 @@ def test_inside_the_trainer_environment(marks):
 def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
     path = {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}
     script, model = TRAINER_TESTS / "gpu_imports.py", tiny.write_model(tmp_path)
-    output = real.inside("verl-cuda", script, model, env=launch.VARIABLES | path)
+    output = real.inside("verl-cuda", script, model, env=runner_defaults.VARIABLES | path)
     assert output.splitlines()[-1] == "LlamaForTokenClassification packed"
     # A training step imports more as it goes, so take one with the GPU targets' dtype and kernels.
     real.pytest_inside("verl-cuda", TRAINER_TESTS / "test_attention.py", "-k", "gpu_targets or gpu_kernel")

@@ -9,7 +9,7 @@ import pytest
 
 from rl_recipes import images
 from rl_recipes.base import catalog
-from rl_recipes.frameworks.verl import scorers
+from rl_recipes.frameworks.verl import builtin_scorers
 from rl_recipes.images import contents, environments
 from rl_recipes.inputs.reward import imports, returns
 from rl_recipes.inputs.reward.returns import Returns
@@ -187,7 +187,9 @@ def test_verls_own_scorers_must_cover_the_rows(cli, repository, source, override
 
 
 def test_the_table_of_scorers_is_for_the_shipped_verl():
-    assert {each.packages["verl"] for each in SHIPPED if each.framework == "verl"} == {scorers.VERSION}
+    assert {each.packages["verl"] for each in SHIPPED if each.framework == "verl"} == {
+        builtin_scorers.VERSION
+    }
 
 
 def keys(*names):

@@ -11,7 +11,7 @@ from rl_recipes.base import hashing, overrides, schema
 from rl_recipes.base.settings import flatten
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 from rl_recipes.jobs import draft, recipe, selection
 from rl_recipes.jobs.selection import Selection
 from rl_trainer import machine
@@ -56,7 +56,7 @@ def plan(cli, *arguments):
 def value(config, key):
     try:
         return config.get(key)
-    except (Unknown, Broken):
+    except (UnknownValue, InvalidReference):
         return None
 
 

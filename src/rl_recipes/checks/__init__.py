@@ -71,7 +71,7 @@ def _conflicts(job: Job) -> Iterator[Problem]:
 def _data(job: Job) -> list[Problem]:
     if job.recipe is None or job.data is None:
         return []
-    if absent := list(own_files.absent(job, lenient=True)):
+    if absent := list(own_files.missing_files(job, lenient=True)):
         return absent
     try:
         own_files.require_reward(job, tasks.load(job.recipe.task_files))

@@ -59,7 +59,7 @@ def _estimated(chosen: Selection, job: Job) -> Iterator[Fit]:
 
 def _confirmed(chosen: Selection, job: Job) -> Iterator[Fit]:
     for found in itertools.islice(_estimated(chosen, job), _PROBES):
-        usage = exact.usage(found.job, exact.take(found.job))
+        usage = exact.usage(found.job, exact.run_probe(found.job))
         if not usage.failing(HEADROOM):
             yield replace(found, usage=usage)
 

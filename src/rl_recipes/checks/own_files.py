@@ -18,7 +18,7 @@ from rl_recipes.jobs.job import Job
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-def absent(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
+def missing_files(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
     """`lenient` lets a recipe be checked and locked on one machine for files that are on another."""
     framework = frameworks.load(job.framework)
     paths: dict[str | None, Sequence[Path | None]] = {

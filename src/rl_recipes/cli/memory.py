@@ -65,7 +65,7 @@ def fit_command(selection: Selection, confirm: bool, as_json: bool) -> None:
 
 def _exact(job: Job) -> Usage:
     baseline = memory_gate.baseline(job)
-    return exact.usage(job, exact.take(job, baseline.reading if baseline else None))
+    return exact.usage(job, exact.run_probe(job, baseline.reading if baseline else None))
 
 
 def _describe(job: Job, usage: Usage) -> str:

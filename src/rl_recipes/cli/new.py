@@ -10,7 +10,7 @@ from rl_recipes.base import console
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import has_errors, refusal
 from rl_recipes.cli import options
-from rl_recipes.frameworks.verl.importing import from_verl
+from rl_recipes.frameworks.verl.importing import command_line
 from rl_recipes.jobs import recipe
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.tools import new, trial
@@ -39,7 +39,7 @@ def new_command(
     if original and not of:
         draft = from_recipe.draft(folder, replace(wanted, name=original), task)
     elif of == "verl" and not original:
-        draft = from_verl.draft(folder, replace(wanted, name=None, framework=of), task)
+        draft = command_line.draft(folder, replace(wanted, name=None, framework=of), task)
     else:
         fix = "Give --from RECIPE, or --framework verl and the overrides. For Tunix, copy one of its recipes."
         raise refusal("new", "A recipe starts from another recipe, or from a verl command line.", fix)

@@ -60,7 +60,7 @@ def run(
     """Check a recipe, then train it. `recipe NAME` does the same."""
     launchers.load(launcher)
     job = options.recipe_job(selection)
-    warnings = refuse_errors(verdict.overruled(check(job)) if force else check(job))
+    warnings = refuse_errors(verdict.with_memory_as_warning(check(job)) if force else check(job))
     planned, of_site = launch.make_plan(job, launcher, output, retries, plan.parse_tags(tags), site_flags)
     warnings += of_site
     if dry_run:

@@ -51,7 +51,7 @@ def usage(job: Job, reading: Reading) -> Usage:
     return memory.load(job.framework).read(job, reading.result)
 
 
-def take(job: Job, known: Reading | None = None, *, fresh: bool = False) -> Reading:
+def run_probe(job: Job, known: Reading | None = None, *, fresh: bool = False) -> Reading:
     """`known` if it still holds, else a cached reading, else a new one. `fresh` trusts nothing earlier."""
     memory.require_accelerator(job)
     probe = memory.load(job.framework).probe(job)

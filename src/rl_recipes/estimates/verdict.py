@@ -39,7 +39,7 @@ def problems(job: Job) -> list[Problem]:
     return [Problem(key="memory", message=message, fix=_FIX, severity="warning")]
 
 
-def overruled(found: Iterable[Problem]) -> list[Problem]:
+def with_memory_as_warning(found: Iterable[Problem]) -> list[Problem]:
     """With a certain OOM as no more than a warning."""
     return [replace(each, severity="warning") if each.key == "memory" else each for each in found]
 

@@ -54,7 +54,7 @@ def prepare(job: Job, launcher_name: str = "local") -> None:
     if launcher_name in launchers.CLUSTERS:
         fix = "Push its image with `recipe image push`, or leave --on out to build its environment here."
         raise refusal("--on", "A cluster's nodes fetch what they need when the job starts.", fix)
-    warnings = refuse_errors(verdict.overruled(checks.check(job)))
+    warnings = refuse_errors(verdict.with_memory_as_warning(checks.check(job)))
     hardware = [replace(problem, severity="warning") for problem in launcher.preflight(job)]
     room = preflight.disk(job, launcher.downloads(job), None)
     console.report(refuse_errors([*preflight.credentials(job), *room, *hardware]))

@@ -35,7 +35,7 @@ class Inputs:
 def fetch(job: Job, *, weights: bool = True, rows: bool = True) -> Inputs:
     """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
     assert job.recipe and job.data
-    refuse_errors(own_files.absent(job))
+    refuse_errors(own_files.missing_files(job))
     model = job.model
     if not model.folder and not hub.cached_model(model.id, model.revision, weights=weights):
         console.say(f"Downloading {model.id}.")

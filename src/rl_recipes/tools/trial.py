@@ -100,7 +100,7 @@ def _masked_stderr(secrets: Sequence[str]) -> Iterator[None]:
 def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
     assert job.recipe and job.data
     framework = frameworks.load(job.framework)
-    refuse_errors(problem for problem in own_files.absent(job) if problem.key != framework.MODEL_KEY)
+    refuse_errors(problem for problem in own_files.missing_files(job) if problem.key != framework.MODEL_KEY)
     loaded, tokenizer = examples.load(job.data, job.recipe.task_files), _tokenizer(job)
     tokens = prompts.token_counts(loaded, tokenizer) if tokenizer else None
     lengths = tokens or prompts.word_counts(loaded.train + loaded.validation)

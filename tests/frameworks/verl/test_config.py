@@ -10,7 +10,7 @@ from rl_recipes.base import overrides, schema
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import references
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from support.verl_jobs import full, job
 
 SCHEMA = job().image.schema
@@ -51,7 +51,7 @@ def test_every_default_resolves_and_passes_the_schema():
     st.lists(st.sampled_from(["${", "}", "{", "\\", "a", ".", ":", ",", "oc.select:", "'", "["])).map("".join)
 )
 def test_any_reference_resolves_or_is_called_broken(text):
-    with contextlib.suppress(references.Broken):
+    with contextlib.suppress(references.InvalidReference):
         resolved = references.resolve(text, "key", {"a": 1}.__getitem__)
         assert (resolved == text) == ("${" not in text)
 
@@ -80,7 +80,7 @@ def test_a_reference_is_judged_by_its_value():
 def test_a_value_from_the_environment_is_unknown_but_not_wrong():
     changes = "data.train_batch_size='${oc.decode:${oc.env:BATCH}}'"
     assert errors(changes) == []
-    with pytest.raises(Unknown):
+    with pytest.raises(UnknownValue):
         verl.effective(job(changes))["data.train_batch_size"]
 
 

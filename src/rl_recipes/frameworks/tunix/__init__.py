@@ -8,7 +8,7 @@ from rl_recipes.base.documents import expanded
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.tunix import mesh, rules
-from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, Invalid
+from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, InvalidValue
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.jobs.frameworks import ConfiguredIO, DataLimits, Reward
 from rl_recipes.jobs.job import Job
@@ -55,7 +55,7 @@ def data_limits(job: Job) -> DataLimits | None:
             drops_long_prompts=config["filter_overlong_prompts"],
             drop_setting="filter_overlong_prompts=true",
         )
-    except Invalid:
+    except InvalidValue:
         return None
 
 

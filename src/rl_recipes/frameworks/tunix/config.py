@@ -17,7 +17,7 @@ MICRO_BATCHES = [
 ]
 
 
-class Invalid(Exception):
+class InvalidValue(Exception):
     """The schema refused the value that was asked for, so nothing can be concluded from it."""
 
 
@@ -32,7 +32,7 @@ class Config:
         """None for a key that is neither set nor has a default."""
         for problem in self.problems:
             if f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}."):
-                raise Invalid(key)
+                raise InvalidValue(key)
         return self._values.get(key)
 
     @property

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from rl_recipes.base.hardware import Hardware
-from rl_recipes.frameworks.tunix.config import GROUP, Config, Invalid
+from rl_recipes.frameworks.tunix.config import GROUP, Config, InvalidValue
 from rl_recipes.inputs.models import Shape
 
 FSDP = "mesh.fsdp"
@@ -46,7 +46,7 @@ def complete(config: Config, hardware: Hardware, shape: Shape | None) -> dict[st
     """Both axes, given one or neither. If no mesh works it is the plainest one, and the rules say why."""
     try:
         fsdp, tp = config[FSDP], config[TP]
-    except Invalid:
+    except InvalidValue:
         return {FSDP: 1, TP: 1}  # Divides everything, so the schema's complaint stays the only one.
     chips = hardware.devices
     if hardware.kind == "cpu":  # It has as many virtual devices as the mesh asks for.
@@ -56,7 +56,7 @@ def complete(config: Config, hardware: Hardware, shape: Shape | None) -> dict[st
 
     # Tensor parallelism communicates in every layer, so it gets only the chips that the batch cannot use.
     meshes = suitable(chips, shape) or [(chips, 1)]
-    with suppress(Invalid):
+    with suppress(InvalidValue):
         sequences = [config[key] * config[GROUP] for key in config.batch_keys()]
         meshes = [mesh for mesh in meshes if all(count % mesh[0] == 0 for count in sequences)] or meshes
     return dict(zip((FSDP, TP), meshes[0], strict=True))

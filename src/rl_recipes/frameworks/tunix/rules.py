@@ -19,7 +19,7 @@ from rl_recipes.frameworks.tunix.config import (
     RESPONSE,
     TOKENIZER,
     Config,
-    Invalid,
+    InvalidValue,
 )
 from rl_recipes.frameworks.tunix.mesh import FSDP, TP
 from rl_recipes.inputs.models import Model, Shape
@@ -39,7 +39,7 @@ def check(config: Config, hardware: Hardware, model: Model) -> list[Problem]:
         pending.append(model_rules_skipped(model))
     problems: list[Problem] = []
     for findings in pending:
-        with suppress(Invalid):  # The schema has reported that value.
+        with suppress(InvalidValue):  # The schema has reported that value.
             problems.extend(findings)
     return problems
 

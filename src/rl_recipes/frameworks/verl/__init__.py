@@ -8,13 +8,21 @@ from rl_recipes.base import schema
 from rl_recipes.base.overrides import Override
 from rl_recipes.base.problems import Problem, Refused, show
 from rl_recipes.base.settings import Settings
-from rl_recipes.frameworks.verl import agents, config, launch, links, paths, rules, scorers
+from rl_recipes.frameworks.verl import (
+    agents,
+    builtin_scorers,
+    config,
+    paths,
+    rules,
+    runner_defaults,
+    shadowed_keys,
+)
 from rl_recipes.frameworks.verl.agents import sandbox
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
-from rl_recipes.frameworks.verl.launch import environment
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, configured_io
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
+from rl_recipes.frameworks.verl.runner_defaults import environment
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.jobs.frameworks import DataLimits
 from rl_recipes.jobs.job import Job
@@ -55,8 +63,8 @@ CRITIC_LINKS = {
 def machine_settings(job: Job) -> dict[str, Any]:
     if job.recipe is None:
         return {}  # a bare command line is judged as verl would run it
-    defaults = launch.machine_settings(job) | CRITIC_LINKS
-    return defaults | links.of(job, defaults)
+    defaults = runner_defaults.machine_settings(job) | CRITIC_LINKS
+    return defaults | shadowed_keys.of(job, defaults)
 
 
 def derived(job: Job) -> dict[str, Any]:
@@ -76,8 +84,8 @@ def check(job: Job) -> list[Problem]:
 
 def check_rows(job: Job, rows: Examples) -> list[Problem]:
     try:
-        return list(scorers.check(Layout(job, effective(job)), rows))
-    except Unknown:
+        return list(builtin_scorers.check(Layout(job, effective(job)), rows))
+    except UnknownValue:
         return []
 
 
@@ -97,14 +105,14 @@ def data_limits(job: Job) -> DataLimits | None:
             epochs=values["trainer.total_epochs"],
             epochs_key="trainer.total_epochs",
         )
-    except Unknown:
+    except UnknownValue:
         return None
 
 
 def saved_bytes_per_weight(job: Job) -> float:
     """Each trained model's weights, frozen ones too, and Adam's two moments of those that are not."""
     values, total = effective(job), 0
-    with suppress(Unknown):  # Another engine's keys are not known.
+    with suppress(UnknownValue):  # Another engine's keys are not known.
         for update in () if values["trainer.val_only"] else Layout(job, values).updates():
             role = update.role
             saved = values[f"{role.section}.checkpoint.save_contents"]
@@ -129,13 +137,13 @@ def command(job: Job) -> list[str]:
         Override(key, value, "+" if schema.is_added(job.image.schema, key) else "")
         for key, value in _wired(job).items()
     )
-    return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides), launch.NO_SECOND_LOG]
+    return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides), runner_defaults.NO_SECOND_LOG]
 
 
 def _wired(job: Job) -> Settings:
     if job.recipe is None:
         return job.settings
-    return job.settings | Settings.of(launch.wiring(job) | paths.wiring(job), RUNNER)
+    return job.settings | Settings.of(runner_defaults.wiring(job) | paths.wiring(job), RUNNER)
 
 
 def _load(job: Job) -> tuple[Config, list[Problem]]:
@@ -163,7 +171,7 @@ def _unspellable(job: Job) -> Iterator[Problem]:
 
 
 def _overwritten(job: Job) -> Iterator[Problem]:
-    for key, value in launch.wiring(job).items() if job.recipe else ():
+    for key, value in runner_defaults.wiring(job).items() if job.recipe else ():
         if key not in (MODEL_KEY, *paths.HONOURED) and job.declared.get(key, value) != value:
             message = f"The runner sets {key} to {show(value)}, so this value would be lost."
             yield job.declared.problem(key, message, "Remove it.")

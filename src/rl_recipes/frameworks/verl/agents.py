@@ -15,7 +15,7 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, Refused, show
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl.config import ONLY_THE_LAST_STEP, ROLLOUT, Config
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 from rl_recipes.inputs.data import tasks
 from rl_recipes.inputs.data.folders import TaskFolders
 from rl_recipes.jobs.frameworks import Reward
@@ -106,11 +106,11 @@ def check(job: Job, config: Config) -> Iterator[Problem]:
         )
         return
     for rule in (_trainer_suits(config), _checkpoints_survive(job, config)):
-        with suppress(Unknown):
+        with suppress(UnknownValue):
             yield from rule
     sys.modules["task"] = task  # Annotations that are text are looked up there.
     try:
-        with suppress(Unknown, Broken):
+        with suppress(UnknownValue, InvalidReference):
             yield from _own_settings(job, config, task.Environment, Path(str(task.__file__)))
     finally:
         del sys.modules["task"]
@@ -174,7 +174,7 @@ def _own_settings(
 
 
 def _tree(config: Config) -> dict[str, Any]:
-    with suppress(Unknown, Broken):  # The framework's check reports these.
+    with suppress(UnknownValue, InvalidReference):  # The framework's check reports these.
         if isinstance(tree := config.get(SECTION), dict):
             return tree
     return {}

@@ -9,7 +9,7 @@ from typing import Any
 from rl_recipes.base import schema
 from rl_recipes.estimates.benchmarks import Engine, Goal, RivalEngines, RivalRun, Workload
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import launch, layout
+from rl_recipes.frameworks.verl import layout, runner_defaults
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
 from rl_recipes.jobs.job import Job
 
@@ -180,7 +180,7 @@ def _untuned(job: Job) -> RivalRun:
         },
         environment={
             "VERL_USE_EXTERNAL_MODULES": "rl_trainer.bench.untuned",
-            "RAY_OVERRIDE_RESOURCES": json.dumps(launch.ray_resources(job) | {"CPU": 8}),
+            "RAY_OVERRIDE_RESOURCES": json.dumps(runner_defaults.ray_resources(job) | {"CPU": 8}),
         },
         without=CPU_TUNING,
     )

@@ -8,7 +8,7 @@ from rl_recipes.base import schema
 from rl_recipes.base.problems import Problem, show
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import references
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 
 ACTOR = "actor_rollout_ref.actor"
 REF = "actor_rollout_ref.ref"
@@ -26,8 +26,8 @@ OTHER_ENGINES = {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomn
 class Config:
     """Effective values by dotted key.
 
-    Reading a key raises `Unknown` if it is in `unknown`, lies in a section that is, or follows one that is.
-    So code that reads a `Config` never meets a value that the schema refused.
+    Reading a key raises `UnknownValue` if it is in `unknown`, lies in such a section, or refers to such a
+    key. So code that reads a `Config` never meets a value that the schema refused.
     """
 
     def __init__(self, settings: Settings, keys: schema.Schema, unknown: Iterable[str] = ()) -> None:
@@ -74,9 +74,9 @@ class Config:
 
     def _read(self, key: str, readers: tuple[str, ...]) -> Any:
         if f"{key}.".startswith(self._unknown):
-            raise Unknown(key)
+            raise UnknownValue(key)
         if key in readers:
-            raise Broken(f"Its references go round in a circle: {' -> '.join((*readers, key))}.")
+            raise InvalidReference(f"Its references go round in a circle: {' -> '.join((*readers, key))}.")
 
         def lookup(target: str) -> Any:
             if not self._is_composed(target):
@@ -110,9 +110,9 @@ def load(
     for key, written in settings.items():
         try:
             resolved[key] = written if written in ({}, None) else draft[key]
-        except Unknown:
+        except UnknownValue:
             continue
-        except Broken as error:
+        except InvalidReference as error:
             fix = "Write ${other.key} for a setting or ${oc.env:NAME} for a variable, and no other ${."
             problems.append(settings.problem(key, str(error), fix))
     refused = schema.validate(Settings(resolved, settings.origins), keys)

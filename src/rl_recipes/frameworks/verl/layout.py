@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.inputs.models import Shape
 from rl_recipes.jobs.job import Job
 
@@ -14,7 +14,7 @@ GROUP = f"{ROLLOUT}.n"
 TEACHERS = "distillation.teacher_models"
 
 
-class UnknownShape(Unknown):
+class UnknownShape(UnknownValue):
     """The model's config.json is out of reach."""
 
 
@@ -105,7 +105,7 @@ PASSES = (ACTOR_UPDATE, OLD_LOG_PROBS, CRITIC_UPDATE, CRITIC_VALUES, REF_LOG_PRO
 
 @dataclass(frozen=True)
 class Layout:
-    """Anything here may raise `Unknown`, as reading the config does."""
+    """Anything here may raise `UnknownValue`, as reading the config does."""
 
     job: Job
     config: Config
@@ -202,7 +202,7 @@ class Layout:
     def data_parallel(self, role: Role) -> int:
         ranks, left = divmod(self.gpus, self.sequence_parallel(role))
         if left:
-            raise Unknown(self.sequence_parallel_key(role))
+            raise UnknownValue(self.sequence_parallel_key(role))
         return ranks
 
     @property

@@ -10,7 +10,7 @@ from rl_recipes.base.problems import Refused
 from rl_recipes.base.settings import COMMAND_LINE, Settings
 from rl_recipes.frameworks.verl import agents
 from rl_recipes.frameworks.verl.config import MODEL, ONLY_THE_LAST_STEP, Config
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 from rl_recipes.inputs.data.sources import ConfiguredFiles
 from rl_recipes.jobs.frameworks import CARRIED_REWARD, ConfiguredIO, Reward
 from rl_recipes.jobs.job import Job
@@ -110,7 +110,7 @@ def _reward(job: Job) -> Reward:
 def _value(job: Job, key: str) -> Any:
     try:
         return Config(job.declared, job.image.schema).get(key)
-    except (Unknown, Broken):  # The check reports it.
+    except (UnknownValue, InvalidReference):  # The check reports it.
         return job.declared.get(key)
 
 

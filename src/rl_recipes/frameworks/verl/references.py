@@ -11,11 +11,11 @@ _OPENING = re.compile(r"(\\*)\$\{")
 _AT_LAUNCH = ("oc.env", "oc.decode", "oc.create", "oc.dict.keys", "oc.dict.values", "now", "hydra")
 
 
-class Unknown(Exception):
+class UnknownValue(Exception):
     """A value that cannot be had: it is invalid, or it depends on the machine that trains."""
 
 
-class Broken(Exception):
+class InvalidReference(Exception):
     """A reference that OmegaConf would fail on. The argument says why."""
 
 
@@ -33,7 +33,9 @@ def resolve(value: Any, key: str, lookup: Callable[[str], Any]) -> Any:
     while opening := _OPENING.search(value, at):
         pairs, escaped = divmod(len(opening[1]), 2)
         if escaped:
-            raise Broken("verl resolves its config twice, so it takes even an escaped ${ for a reference.")
+            raise InvalidReference(
+                "verl resolves its config twice, so it takes even an escaped ${ for a reference."
+            )
         before, at = value[at : opening.start()] + "\\" * pairs, _closing(value, opening.end())
         found = _follow(value[opening.end() : at - 1].strip(), key, lookup)
         if opening.span() == (0, 2) and at == len(value):
@@ -54,7 +56,7 @@ def _closing(text: str, start: int) -> int:
         depth += (text[at] == "{") - (text[at] == "}")
         if not depth:
             return at + 1
-    raise Broken("A ${ is never closed.")
+    raise InvalidReference("A ${ is never closed.")
 
 
 def _follow(body: str, key: str, lookup: Callable[[str], Any]) -> Any:
@@ -64,11 +66,11 @@ def _follow(body: str, key: str, lookup: Callable[[str], Any]) -> Any:
         try:
             return lookup(target)
         except KeyError:
-            raise Broken(f"${{{body}}} refers to a key that verl's config does not have.") from None
+            raise InvalidReference(f"${{{body}}} refers to a key that verl's config does not have.") from None
     if resolver in _AT_LAUNCH:
-        raise Unknown(key)
+        raise UnknownValue(key)
     if resolver != "oc.select":
-        raise Broken(f"verl has no resolver called {resolver}.")
+        raise InvalidReference(f"verl has no resolver called {resolver}.")
 
     path, comma, fallback = (part.strip() for part in arguments.partition(","))
     try:
@@ -79,7 +81,7 @@ def _follow(body: str, key: str, lookup: Callable[[str], Any]) -> Any:
     try:
         return resolve(fallback if "${" in fallback else overrides.parse(f"_={fallback}").value, key, lookup)
     except Refused:
-        raise Broken(f"The fallback {fallback} cannot be read.") from None
+        raise InvalidReference(f"The fallback {fallback} cannot be read.") from None
 
 
 def _absolute(path: str, key: str) -> str:

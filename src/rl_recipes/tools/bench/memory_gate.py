@@ -104,7 +104,7 @@ def _measure(job: Job, fresh: bool) -> Outcome:
     refuse_errors(checks.check_settings(job))
     before = baseline(job)
     try:
-        reading = exact.take(job, before.reading if before else None, fresh=fresh)
+        reading = exact.run_probe(job, before.reading if before else None, fresh=fresh)
         usage = exact.usage(job, reading)
     except Unmodelled as reason:
         problem = _problem(job, f"It has no exact figures. {reason}", "Undo that, or do without a baseline.")

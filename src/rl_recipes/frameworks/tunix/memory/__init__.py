@@ -3,8 +3,8 @@
 from typing import Final
 
 from rl_recipes.frameworks.tunix.memory.arithmetic import estimate
+from rl_recipes.frameworks.tunix.memory.candidates import candidates
 from rl_recipes.frameworks.tunix.memory.compiled import probe, read
-from rl_recipes.frameworks.tunix.memory.settings import candidates
 
 __all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "read"]
 

@@ -9,7 +9,7 @@ from typing import Any
 from rl_recipes.base import console, hardware, schema
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import launch, links
+from rl_recipes.frameworks.verl import runner_defaults, shadowed_keys
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.paths import CRITIC_MODEL, OUTPUT
 from rl_recipes.frameworks.verl.rules import overlong
@@ -65,7 +65,9 @@ def target(bare: Job, settings: Settings, folder: Path) -> dict[str, Any] | None
 
 def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     defaults = schema.defaults(bare.image.schema)
-    usual = launch.machine_settings(replace(bare, hardware=hardware.parse("cpu"))) | verl.CRITIC_LINKS
+    usual = (
+        runner_defaults.machine_settings(replace(bare, hardware=hardware.parse("cpu"))) | verl.CRITIC_LINKS
+    )
     overrides = {key: defaults[key] for key in settings if key in defaults and _FOR_THE_REAL_RUN.search(key)}
     overrides |= {key: value for key, value in usual.items() if key in settings}
     overrides |= _SMOKE | ({OUTPUT: "runs"} if OUTPUT in settings else {})
@@ -80,7 +82,7 @@ def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     if given.get(overlong.ENABLE):
         overrides |= {overlong.LIMIT: _RESPONSE_TOKENS, overlong.BUFFER: _RESPONSE_TOKENS // 4}
     # A key that only repeated the one that verl reads must not bring the real run's value back.
-    for shadow in links.SHADOWED:
+    for shadow in shadowed_keys.SHADOWED:
         is_changed = shadow.key in overrides or shadow.winner in overrides | usual
         if shadow.key in settings and is_changed and shadow.winner not in verl.CRITIC_LINKS:
             overrides[shadow.key] = f"${{{shadow.winner}}}"

@@ -14,11 +14,11 @@ from rl_recipes.base.problems import has_errors
 from rl_recipes.base.settings import Settings
 from rl_recipes.estimates.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
 from rl_recipes.frameworks.verl import layout as verl
-from rl_recipes.frameworks.verl import links
+from rl_recipes.frameworks.verl import shadowed_keys
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT, load
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.memory import gpu, scope, setup, trainer
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.jobs.job import Job
 
 BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
@@ -60,7 +60,7 @@ def candidates(job: Job) -> Iterator[Overrides]:
         if any(_sized(layout, ladder[-1], ample=False)):  # Most hardware that is too small ends here.
             for ample, savings in itertools.product((True, False), ladder):
                 yield from (_news(layout, each) for each in _sized(layout, savings, ample))
-    except Unknown as unknown:
+    except UnknownValue as unknown:
         raise setup.unreadable(unknown) from None
 
 
@@ -154,4 +154,4 @@ def _setup(layout: Layout, settings: Overrides) -> setup.Setup:
 
 def _news(layout: Layout, settings: Overrides) -> Overrides:
     news = {key: value for key, value in settings.items() if layout.config.get(key) != value}
-    return news | dict(links.following(layout.config, news))
+    return news | dict(shadowed_keys.following(layout.config, news))

@@ -8,7 +8,7 @@ from rl_recipes.frameworks.verl import layout as verl
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Layout, Pass, Role, UnknownShape
 from rl_recipes.frameworks.verl.memory import scope
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.inputs.models import Shape
 from rl_recipes.jobs.job import Job
 
@@ -114,11 +114,11 @@ def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
             rollout=_rollout(layout),
             shortest=shortest,
         )
-    except Unknown as unknown:
+    except UnknownValue as unknown:
         raise unreadable(unknown) from None
 
 
-def unreadable(unknown: Unknown) -> Unmodelled:
+def unreadable(unknown: UnknownValue) -> Unmodelled:
     if isinstance(unknown, UnknownShape):
         return Unmodelled(f"The shape of {unknown} is not known, as its config.json was not read.")
     return Unmodelled(f"The value of {unknown} is known only on the machine that trains.")

@@ -8,7 +8,7 @@ from rl_recipes.base import catalog, schema
 from rl_recipes.base.overrides import Override
 from rl_recipes.base.settings import Settings
 from rl_recipes.estimates.memory import Probe
-from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl import runner_defaults
 from rl_recipes.frameworks.verl.config import MODEL
 from rl_recipes.frameworks.verl.memory.setup import Setup
 from rl_recipes.images import Image, bundle
@@ -36,7 +36,10 @@ def probe(job: Job, setup: Setup) -> Probe:
         image=_lightest(job.image),
         module="rl_trainer.verl.memory",
         request=request,
-        environment={"VERL_USE_EXTERNAL_MODULES": launch.VARIABLES["VERL_USE_EXTERNAL_MODULES"], **variables},
+        environment={
+            "VERL_USE_EXTERNAL_MODULES": runner_defaults.VARIABLES["VERL_USE_EXTERNAL_MODULES"],
+            **variables,
+        },
     )
 
 

@@ -2,7 +2,7 @@
 
 A rule is a generator of problems. It takes the job's `Layout` and, if its row names a source of subjects,
 one subject at a time, such as a role. It reads the config without caution: a value that the schema refused
-raises `Unknown`, which ends that rule for that subject and no other.
+raises `UnknownValue`, which ends that rule for that subject and no other.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -10,34 +10,34 @@ from contextlib import suppress
 from typing import Any
 
 from rl_recipes.base.problems import Problem
-from rl_recipes.frameworks.verl import links
+from rl_recipes.frameworks.verl import shadowed_keys
 from rl_recipes.frameworks.verl.layout import Layout, UnknownShape
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.frameworks.verl.rules import (
     algorithm,
     batches,
     devices,
-    hydra,
-    inert,
+    ignored,
+    ignored_keys,
     lengths,
     overlong,
     parallel,
     pools,
+    prefixes,
     rewards,
     saving,
-    unread,
 )
 
 Rule = Callable[..., Iterator[Problem]]
 Subjects = Callable[[Layout], Iterable[Any]] | None
 
 # Each problem of these names a key that verl would ignore.
-UNREAD: tuple[tuple[Rule, Subjects], ...] = (
-    (unread.setting_is_not_shadowed, lambda _: links.SHADOWED),
-    (unread.setting_is_read, lambda _: inert.INERT),
-    (unread.validation_samples_as_asked, None),
-    (unread.correction_reaches_the_loss, None),
-    (unread.critic_batches_as_asked, None),
+IGNORED_KEY_RULES: tuple[tuple[Rule, Subjects], ...] = (
+    (ignored.setting_is_not_shadowed, lambda _: shadowed_keys.SHADOWED),
+    (ignored.setting_is_read, lambda _: ignored_keys.IGNORED_KEYS),
+    (ignored.validation_samples_as_asked, None),
+    (ignored.correction_reaches_the_loss, None),
+    (ignored.critic_batches_as_asked, None),
 )
 RULES: tuple[tuple[Rule, Subjects], ...] = (
     (devices.rollout_suits_hardware, None),
@@ -111,8 +111,8 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (saving.checkpoint_can_be_resumed, saving.roles),
     (saving.older_checkpoint_outlasts_a_save, saving.roles),
     (saving.retry_keeps_progress, saving.roles),
-    (hydra.prefix_suits_hydra, None),
-    *UNREAD,
+    (prefixes.prefix_suits_hydra, None),
+    *IGNORED_KEY_RULES,
 )
 
 
@@ -127,7 +127,7 @@ def check(layout: Layout, rules: Iterable[tuple[Rule, Subjects]] = RULES) -> lis
                     found.setdefault((rule, problem.key), problem)
             except UnknownShape as unknown:
                 skipped[rule] = str(unknown)
-            except Unknown:
+            except UnknownValue:
                 continue
     return [*found.values(), *_skipped(skipped)]
 
@@ -136,7 +136,7 @@ def _calls(layout: Layout, subjects: Subjects) -> Iterator[tuple[Any, ...]]:
     if subjects is None:
         yield (layout,)
         return
-    with suppress(Unknown):
+    with suppress(UnknownValue):
         for subject in subjects(layout):
             yield layout, subject
 

@@ -22,7 +22,7 @@ from rl_recipes.frameworks.verl.layout import (
     Layout,
     Pass,
 )
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.frameworks.verl.rules.wording import count, divisors, leaf, nearest_below, setting
 
 
@@ -185,7 +185,7 @@ def _resize(layout: Layout) -> str:
     samples = layout.gpus
     minis: dict[str, int] = {}
     for update in (ACTOR_UPDATE, CRITIC_UPDATE):
-        with suppress(Unknown):  # another mistake must not hide this one
+        with suppress(UnknownValue):  # another mistake must not hide this one
             if update.mini_batch and layout.has(update.role):
                 minis[config.source(update.mini_batch)] = config[update.mini_batch]
                 micro = 1 if config[update.dynamic] else config[update.micro_batch] or 1

@@ -10,7 +10,7 @@ from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import agents, scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD
-from rl_recipes.frameworks.verl.references import Unknown
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
 from rl_recipes.frameworks.verl.scoring import MANAGER
 
@@ -109,7 +109,7 @@ def _invalid(layout: Layout) -> list[Problem]:
     for key in _written(layout):
         try:
             value = Settings({key: config[key]}, config.settings.origins)
-        except Unknown:
+        except UnknownValue:
             continue
         node = _READ[key]
         for name in reversed(key.split(".")):

@@ -19,7 +19,7 @@ def without_unread(bare: Job) -> tuple[Job, list[str]]:
     """The job, and the overrides that it lost. In a recipe they would take effect or be refused."""
     left_out = []
     while problem := next(
-        (each for each in _warnings(bare, rules.UNREAD) if each.key in bare.declared), None
+        (each for each in _warnings(bare, rules.IGNORED_KEY_RULES) if each.key in bare.declared), None
     ):
         key = problem.key
         left_out.append(str(Override(key, bare.declared[key])))

@@ -8,12 +8,12 @@ from typing import Any
 from rl_recipes.base import schema
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, load
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 from rl_recipes.jobs.job import Job
 
 
 @dataclass(frozen=True)
-class Shadow:
+class ShadowedKey:
     """verl's FSDP workers read `winner` in place of `key`, unless `winner` is null."""
 
     key: str
@@ -23,32 +23,32 @@ class Shadow:
 
 
 SHADOWED = (
-    Shadow(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_low", refines=True),
-    Shadow(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_high", refines=True),
-    Shadow(f"{ACTOR}.grad_clip", f"{ACTOR}.optim.clip_grad"),
-    Shadow(f"{ACTOR}.optim.clip_grad", f"{ACTOR}.optim.grad_clip"),
-    Shadow(f"{ACTOR}.optim.lr_scheduler_type", f"{ACTOR}.optim.warmup_style"),
-    Shadow(f"{ACTOR}.fsdp_config.strategy", f"{ACTOR}.strategy"),
-    Shadow(f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"),
-    Shadow(f"{ACTOR}.use_torch_compile", f"{ACTOR}.fsdp_config.use_torch_compile"),
-    Shadow(f"{ACTOR}.use_remove_padding", f"{MODEL}.use_remove_padding"),
-    Shadow(f"{ACTOR}.use_fused_kernels", f"{MODEL}.use_fused_kernels"),
-    Shadow(f"{ACTOR}.rollout_n", f"{ROLLOUT}.n"),
-    Shadow(f"{MODEL}.lora.alpha", f"{MODEL}.lora_alpha"),
-    Shadow(f"{REF}.fsdp_config.strategy", f"{REF}.strategy"),
-    Shadow(f"{REF}.fsdp_config.dtype", f"{REF}.fsdp_config.mixed_precision.param_dtype"),
-    Shadow(f"{REF}.use_torch_compile", f"{REF}.fsdp_config.use_torch_compile"),
-    Shadow(f"{REF}.rollout_n", f"{ROLLOUT}.n"),
-    Shadow("critic.grad_clip", "critic.optim.clip_grad"),
-    Shadow("critic.optim.clip_grad", "critic.optim.grad_clip"),
-    Shadow("critic.optim.lr_scheduler_type", "critic.optim.warmup_style"),
-    Shadow("critic.fsdp.strategy", "critic.strategy"),
-    Shadow("critic.fsdp.dtype", "critic.fsdp.mixed_precision.param_dtype"),
-    Shadow("critic.model.lora.alpha", "critic.model.lora_alpha"),
-    Shadow("critic.rollout_n", f"{ROLLOUT}.n"),
-    Shadow("critic.ulysses_sequence_parallel_size", "critic.fsdp.ulysses_sequence_parallel_size"),
-    Shadow("critic.ppo_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
-    Shadow("critic.forward_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
+    ShadowedKey(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_low", refines=True),
+    ShadowedKey(f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_high", refines=True),
+    ShadowedKey(f"{ACTOR}.grad_clip", f"{ACTOR}.optim.clip_grad"),
+    ShadowedKey(f"{ACTOR}.optim.clip_grad", f"{ACTOR}.optim.grad_clip"),
+    ShadowedKey(f"{ACTOR}.optim.lr_scheduler_type", f"{ACTOR}.optim.warmup_style"),
+    ShadowedKey(f"{ACTOR}.fsdp_config.strategy", f"{ACTOR}.strategy"),
+    ShadowedKey(f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"),
+    ShadowedKey(f"{ACTOR}.use_torch_compile", f"{ACTOR}.fsdp_config.use_torch_compile"),
+    ShadowedKey(f"{ACTOR}.use_remove_padding", f"{MODEL}.use_remove_padding"),
+    ShadowedKey(f"{ACTOR}.use_fused_kernels", f"{MODEL}.use_fused_kernels"),
+    ShadowedKey(f"{ACTOR}.rollout_n", f"{ROLLOUT}.n"),
+    ShadowedKey(f"{MODEL}.lora.alpha", f"{MODEL}.lora_alpha"),
+    ShadowedKey(f"{REF}.fsdp_config.strategy", f"{REF}.strategy"),
+    ShadowedKey(f"{REF}.fsdp_config.dtype", f"{REF}.fsdp_config.mixed_precision.param_dtype"),
+    ShadowedKey(f"{REF}.use_torch_compile", f"{REF}.fsdp_config.use_torch_compile"),
+    ShadowedKey(f"{REF}.rollout_n", f"{ROLLOUT}.n"),
+    ShadowedKey("critic.grad_clip", "critic.optim.clip_grad"),
+    ShadowedKey("critic.optim.clip_grad", "critic.optim.grad_clip"),
+    ShadowedKey("critic.optim.lr_scheduler_type", "critic.optim.warmup_style"),
+    ShadowedKey("critic.fsdp.strategy", "critic.strategy"),
+    ShadowedKey("critic.fsdp.dtype", "critic.fsdp.mixed_precision.param_dtype"),
+    ShadowedKey("critic.model.lora.alpha", "critic.model.lora_alpha"),
+    ShadowedKey("critic.rollout_n", f"{ROLLOUT}.n"),
+    ShadowedKey("critic.ulysses_sequence_parallel_size", "critic.fsdp.ulysses_sequence_parallel_size"),
+    ShadowedKey("critic.ppo_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
+    ShadowedKey("critic.forward_max_token_len_per_gpu", "critic.ppo_infer_max_token_len_per_gpu"),
 )
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -66,14 +66,17 @@ def of(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
             continue
         try:
             is_needed = is_passed_over(config, shadow, job.declared)
-        except (Unknown, Broken):  # Such as a variable, which the machine that trains will resolve.
+        except (
+            UnknownValue,
+            InvalidReference,
+        ):  # Such as a variable, which the machine that trains will resolve.
             is_needed = shadow in asked and usual[shadow.winner] is not None
         if is_needed:
             links.setdefault(shadow.winner, f"${{{shadow.key}}}")
     return links
 
 
-def is_passed_over(config: Config, shadow: Shadow, declared: Container[str]) -> bool:
+def is_passed_over(config: Config, shadow: ShadowedKey, declared: Container[str]) -> bool:
     """Whether one of the `declared` keys gives the key a value, and verl runs with another."""
     setter = config.setter(shadow.key, declared)
     if setter is None or (shadow.refines and shadow.winner in config.settings):
@@ -88,7 +91,7 @@ def following(config: Config, changes: Mapping[str, Any]) -> Iterator[tuple[str,
     """The values that keep a job's shadowed keys in step with `changes` to the keys that verl reads."""
     for shadow in SHADOWED:
         if shadow.key in config.settings and shadow.key not in changes:
-            with suppress(Unknown):
+            with suppress(UnknownValue):
                 if winner := config.setter(shadow.winner, changes):
                     yield shadow.key, changes[winner]
 

@@ -8,7 +8,7 @@ from rl_recipes.frameworks.verl.layout import Layout
 
 
 @dataclass(frozen=True)
-class Inert:
+class IgnoredKey:
     """While `when` holds, no value of `key` differs in effect from its default."""
 
     key: str
@@ -60,31 +60,33 @@ _MEGATRON_LORA = {
     **dict.fromkeys(["freeze_vision_model", "freeze_vision_projection", "freeze_language_model"]),
 }
 
-INERT = (
-    Inert(f"{ROLLOUT}.repetition_penalty", "verl's agent loops ask the engine for 1.0 in every request."),
-    Inert(f"{ROLLOUT}.do_sample", "The rollout always samples, at rollout.temperature."),
-    Inert(f"{ROLLOUT}.over_sample_rate", _NOTHING),
-    Inert(f"{ROLLOUT}.multi_stage_wake_up", _NOTHING),
-    Inert(f"{ROLLOUT}.multi_turn.num_repeat_rollouts", _NOTHING, f"The size of a group is {ROLLOUT}.n."),
-    Inert("actor_rollout_ref.nccl_timeout", _NOT_FSDP, when=_fsdp),
-    Inert("data.tokenizer", _NOTHING, f"Name a tokenizer with {MODEL}.tokenizer_path."),
-    Inert(
+IGNORED_KEYS = (
+    IgnoredKey(
+        f"{ROLLOUT}.repetition_penalty", "verl's agent loops ask the engine for 1.0 in every request."
+    ),
+    IgnoredKey(f"{ROLLOUT}.do_sample", "The rollout always samples, at rollout.temperature."),
+    IgnoredKey(f"{ROLLOUT}.over_sample_rate", _NOTHING),
+    IgnoredKey(f"{ROLLOUT}.multi_stage_wake_up", _NOTHING),
+    IgnoredKey(f"{ROLLOUT}.multi_turn.num_repeat_rollouts", _NOTHING, f"The size of a group is {ROLLOUT}.n."),
+    IgnoredKey("actor_rollout_ref.nccl_timeout", _NOT_FSDP, when=_fsdp),
+    IgnoredKey("data.tokenizer", _NOTHING, f"Name a tokenizer with {MODEL}.tokenizer_path."),
+    IgnoredKey(
         "data.reward_fn_key",
         "verl's reward managers always read the column data_source.",
         "Give the column that name.",
         lambda layout: not _has_own_manager(layout),
     ),
-    Inert(
+    IgnoredKey(
         "data.truncation",
         "verl always cuts a long prompt from the left.",
         "To leave such prompts out, set data.filter_overlong_prompts=true.",
         _cuts_prompts_otherwise,
     ),
-    Inert(
+    IgnoredKey(
         "data.gen_batch_size", "verl fetches prompts one at a time where it refills groups.", when=_refills
     ),
-    Inert(f"{ACTOR}.freeze_vision_tower", f"{_NOT_FSDP} The vision tower would be trained."),
-    Inert(
+    IgnoredKey(f"{ACTOR}.freeze_vision_tower", f"{_NOT_FSDP} The vision tower would be trained."),
+    IgnoredKey(
         f"{ACTOR}.use_rollout_log_probs",
         _NOTHING,
         "To train on the engine's log-probs, set algorithm.rollout_correction.bypass_mode=true.",
@@ -93,47 +95,47 @@ INERT = (
         row
         for role, model in ((ACTOR, MODEL), ("critic", "critic.model"))
         for row in (
-            Inert(
+            IgnoredKey(
                 f"{role}.optim.total_training_steps",
                 "The trainer overwrites it with the run's number of steps.",
                 "That number is trainer.total_training_steps.",
             ),
-            Inert(
+            IgnoredKey(
                 f"{role}.checkpoint.async_save",
                 "FSDP always saves at once. For the actor, verl then never marks a checkpoint as complete.",
             ),
-            Inert(f"{model}.tiled_mlp.enabled", _NOT_FSDP, when=_fsdp),
+            IgnoredKey(f"{model}.tiled_mlp.enabled", _NOT_FSDP, when=_fsdp),
             *(
-                Inert(
+                IgnoredKey(
                     f"{model}.lora.{name}", _NOT_FSDP, f"FSDP's key is {model}.{own}." if own else "", _fsdp
                 )
                 for name, own in _MEGATRON_LORA.items()
             ),
         )
     ),
-    Inert(
+    IgnoredKey(
         "reward.reward_manager.module.path",
         "verl loads this file only with reward.reward_manager.source=importlib.",
         "Or set that source, and give the class as reward.reward_manager.name.",
         lambda layout: not _has_own_manager(layout),
     ),
-    Inert(
+    IgnoredKey(
         "algorithm.use_pf_ppo",
         "verl resamples only with algorithm.adv_estimator=gae.",
         when=lambda layout: layout.config["algorithm.adv_estimator"] != "gae",
     ),
-    Inert(
+    IgnoredKey(
         "algorithm.filter_groups.max_num_gen_batches",
         "verl generates until the batch is full, however many groups it drops.",
         when=lambda layout: layout.config["algorithm.filter_groups.max_num_gen_batches"] > 0,
     ),
-    Inert(f"{ACTOR}.use_prefix_grouper", _ONLY_OLDER, _USE_OLDER, _default_trainer),
-    Inert(f"{ROLLOUT}.checkpoint_manager_class", _ONLY_OLDER, _USE_OLDER, _default_trainer),
-    Inert("trainer.balance_batch", _ONLY_OLDER, _USE_OLDER, _default_trainer),
-    Inert("trainer.esi_redundant_time", _ONLY_OLDER, _USE_OLDER, _default_trainer),
-    Inert("trainer.ray_wait_register_center_timeout", _ONLY_OLDER, _USE_OLDER, _default_trainer),
-    Inert("algorithm.filter_groups.enable", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
-    Inert("trainer.v1.trainer_mode", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
-    Inert("trainer.v1.sampler.sync_refill_failed_groups", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
-    Inert("trainer.v1.sampler.custom_sampler.path", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
+    IgnoredKey(f"{ACTOR}.use_prefix_grouper", _ONLY_OLDER, _USE_OLDER, _default_trainer),
+    IgnoredKey(f"{ROLLOUT}.checkpoint_manager_class", _ONLY_OLDER, _USE_OLDER, _default_trainer),
+    IgnoredKey("trainer.balance_batch", _ONLY_OLDER, _USE_OLDER, _default_trainer),
+    IgnoredKey("trainer.esi_redundant_time", _ONLY_OLDER, _USE_OLDER, _default_trainer),
+    IgnoredKey("trainer.ray_wait_register_center_timeout", _ONLY_OLDER, _USE_OLDER, _default_trainer),
+    IgnoredKey("algorithm.filter_groups.enable", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
+    IgnoredKey("trainer.v1.trainer_mode", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
+    IgnoredKey("trainer.v1.sampler.sync_refill_failed_groups", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
+    IgnoredKey("trainer.v1.sampler.custom_sampler.path", _ONLY_DEFAULT, _USE_DEFAULT, _older_trainer),
 )

@@ -11,7 +11,7 @@ from dataclasses import replace
 from rl_recipes.estimates.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
 from rl_recipes.estimates.usage import GIB
 from rl_recipes.frameworks.tunix import mesh, rules
-from rl_recipes.frameworks.tunix.config import BATCH, GROUP, MICRO_BATCHES, RESPONSE, Config, Invalid
+from rl_recipes.frameworks.tunix.config import BATCH, GROUP, MICRO_BATCHES, RESPONSE, Config, InvalidValue
 from rl_recipes.frameworks.tunix.memory import arithmetic, workload
 from rl_recipes.frameworks.tunix.memory.workload import CHUNK, REMAT, Workload
 from rl_recipes.jobs.job import Job
@@ -27,8 +27,8 @@ def candidates(job: Job) -> Iterator[Overrides]:
     try:
         work, config = workload.of(job), Config(job.settings, job.image.schema)
         for problem in rules.lora_is_complete(config):
-            raise Invalid(problem.key)
-    except Invalid as key:
+            raise InvalidValue(problem.key)
+    except InvalidValue as key:
         raise Unmodelled(f"{key} is not valid.") from None
     room = work.limit_gib * GIB * (1 - ESTIMATE_HEADROOM["tpu"])
     group, chunks = config[GROUP], dict.fromkeys(min(chunk, config[RESPONSE]) for chunk in _CHUNKS)

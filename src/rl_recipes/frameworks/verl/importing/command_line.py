@@ -12,12 +12,12 @@ from rl_recipes.base import console, hardware
 from rl_recipes.base.problems import refusal, show
 from rl_recipes.base.settings import COMMAND_LINE, Settings
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import launch
+from rl_recipes.frameworks.verl import runner_defaults
 from rl_recipes.frameworks.verl.config import Config
-from rl_recipes.frameworks.verl.importing import cpu_target, unread
+from rl_recipes.frameworks.verl.importing import adjustments, cpu_target
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, OUTPUT, REWARD_KEY, absolute
-from rl_recipes.frameworks.verl.references import Broken, Unknown
+from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
 from rl_recipes.inputs.data import sources
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.draft import Draft, data_tree, model_tree, reward_modules
@@ -41,8 +41,8 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     _require_inputs(typed, wanted, task)
     name, nodes = _hardware(typed, wanted)
     bare = selection.resolve(replace(wanted, hardware=name, nodes=nodes, data=None, overrides=texts))
-    bare, left_out = unread.without_unread(bare)
-    bare = unread.with_required(bare)
+    bare, left_out = adjustments.without_unread(bare)
+    bare = adjustments.with_required(bare)
 
     # A count that contradicts --hardware stays, for the check to refuse.
     counts = [key for key, value in verl.derived(bare).items() if typed.get(key) == value]
@@ -149,14 +149,14 @@ def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:
     """Where a recipe's defaults would change what the command line does."""
     if bare.hardware.kind == "cpu":
         return
-    theirs, runners = verl.effective(bare), launch.machine_settings(bare) | verl.CRITIC_LINKS
+    theirs, runners = verl.effective(bare), runner_defaults.machine_settings(bare) | verl.CRITIC_LINKS
     ours = Config(_given(runners) | bare.settings, bare.image.schema)
     for key in runners:
         try:
             is_unused = key.startswith("critic.") and not Layout(bare, theirs).has_critic
             if not is_unused and not _RUNNER_DECIDES.search(key) and theirs.get(key) != ours.get(key):
                 yield key, theirs.get(key)
-        except (Unknown, Broken):  # The check reports what is wrong.
+        except (UnknownValue, InvalidReference):  # The check reports what is wrong.
             continue
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from rl_recipes.base import schema
 from rl_recipes.base.problems import Problem, show
-from rl_recipes.frameworks.verl import links
+from rl_recipes.frameworks.verl import shadowed_keys
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import CRITIC_ENGINE_UPDATE, CRITIC_UPDATE, CRITIC_VALUES, Layout
-from rl_recipes.frameworks.verl.rules.inert import Inert
+from rl_recipes.frameworks.verl.rules.ignored_keys import IgnoredKey
 from rl_recipes.frameworks.verl.rules.wording import leaf, setting
 
 CORRECTION = "algorithm.rollout_correction"
@@ -19,13 +19,13 @@ _WEIGHTS = ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize")
 _REJECTION = ("rollout_rs", "rollout_rs_threshold")
 
 
-def setting_is_not_shadowed(layout: Layout, shadow: links.Shadow) -> Iterator[Problem]:
+def setting_is_not_shadowed(layout: Layout, shadow: shadowed_keys.ShadowedKey) -> Iterator[Problem]:
     config, declared, key = layout.config, layout.job.declared, shadow.key
-    if not links.is_passed_over(config, shadow, declared):
+    if not shadowed_keys.is_passed_over(config, shadow, declared):
         return
     if _has_its_role(layout, key) and config["model_engine"] == "dp":
-        alike = (each for each in links.SHADOWED if each.key == key)
-        winners = [each.winner for each in alike if links.is_passed_over(config, each, declared)]
+        alike = (each for each in shadowed_keys.SHADOWED if each.key == key)
+        winners = [each.winner for each in alike if shadowed_keys.is_passed_over(config, each, declared)]
         # Where the runner has linked a winner to another key, that key is the one to change.
         changes = {config.source(each) if layout.job.recipe else each: config[key] for each in winners}
         actual = show(config[shadow.winner])
@@ -33,14 +33,14 @@ def setting_is_not_shadowed(layout: Layout, shadow: links.Shadow) -> Iterator[Pr
         yield _unread(layout, key, message, f"{setting(changes)} Or remove {config.setter(key, declared)}.")
 
 
-def setting_is_read(layout: Layout, inert: Inert) -> Iterator[Problem]:
-    config, key = layout.config, inert.key
+def setting_is_read(layout: Layout, ignored: IgnoredKey) -> Iterator[Problem]:
+    config, key = layout.config, ignored.key
     if key not in config.settings or not _has_its_role(layout, key):
         return
     default = schema.trail(layout.job.image.schema, key)[-1].get("default")
-    if config[key] != default and inert.when(layout):
-        message = f"This {leaf(key)} has no effect. {inert.why}"
-        yield _unread(layout, key, message, f"{setting({key: default})} {inert.advice}".strip())
+    if config[key] != default and ignored.when(layout):
+        message = f"This {leaf(key)} has no effect. {ignored.why}"
+        yield _unread(layout, key, message, f"{setting({key: default})} {ignored.advice}".strip())
 
 
 def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:

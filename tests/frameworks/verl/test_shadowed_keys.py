@@ -5,8 +5,8 @@ import pytest
 from rl_recipes.base import schema
 from rl_recipes.estimates import verdict
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import links
-from rl_recipes.frameworks.verl.rules import inert
+from rl_recipes.frameworks.verl import shadowed_keys
+from rl_recipes.frameworks.verl.rules import ignored_keys
 from support.verl_jobs import full, job
 
 
@@ -73,7 +73,7 @@ def test_fit_keeps_the_two_keys_in_step(cli, both):
 
 
 def test_the_tables_name_keys_that_verl_has():
-    keys = [key for each in links.SHADOWED for key in (each.key, each.winner)] + [
-        each.key for each in inert.INERT
+    keys = [key for each in shadowed_keys.SHADOWED for key in (each.key, each.winner)] + [
+        each.key for each in ignored_keys.IGNORED_KEYS
     ]
     assert set(keys) <= set(schema.defaults(job().image.schema))
