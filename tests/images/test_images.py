@@ -1,4 +1,4 @@
-"""All of an image that needs no Docker engine. tests/e2e/test_docker.py has the rest."""
+"""All of an image that needs no Docker engine. tests/e2e/test_docker_images.py has the rest."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""How a lock is divided among an image's layers. tests/e2e/test_docker.py builds them."""
+"""How a lock is divided among an image's layers. tests/e2e/test_docker_images.py builds them."""
 
 import re
 import runpy

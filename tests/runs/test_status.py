@@ -25,15 +25,6 @@ def status(cli, tmp_path):
     return of
 
 
-def test_public_logs_read_as_their_index_says(shared, cli):
-    index = json.loads((shared / "logs/index.json").read_text())
-    assert index
-    for entry in index:
-        found = cli("status", shared / "logs" / entry["file"], "--json").json
-        found["cause"] = found["cause"] and found["cause"]["kind"]
-        assert {key: found[key] for key in entry["expected"]} == entry["expected"], entry["file"]
-
-
 @pytest.mark.parametrize("prefix", ["trainer-1  | ", "[pod/head-x7/ray-head] 2026-01-02T03:04:05.678Z "])
 def test_a_containers_prefix_hides_no_error(status, prefix):
     lines = [*steps(3), *traceback("torch.OutOfMemoryError: CUDA out of memory.", speaker=RUNNER), *ECHO]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from rl_recipes import images
 from rl_recipes.images import build_site, digests, variants
+from support.clusters import BUCKET_KEYS
 from support.stand_in import wait_for
 
 URL = "https://127.0.0.1:6443"
@@ -20,6 +21,13 @@ NAMESPACE = "team"
 PROJECT, ZONE, CLUSTER = "proj", "europe-west4-a", "tests"
 JOBS_BUCKET = f"{PROJECT}-kn-{CLUSTER}-jobs"
 REGISTRY = "127.0.0.1:1/images"
+CANARY = "canary-77c3aa10fe"
+SITE = {
+    "namespace": NAMESPACE,
+    "registry": REGISTRY,
+    "kubernetes_secret": "keys",
+    "environments": None,
+}
 
 
 @dataclass
@@ -123,6 +131,8 @@ def serve(lab):
     server.create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
     for account in ("default", "kinetic"):
         server.core("serviceaccounts", account)
+    keys = {name: lab.bucket.variables[name] for name in BUCKET_KEYS}
+    server.core("secrets", "keys", stringData=keys | {"JUDGE_KEY": CANARY})
     return server
 
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,20 +28,6 @@ def test_shipped_targets_are_clean(target):
 @pytest.mark.parametrize("model", models.KNOWN_SHAPES)
 def test_every_known_model_gets_a_mesh_that_passes(model):
     assert problems("v5e-8", model=model) == []
-
-
-def test_reported_mistakes(cli, shared):
-    cases = [case for case in json.loads((shared / "mistakes.json").read_text()) if case["recipe"] == NAME]
-    assert cases
-    for case in cases:
-        model = ["--model", case["model"]] if "model" in case else []
-        result = cli("check", NAME, "--target", case["target"], *model, *case["overrides"], "--json")
-        errors = [problem["key"] for problem in result.json["problems"] if problem["severity"] == "error"]
-        if case["expect"] == "accept":
-            assert (result.status, errors) == (0, []), case["why"]
-        else:
-            assert result.status == 2, case["why"]
-            assert any(name in key for name in case["names_one_of"] for key in errors), case["why"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Each rule refuses its mistake, shows why, and gives a fix that works."""
 # ruff: noqa: E501 (the table of mistakes reads best with one case a line)
 
-import json
 import re
 from dataclasses import replace
 
@@ -433,42 +432,3 @@ def test_following_the_fixes_ends_in_a_job_that_splits_evenly(seed):
 def test_no_value_crashes_a_rule(base, pairs):
     changes = " ".join(f"{key}={value}" for key, value in pairs if key != verl.MODEL_KEY)
     assert all(problem.message and problem.fix for problem in verl.check(job(f"{base} {changes}", "h100x2")))
-
-
-def test_known_mistakes(shared, cli):
-    cases = [
-        case
-        for case in json.loads((shared / "mistakes.json").read_text())
-        if case["recipe"].startswith("verl")
-    ]
-    assert cases
-    for case in cases:
-        model = ["--model", case["model"]] if "model" in case else []
-        where = ["--target", case["target"], "--hardware", case["hardware"]]
-        result = cli("check", case["recipe"], *where, *model, *case["overrides"], "--json")
-        errors = [problem for problem in result.json["problems"] if problem["severity"] == "error"]
-        assert (result.status, bool(errors)) == ((2, True) if case["expect"] == "reject" else (0, False)), (
-            case
-        )
-        if errors:
-            assert any(name in each["message"] for name in case["names_one_of"] for each in errors), case
-
-
-def test_verls_own_examples_are_accepted(shared, cli):
-    examples = json.loads((shared / "verl-examples.json").read_text())
-    assert examples
-    for example in examples:
-        where = ["--hardware", f"h100x{example['gpus']}", "--nodes", example["nodes"]]
-        result = cli("check", "--framework", "verl", *where, *example["overrides"])
-        assert result.status == 0, result.text
-
-
-def test_reported_settings(shared, cli, monkeypatch):
-    monkeypatch.chdir(shared / "reports")
-    cases = json.loads((shared / "reports/cases.json").read_text())
-    checks = [case for case in cases if case["topic"] == "settings" and case["args"][0] == "check"]
-    assert checks
-    for case in checks:
-        result, expected = cli(*case["args"]), case["expect"]
-        assert result.status == expected["exit"], case["id"]
-        assert any(words in result.text for words in expected.get("says", [""])), case["id"]

@@ -4,58 +4,22 @@ import json
 import os
 import re
 import shutil
-import subprocess
-from dataclasses import replace
-from statistics import mean
 
 import docker
 import pytest
 
 from rl_recipes import images
-from rl_recipes.images import bundle, dockerfile, layers, presence
-from rl_recipes.jobs import selection
-from rl_recipes.jobs.selection import Selection
-from rl_recipes.launchers import docker as launcher
-from rl_recipes.runs import plan
+from rl_recipes.images import dockerfile, layers, presence
 from support import ROOT, own_images, real, tiny
-from support.stand_in import wait_for
+from support.containers import HPARAMS, recipe_image
 
-SITE = ["DOCKER_HOST", "RECIPE_REGISTRY", "RECIPE_BASE_IMAGE", "RECIPE_APT_MIRROR", "RECIPE_BUILD_NETWORK"]
-HPARAMS = {
-    "model_config": {"lora_config": {"rank": 8, "alpha": 16, "module_path": ".*(_proj|lm_head)"}},
-    "batch_size": 8,
-    "grpo_config": {"num_generations": 4, "beta": 0.001, "kl_loss_mode": "low_var_kl"},
-    "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 16, "temperature": 1.0},
-    "rl_training_config": {"max_steps": 30, "actor_optimizer_config": {"learning_rate": 0.003}},
-}
+pytestmark = pytest.mark.usefixtures("engine")
+
 SMALL = {
     "system": {"snapshot": "20261201T000000Z", "packages": ["make"]},
     "source_packages": ["promise"],
     "imports": ["promise"],
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def engine(tmp_path_factory):
-    """Starts ci/with-docker, unless the tests are already running under it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RECIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("RECIPE_DOCKER_NETWORK", "none")
-        if "/stand-in@" in os.environ.get("RECIPE_BASE_IMAGE", ""):
-            yield docker.from_env(timeout=None)
-            return
-        command = [ROOT / "ci/with-docker", "sh", "-c", 'printenv "$@" && cat', "-", *SITE]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as servers:
-            for name in SITE:
-                patch.setenv(name, servers.stdout.readline().strip())
-                assert os.environ[name], "ci/with-docker did not start"
-            yield docker.from_env(timeout=None)
-
-
-def recipe_image(*arguments, cwd, **options):
-    done = real.recipe("image", *arguments, "--json", cwd=cwd, network=True, timeout=3600, **options)
-    answer = json.loads(done.stdout)
-    return answer[0] if isinstance(answer, list) else answer, done.stderr
 
 
 def inside(engine, reference, script, **options):
@@ -72,7 +36,7 @@ def contents(engine, reference):
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
+def small(engine, tmp_path_factory):
     """A repository whose image has a system package, a wheel and a source package, and how its build went."""
     repository = tmp_path_factory.mktemp("small")
     own_images.write(repository, "small", "psutil==7.2.2\npromise==2.3\n", **SMALL)
@@ -102,16 +66,6 @@ def test_a_container_has_a_user_labels_and_bytecode_and_no_tools_or_secrets(smal
         "/usr/bin/make",
         "/opt/venv/lib/python3.12/site-packages/__pycache__/six.cpython-312.pyc",
     ]
-
-
-def test_a_container_that_lacks_the_jobs_sandbox_fails_the_quick_checks(small, monkeypatch):
-    repository, built, _ = small
-    monkeypatch.chdir(repository)
-    job = selection.resolve(Selection("tiny"))
-    planned = replace(plan.make(job, "docker"), image={"reference": built["reference"]})
-    assert launcher.inspect(job, planned) == []
-    monkeypatch.setattr("rl_recipes.frameworks.tunix.sandbox", lambda job: "bubblewrap")
-    assert [problem.key for problem in launcher.inspect(job, planned)] == ["sandbox"]
 
 
 def test_two_builds_have_the_same_files(small, engine):
@@ -152,7 +106,7 @@ def test_a_layers_package_that_does_not_match_its_hash_fails_the_build(tmp_path)
 
 
 @pytest.fixture(scope="module")
-def layered(tmp_path_factory):
+def layered(engine, tmp_path_factory):
     """A repository whose image has two named layers, and how its build went."""
     repository = tmp_path_factory.mktemp("layered")
     wanted = "numpy==2.3.5\npillow==13.0.0\npsutil==7.2.2\npromise==2.3\n"
@@ -268,126 +222,11 @@ def test_a_pushed_image_is_pulled_and_not_built_again(small, engine):
         records.unlink(missing_ok=True)
 
 
-@pytest.fixture
-def submit(small, engine, tmp_path, monkeypatch):
-    """Starts a Python program as a run's trainer, for a caller who is not root."""
-    monkeypatch.chdir(small[0])
-    job = selection.resolve(Selection("tiny"))
-    planned = launcher.prepare(job, plan.make(job, "docker", tmp_path / "run"))
-    bundle.write(job.code_files, planned.folder / plan.CODE)
-    # As in a hub cache, the model's files are links that lead out of its folder.
-    for folder in ["blobs", "snapshot"]:
-        (tmp_path / folder).mkdir()
-    (tmp_path / "blobs/1").write_text("weights")
-    (tmp_path / "snapshot/model.safetensors").symlink_to("../blobs/1")
-    (planned.folder / plan.MODEL).symlink_to(tmp_path / "snapshot")
-    for path in [planned.folder, tmp_path / "blobs/1"]:
-        os.chown(path, 4321, 4321)
-    monkeypatch.setattr(os, "getuid", lambda: 4321)
-    monkeypatch.setattr(os, "getgid", lambda: 4321)
-    handles = []
-
-    def start(program, **changes):
-        handles.append(launcher.submit(replace(planned, command=["python", "-c", program], **changes)))
-        return handles[-1], planned.folder
-
-    yield start
-    for handle in handles:
-        launcher.cancel(handle)
-    assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={planned.id}"}) == []
-
-
-LOOK_AROUND = """
-import getpass, json, os, shutil
-print(os.environ["NAMED"])
-json.dump({
-    "weights": open("inputs/model/model.safetensors").read(),
-    "model is writable": os.access("inputs/model/model.safetensors", os.W_OK),
-    "shm is large": shutil.disk_usage("/dev/shm").total > 2**30,
-    "variables": sorted({"NAMED", "UNNAMED"} & os.environ.keys()),
-    "user": getpass.getuser(),
-}, open("seen.json", "w"))
-"""
-
-
-def test_a_trainer_sees_its_model_and_named_secrets_and_writes_as_the_caller(submit, engine, monkeypatch):
-    monkeypatch.setenv("NAMED", "canary-of-the-run")
-    monkeypatch.setenv("UNNAMED", "1")
-    handle, run = submit(LOOK_AROUND, secrets=["NAMED"])
-    assert wait_for(lambda: launcher.status(handle)).code == 0
-    assert json.loads((run / "seen.json").read_text()) == {
-        "weights": "weights",
-        "model is writable": False,
-        "shm is large": True,
-        "variables": ["NAMED"],
-        "user": "recipe",
-    }
-    assert (run / "seen.json").stat().st_uid == 4321
-    assert (run / "train.log").read_text() == "<NAMED>\n"
-    assert "canary" not in json.dumps(engine.containers.get(handle["container"]).attrs)
-
-
-def test_a_cancelled_trainer_is_asked_to_stop(submit):
-    program = (
-        "import signal; signal.signal(15, lambda *_: open('asked', 'w')); open('ready', 'w'); signal.pause()"
-    )
-    handle, run = submit(program)
-    wait_for((run / "ready").exists)
-    assert launcher.status(handle) is None
-    launcher.cancel(handle)
-    assert (run / "asked").exists()
-    assert launcher.status(handle).code == -15
-
-
-def test_a_killed_container_is_not_taken_for_an_oom(submit, engine):
-    handle, _ = submit("import signal; signal.pause()")
-    engine.containers.get(handle["container"]).kill()
-    assert wait_for(lambda: launcher.status(handle)) == launcher.Exit(-9, oom_killed=False)
-
-
-def test_a_supervisor_that_cannot_start_leaves_its_reason_in_the_log(submit, tmp_path):
-    (tmp_path / "run" / plan.CODE / "rl_trainer/supervise.py").write_text("import a_missing_module")
-    handle, run = submit("")
-    assert wait_for(lambda: launcher.status(handle)).code == 1
-    launcher.cancel(handle)
-    assert "a_missing_module" in (run / "train.log").read_text()
-
-
-@pytest.fixture(scope="module")
-def tunix(tmp_path_factory):
-    """A repository with a tiny recipe, and the digest of the shipped Tunix image, which it has pushed."""
-    repository = tmp_path_factory.mktemp("tunix")
-    tiny.write_recipe(repository, "tunix", HPARAMS)
-    return repository, recipe_image("push", "tunix-cpu@v1", cwd=repository)[0]["reference"]
-
-
-def test_a_tiny_recipe_learns_in_the_pushed_image(tunix, engine):
-    repository, reference = tunix
-    record = json.loads(
-        real.recipe("tiny", "--on", "docker", "--output", "run", "--json", cwd=repository).stdout
-    )
-    assert record["plan"]["image"]["reference"] == reference
-    assert reference.startswith(f"{os.environ['RECIPE_REGISTRY']}/tunix-cpu@sha256:")
-    rewards = [line["reward"] for line in real.series(repository / "run")]
-    assert mean(rewards[:2]) < 0.3 < 0.8 < mean(rewards[-3:])
-    assert (repository / "run" / record["checkpoint"]).is_dir()
-    assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={record['id']}"}) == []
-
-
-def test_a_memory_limit_that_is_too_small_gives_host_oom(tunix):
-    variables = {"RECIPE_DOCKER_MEMORY": "150m"}
-    record = json.loads(
-        real.recipe("tiny", "--on", "docker", "--json", cwd=tunix[0], env=variables, status=1).stdout
-    )
-    assert record["cause"]["kind"] == "host-oom"
-    assert len(record["attempts"]) == 1
-
-
 @pytest.mark.full
-def test_two_builds_of_a_shipped_image_have_the_same_files(tunix, engine):
-    repository, first = tunix
-    second, _ = recipe_image("build", "tunix-cpu@v1", "--again", cwd=repository)
-    assert contents(engine, first) ^ contents(engine, second["reference"]) == set()
+def test_two_builds_of_a_shipped_image_have_the_same_files(engine, tmp_path):
+    first, _ = recipe_image("build", "tunix-cpu@v1", cwd=tmp_path)
+    second, _ = recipe_image("build", "tunix-cpu@v1", "--again", cwd=tmp_path)
+    assert contents(engine, first["reference"]) ^ contents(engine, second["reference"]) == set()
 
 
 @pytest.mark.full
