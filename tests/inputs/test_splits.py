@@ -16,6 +16,7 @@ from rl_recipes.base.problems import Refused
 from rl_recipes.inputs.data import examples, limits, prompts, splits
 from rl_recipes.inputs.data.sources import ConfiguredFiles, Files
 from rl_recipes.jobs import selection
+from rl_recipes.jobs.job import RecordedSelection
 from support import stand_in, tiny
 
 
@@ -178,7 +179,7 @@ def test_a_hub_id_is_pinned_to_its_commit_and_then_works_offline(cli, repository
         online.setattr(huggingface_hub, "dataset_info", lambda *_, **__: listing)
         plan = cli("tiny", "--data", "team/sums", "--dry-run", "--json").json
     assert plan["selection"]["data"] == f"team/sums@{commit}"
-    assert selection.resolve_recorded(plan["selection"]).data.revision == commit
+    assert selection.resolve_recorded(RecordedSelection(**plan["selection"])).data.revision == commit
 
     tried = cli("try", "tiny", "--data", "team/sums", "--json").json
     assert (tried["data"], tried["train_rows"], tried["validation_rows"]) == ("team/sums@cccccccc", 12, 3)

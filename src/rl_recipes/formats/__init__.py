@@ -1,11 +1,10 @@
 """The JSON Schemas of this project's own files, and the check of a file against one."""
 
+import functools
 import json
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
+from typing import Any, TypeVar, cast
 
 from rl_recipes.base import documents
 from rl_recipes.base.documents import Document
@@ -14,7 +13,6 @@ from rl_recipes.base.problems import Problem, Refused, choose_from, refusal, sho
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
-_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
 def load(path: Path, name: str) -> Document:
@@ -44,18 +42,21 @@ def read_json(path: Path, fix: str) -> dict[str, Any]:
 
 def parse(kind: type[T], tree: Any, origin: str, fix: str) -> T:
     """Build the dataclass `kind` from JSON. A tree that does not match it is refused, with `fix`."""
+    from pydantic import ValidationError
+
     try:
-        return _adapter(kind).validate_python(tree)
+        return cast(T, _adapter(kind).validate_python(tree))
     except ValidationError as error:
         first = error.errors()[0]
         message = f"It is not a valid {kind.__name__}: {'.'.join(map(str, first['loc']))}: {first['msg']}."
         raise refusal(origin, message, fix) from None
 
 
-def _adapter(kind: type[T]) -> TypeAdapter[T]:
-    if kind not in _ADAPTERS:
-        _ADAPTERS[kind] = TypeAdapter(kind)
-    return _ADAPTERS[kind]
+@functools.cache
+def _adapter(kind: type) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def to_json(tree: dict[str, Any]) -> str:

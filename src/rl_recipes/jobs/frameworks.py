@@ -5,15 +5,13 @@ import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 from rl_recipes.base.problems import Problem, choose_from, refusal
+from rl_recipes.inputs.data.examples import Examples
+from rl_recipes.inputs.data.sources import ConfiguredFiles
+from rl_recipes.jobs.job import Job
 from rl_trainer.durable import step_of as step_of
-
-if TYPE_CHECKING:
-    from rl_recipes.inputs.data.examples import Examples
-    from rl_recipes.inputs.data.sources import ConfiguredFiles
-    from rl_recipes.jobs.job import Job
 
 PACKAGE = "rl_recipes.frameworks"
 _FOLDER = Path(__file__).parents[1] / "frameworks"
@@ -59,7 +57,7 @@ class ConfiguredIO:
     """What a job's settings name in the framework's own keys, and the runner must provide."""
 
     reward: Reward
-    data: "ConfiguredFiles | None" = None
+    data: ConfiguredFiles | None = None
     output: Path | None = None
     """The folder that holds the runs, in place of ./runs."""
     secrets: tuple[str, ...] = ()
@@ -75,40 +73,40 @@ class Framework(Protocol):
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
 
-    def configured_io(self, job: "Job") -> ConfiguredIO:
+    def configured_io(self, job: Job) -> ConfiguredIO:
         """From `job.declared`, before any check."""
 
-    def machine_settings(self, job: "Job") -> Mapping[str, Any]:
+    def machine_settings(self, job: Job) -> Mapping[str, Any]:
         """Defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""
 
-    def derived(self, job: "Job") -> Mapping[str, Any]:
+    def derived(self, job: Job) -> Mapping[str, Any]:
         """Settings that follow from the hardware. A recipe that says otherwise is refused.
 
         This and `machine_settings` run before any check, so `job.settings` may hold anything.
         """
 
-    def check(self, job: "Job") -> Iterable[Problem]:
+    def check(self, job: Job) -> Iterable[Problem]:
         """Every problem with the settings, by `job.image.schema` and by the framework's rules."""
 
-    def check_rows(self, job: "Job", rows: "Examples") -> Iterable[Problem]:
+    def check_rows(self, job: Job, rows: Examples) -> Iterable[Problem]:
         """The problems that the framework's own scorers would have with these rows."""
 
-    def data_limits(self, job: "Job") -> DataLimits | None:
+    def data_limits(self, job: Job) -> DataLimits | None:
         """None if the settings that it reads are invalid, which `check` reports."""
 
-    def saved_bytes_per_weight(self, job: "Job") -> float:
+    def saved_bytes_per_weight(self, job: Job) -> float:
         """An estimate of one checkpoint's size, for each of the model's weights."""
 
-    def algorithm_path(self, job: "Job") -> str:
+    def algorithm_path(self, job: Job) -> str:
         """Name the code that computes the job's loss, as its reference curve is named if it has one."""
 
-    def sandbox(self, job: "Job") -> str | None:
+    def sandbox(self, job: Job) -> str | None:
         """The provider that runs the policy's commands, if the job has any."""
 
-    def command(self, job: "Job") -> list[str]:
+    def command(self, job: Job) -> list[str]:
         """The trainer's command, beginning with `python`. It runs in the run's folder."""
 
-    def environment(self, job: "Job") -> Mapping[str, str]:
+    def environment(self, job: Job) -> Mapping[str, str]:
         """Variables for the trainer, none of them secret."""
 
 

@@ -1,16 +1,60 @@
-"""A selection with everything resolved: what checks judge and what a plan is made from."""
+"""A job, with the recipe and the selection that it comes from. Checks judge it, and a plan is made of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from rl_recipes.base.catalog import Entry
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.settings import Settings
 from rl_recipes.images import Image, bundle
 from rl_recipes.inputs.data.sources import Source
 from rl_recipes.inputs.models import Model
-from rl_recipes.jobs.recipe import Recipe
+from rl_recipes.jobs.recipe_file import Expectation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    hardware: Hardware
+    image: str
+    image_origin: str
+    model: Model
+    data: Source | None
+    """None if the settings name the files."""
+    overrides: Settings
+    expect: Expectation | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    entry: Entry
+    description: str
+    framework: str
+    task_files: Mapping[str, Path]
+    """File name -> path: the shared task's files, and over them the recipe's own."""
+    secrets: tuple[str, ...]
+    hparams: Settings
+    targets: Mapping[str, Target]
+
+    def __str__(self) -> str:
+        return str(self.entry)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedSelection:
+    """A selection as run.json keeps it, with the recipe's version, the target and any hub data pinned."""
+
+    name: str | None = None
+    target: str | None = None
+    hardware: str | None = None
+    nodes: int | None = None
+    model: str | None = None
+    data: str | None = None
+    overrides: Sequence[str] = ()
+    framework: str | None = None
+    repository: str = ""
+    """The working folder, to which the paths above are relative."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +73,12 @@ class Job:
     data: Source | None = None
     why: str | None = None
     """Why this target was taken, if the user named none."""
-    typed: Mapping[str, Any] = field(default_factory=dict)
-    """The selection that gives this job again, as JSON."""
+    selection: RecordedSelection = RecordedSelection()
+    """What resolves to this job again."""
 
     @property
     def code_files(self) -> dict[str, Path]:
-        """The trainer side of the framework, and the task: path on PYTHONPATH -> source file."""
+        """Map each path on the trainer's PYTHONPATH to its source: the trainer side and the task."""
         return {**bundle.trainer_files(self.framework), **(self.recipe.task_files if self.recipe else {})}
 
     def __str__(self) -> str:

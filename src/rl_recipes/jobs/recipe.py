@@ -1,61 +1,25 @@
 """A recipe as its files give it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rl_recipes import formats
 from rl_recipes.base import catalog, documents, hardware
-from rl_recipes.base.catalog import Entry
 from rl_recipes.base.documents import Document
-from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.problems import Problem, Refused, refusal
 from rl_recipes.base.settings import Settings
 from rl_recipes.inputs import models
 from rl_recipes.inputs.data import sources
 from rl_recipes.inputs.models import Model, Shape
 from rl_recipes.jobs import frameworks
+from rl_recipes.jobs.job import Recipe, Target
+from rl_recipes.jobs.recipe_file import Expectation
 
 # A task's code, and the text files that it may read from beside itself.
 _CARRIED = (".py", ".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".toml", ".j2", ".jinja")
 _THE_RUNNERS = ("recipe.yaml", "hparams.yaml", "evidence.json")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Expectation:
-    source: str
-    steps: int | None = None
-    metric: str | None = None
-    at_least: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    name: str
-    hardware: Hardware
-    image: str
-    image_origin: str
-    model: Model
-    data: sources.Source | None
-    """None if the settings name the files."""
-    overrides: Settings
-    expect: Expectation | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    entry: Entry
-    description: str
-    framework: str
-    task_files: Mapping[str, Path]
-    """File name -> path: the shared task's files, and over them the recipe's own."""
-    secrets: tuple[str, ...]
-    hparams: Settings
-    targets: Mapping[str, Target]
-
-    def __str__(self) -> str:
-        return str(self.entry)
 
 
 def load(reference: str) -> Recipe:

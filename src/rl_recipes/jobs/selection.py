@@ -1,10 +1,9 @@
 """From what the user typed to a job: picks the target, and lays the settings over one another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rl_recipes import images
 from rl_recipes.base import catalog, hardware, leaks, overrides
@@ -17,8 +16,7 @@ from rl_recipes.inputs.data import modules, sources
 from rl_recipes.inputs.data.folders import TaskFolders
 from rl_recipes.inputs.models import Model
 from rl_recipes.jobs import frameworks, recipe
-from rl_recipes.jobs.job import Job
-from rl_recipes.jobs.recipe import Recipe, Target
+from rl_recipes.jobs.job import Job, Recipe, RecordedSelection, Target
 from rl_trainer import machine
 
 
@@ -70,28 +68,24 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         data=data,
         declared=loaded.hparams | target.overrides,
         settings=Settings(),
-        typed=_typed(replace(selection, name=str(loaded), target=target.name, data=pinned)),
+        selection=_recorded(replace(selection, name=str(loaded), target=target.name, data=pinned)),
     )
     return _settle(job, selection)
 
 
-def _typed(selection: Selection) -> dict[str, Any]:
-    data = str(selection.data) if selection.data else None
-    return asdict(selection) | {
-        "data": data,
-        "overrides": list(selection.overrides),
-        "repository": str(Path.cwd()),
-    }
+def _recorded(selection: Selection) -> RecordedSelection:
+    as_json = {"data": str(selection.data) if selection.data else None, "overrides": [*selection.overrides]}
+    return RecordedSelection(**asdict(selection) | as_json, repository=str(Path.cwd()))
 
 
-def resolve_recorded(typed: Mapping[str, Any]) -> Job | None:
-    """A job's `typed` as it resolves today. None if its recipe, or a file that it names, is not here."""
-    fields = {**typed, "data": Path(typed["data"]) if typed["data"] else None}
+def resolve_recorded(recorded: RecordedSelection) -> Job | None:
+    """Resolve a recorded selection with today's files. Return None if its recipe or its data is gone."""
+    fields = asdict(recorded) | {"data": Path(recorded.data) if recorded.data else None}
     repository = Path(fields.pop("repository"))
     with chdir(repository if repository.is_dir() else Path.cwd()):
-        if typed["name"] not in map(str, catalog.entries("recipe")):
+        if recorded.name not in map(str, catalog.entries("recipe")):
             return None
-        if fields["data"] and sources.is_gone(fields["data"]):
+        if recorded.data and sources.is_gone(Path(recorded.data)):
             return None
         return resolve(Selection(**fields))
 
@@ -122,7 +116,7 @@ def _bare(selection: Selection) -> Job:
         model=Model("unnamed"),
         declared=Settings(),
         settings=Settings(),
-        typed=_typed(selection),
+        selection=_recorded(selection),
     )
     return _settle(job, selection)
 

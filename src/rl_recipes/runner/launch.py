@@ -14,7 +14,7 @@ from rl_recipes.checks import preflight
 from rl_recipes.estimates import verdict
 from rl_recipes.formats import site
 from rl_recipes.jobs import errata, selection
-from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.job import Job, RecordedSelection
 from rl_recipes.launchers import cluster
 from rl_recipes.launchers.cluster import planning
 from rl_recipes.runner import cluster_jobs, driver, on_cluster, outputs, remote, rewinding, staging
@@ -108,7 +108,7 @@ def resume(
     step = step or _before_the_damage(found)
     if step is None and (rejoined := remote.rejoin(found, force=force, detach=detach)):
         return rejoined
-    if job := selection.resolve_recorded(before.selection):
+    if job := selection.resolve_recorded(RecordedSelection(**before.selection)):
         errata.announce(job)
         planned, _ = make_plan(
             job, before.launcher, before.output, before.retries, before.tags, site_flags or {}, before.site
@@ -179,7 +179,7 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
 
 def _rerun_from_recipe(found: Record, planned: Plan, detach: bool) -> Record:
     """Only run.json was kept. It is enough where the recipe still has the recorded fingerprint."""
-    job = selection.resolve_recorded(found.plan.selection)
+    job = selection.resolve_recorded(RecordedSelection(**found.plan.selection))
     today = None
     if job:
         today, _ = make_plan(

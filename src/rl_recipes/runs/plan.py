@@ -134,7 +134,7 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         environment=_QUIET | dict(framework.environment(job)),
         image_environment=dict(job.image.container.environment),
         secrets=sorted({*job.recipe.secrets, *needs_token}),
-        selection=dict(job.typed),
+        selection=asdict(job.selection),
         launcher=launcher,
         retries=retries,
         output="",

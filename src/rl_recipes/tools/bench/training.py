@@ -40,8 +40,8 @@ class Run:
 
 
 def changed(job: Job, settings: Mapping[str, Any]) -> Job:
-    overrides = [*job.typed["overrides"], *(str(Override(key, value)) for key, value in settings.items())]
-    found = selection.resolve_recorded({**job.typed, "overrides": overrides})
+    overrides = [*job.selection.overrides, *(str(Override(key, value)) for key, value in settings.items())]
+    found = selection.resolve_recorded(replace(job.selection, overrides=overrides))
     assert found
     return found
 
@@ -87,7 +87,7 @@ def theirs(job: Job, rival: RivalRun) -> Run:
 
 
 def _command(job: Job, folder: Path) -> list[str]:
-    flags = {name: job.typed[name] for name in ("target", "hardware", "nodes", "model", "data")}
+    flags = {name: getattr(job.selection, name) for name in ("target", "hardware", "nodes", "model", "data")}
     spelt = [f"--{name}={value}" for name, value in flags.items() if value]
     # With --force, an OOM that the estimate foresees happens, and is recorded as one.
     options = [f"--output={folder}", "--retries=0", "--force"]
@@ -96,10 +96,10 @@ def _command(job: Job, folder: Path) -> list[str]:
         "-m",
         "rl_recipes",
         "run",
-        job.typed["name"],
+        str(job.selection.name),
         *spelt,
         *options,
-        *job.typed["overrides"],
+        *job.selection.overrides,
     ]
 
 

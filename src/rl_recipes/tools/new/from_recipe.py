@@ -18,7 +18,7 @@ from rl_recipes.jobs.draft import (
     relative,
     reward_modules,
 )
-from rl_recipes.jobs.recipe import Recipe
+from rl_recipes.jobs.job import Recipe
 from rl_recipes.jobs.selection import Selection
 
 # They tell of the original, and would be untrue of the copy.

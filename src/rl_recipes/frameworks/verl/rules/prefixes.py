@@ -12,7 +12,7 @@ def prefix_suits_hydra(layout: Layout) -> Iterator[Problem]:
     """In a recipe, the runner spells the command line itself."""
     job = layout.job
     keys, defaults = job.image.schema, schema.defaults(job.image.schema)
-    for override in map(overrides.parse, job.typed.get("overrides", ()) if job.recipe is None else ()):
+    for override in map(overrides.parse, job.selection.overrides if job.recipe is None else ()):
         key, is_scalar = override.key, not isinstance(override.value, dict | list)
         if not schema.allows(keys, key) or job.settings.get("model_engine", "dp") != "dp":
             continue
