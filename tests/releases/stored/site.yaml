@@ -1,0 +1,1 @@
+{"format_version": 1, "address": "http://127.0.0.1:1", "bucket": "/REPOSITORY/shared", "mounts": [{"path": "/REPOSITORY/shared"}], "environments": "/REPOSITORY/cache/envs"}
