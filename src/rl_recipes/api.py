@@ -17,7 +17,7 @@ from rl_recipes.jobs import errata, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.runner import launch, lookup
 from rl_recipes.runner import preview as cluster_preview
-from rl_recipes.runs import health, history, plan, record
+from rl_recipes.runs import health, plan, record
 from rl_trainer import metrics, supervise
 
 _POLL_S = 2
@@ -39,7 +39,7 @@ class Run:
         return health.document(found, health.judge(found))
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(history.series(record.find(self.output).folder / metrics.METRICS))
+        return list(metrics.read(record.find(self.output).folder / metrics.METRICS))
 
     def logs(self) -> str:
         log = record.find(self.output).folder / supervise.LOG

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_recipes.runs import console_log, curves, health, record, scan
+from rl_recipes.base import curves
+from rl_recipes.runs import console_log, health, record, scan
 from rl_trainer import metrics
 from support import logs, stand_in
 from support.logs import ECHO, RUNNER, step, steps, traceback

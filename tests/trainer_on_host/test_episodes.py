@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rl_recipes.inputs.data import tasks
 from rl_recipes.runs import episodes
+from rl_trainer import metrics
 from rl_trainer.verl import agents
 from rl_trainer.verl.agents import environment, episode, tally
 from support.agents import GAME
@@ -128,9 +129,10 @@ def test_the_run_stops_only_above_the_rate_and_names_the_commonest_cause():
         require([scored(1), FAILED], 0)
 
 
-def test_status_adds_up_the_batches():
-    line = {"step": 2, "split": "train", **tally.summary([scored(1), scored(0), FAILED], 2)}
-    assert episodes.of([line, line]).describe() == (
+def test_status_adds_up_the_batches(tmp_path):
+    for step in (1, 2):
+        metrics.log_episodes(step, "train", tally.summary([scored(1), scored(0), FAILED], 2), tmp_path)
+    assert str(episodes.read(tmp_path)) == (
         "4 completed and 2 failed. In step 2, 2 completed, with means of turns 1, score 0.5. "
         "1 failed, most often in step: OSError: it broke"
     )

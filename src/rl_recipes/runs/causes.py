@@ -7,20 +7,17 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rl_recipes.jobs import logs
 from rl_recipes.runs import scan, signs
 from rl_recipes.runs.scan import Line
 from rl_trainer import divergence, metrics
 from rl_trainer.durable import step_of
 
-STEP = re.compile(r"step:(?<![\w/]step:)(\d{1,8}) - |Step \d+: reward ")
-"""How verl, and our Tunix trainer, print a step."""
-STEP_MARKS = (b"step:", b"Step ")
-
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?:\([\w.]+\))?(?=: |:?$)")
-_SOUNDS_LIKE_ONE = re.compile(r"Error|Exception|Exit|Interrupt")
+_ERROR_WORD = re.compile(r"Error|Exception|Exit|Interrupt")
 _MESSAGE_CHARACTERS = 1000
 _MAX_KEPT = 200
-"""Of frames, of errors and of open tracebacks, so that no log can fill the memory."""
+"""The limit on frames, on errors and on open tracebacks, so that no log can fill the memory."""
 _FULL_DISK_BYTES = 2**20
 
 
@@ -37,11 +34,11 @@ class Cause:
     message: str
     fix: str
     line: int | None = None
-    """In the log."""
+    """The number of the error's line in the log."""
 
 
 def explain(log: Path, offset: int, exit: Exit) -> Cause:
-    """Why the attempt whose log begins at byte `offset` ended with `exit`."""
+    """Work out why an attempt ended with `exit`, from the part of `log` that begins at byte `offset`."""
     if exit.oom_killed:
         message = "The kernel killed it for lack of memory."
         return Cause(kind="host-oom", message=message, fix=signs.MORE_HOST_MEMORY)
@@ -60,17 +57,18 @@ def explain(log: Path, offset: int, exit: Exit) -> Cause:
 
 
 def shortfall(folder: Path, checkpoint: str | None) -> Cause | None:
-    """Why a run whose trainer exited with 0 has not succeeded. `checkpoint` is its newest sound one."""
+    """Return why a run has failed although its trainer exited with 0, or None if it has succeeded.
+
+    `checkpoint` is the run's newest sound one.
+    """
     if (last := metrics.last(folder / metrics.METRICS)) is None:
-        if checkpoint or metrics.last(
-            folder / metrics.VALIDATION
-        ):  # It had no step left, or was to validate.
+        if checkpoint or metrics.last(folder / metrics.VALIDATION):  # No step was left, or it only validates.
             return None
         return Cause(kind="other", message="The trainer ended before its first step.", fix="Read the log.")
     saved = step_of(Path(checkpoint)) if checkpoint else 0
     if first := divergence.first_step(folder):
         message = f"From step {first} on, the loss or the gradient is not finite."
-        return Cause(kind="other", message=message, fix=signs.CALM_DOWN)
+        return Cause(kind="other", message=message, fix=signs.LOWER_LEARNING_RATE)
     if max(saved, last["step"]) < last["total_steps"]:
         message = f"The trainer ended after {last['step']} of its {last['total_steps']} steps."
         return Cause(kind="other", message=message, fix="Check that the data and the epochs last that long.")
@@ -81,9 +79,10 @@ def shortfall(folder: Path, checkpoint: str | None) -> Cause | None:
 
 
 def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | None:
-    errors = Errors()
-    for line in scan.lines(log, offset, marked=STEP_MARKS, around=signs.MARKS):
-        errors.survive() if STEP.search(line.text) else errors.read(line)
+    """Return the error that no training step follows, from byte `offset` on. See `ErrorReader.cause`."""
+    errors, step_marks = ErrorReader(), [each.step_mark for each in logs.formats().values()]
+    for line in scan.lines(log, offset, marked=step_marks, around=signs.MARKS):
+        errors.read(line)
     return errors.cause(failed=failed)
 
 
@@ -91,58 +90,63 @@ def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | 
 class _Error:
     line: Line
     frames: str = ""
-    passed_on: bool = False
-    """Raised `from` an earlier error."""
+    is_chained: bool = False
+    """Whether it was raised `from` an earlier error."""
     harmless: bool = False
 
     @property
     def signature(self) -> str:
-        """The same for every occurrence of one error."""
+        """A text that is the same for every occurrence of one error."""
         return self.line.text.partition(":")[0] + self.frames.rpartition("\n")[2]
 
     @property
     def is_echo(self) -> bool:
-        return self.passed_on or bool(signs.ECHO.search(self.line.text))
+        return self.is_chained or bool(signs.ECHO.search(self.line.text))
 
     def cause(self) -> Cause:
-        text = self.line.text
-        sign = next((each for each in signs.SIGNS if each.matches(text, self.frames)), None)
-        kind, fix = (sign.kind, sign.fix) if sign else ("other", signs.READ_ON)
-        return Cause(kind=kind, message=text, fix=fix, line=self.line.number)
+        sign = signs.identify(self.line.text, self.frames)
+        return Cause(kind=sign.kind, message=self.line.text, fix=sign.fix, line=self.line.number)
 
 
 @dataclass
 class _Traceback:
-    passed_on: bool = False
+    is_chained: bool = False
     harmless: bool = False
     has_heading: bool = False
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_KEPT))
 
 
-class Errors:
-    """The errors of a log since its last step. Ray interleaves processes, so each has its own traceback."""
+class ErrorReader:
+    """Collects a log's errors since its last step. Ray interleaves processes, so each has its traceback."""
 
     def __init__(self) -> None:
         self._pending: list[_Error] = []
         self._survived: set[str] = set()
         self._open: dict[str, _Traceback] = {}
         self._previous = ""
+        self._step_patterns = [each.step for each in logs.formats().values()]
 
-    def survive(self) -> None:
-        """The run went on, so nothing so far was fatal, nor is it when a worker prints it again."""
+    def read(self, line: Line) -> None:
+        for pattern in self._step_patterns:
+            if pattern.search(line.text):
+                return self._forget_errors()
+        return self._read_error(line)
+
+    def _forget_errors(self) -> None:
+        """Drop the errors so far, since the run went on. They are harmless if a worker prints them again."""
         if len(self._survived) < _MAX_KEPT:
             self._survived.update(error.signature for error in self._pending)
         self._pending.clear()
         self._open.clear()
 
-    def read(self, line: Line) -> None:
+    def _read_error(self, line: Line) -> None:
         text = line.text[:_MESSAGE_CHARACTERS]
         if len(self._open) >= _MAX_KEPT:
             self._open.clear()
         bare, traceback = text.lstrip(" |+"), self._open.get(line.speaker)  # Exception groups are indented.
         if text.endswith("Traceback (most recent call last):"):
             self._open[line.speaker] = _Traceback(
-                passed_on=self._previous.startswith("The above exception was the direct cause"),
+                is_chained=self._previous.startswith("The above exception was the direct cause"),
                 harmless=bool(signs.HARMLESS.search(self._previous) or signs.HARMLESS.search(text)),
                 has_heading=True,
             )
@@ -150,21 +154,21 @@ class Errors:
             # Ray's errors bring frames with no heading.
             self._open.setdefault(line.speaker, _Traceback()).frames.append(bare)
         elif "RayTaskError" in text and traceback:  # Ray goes on with the frames of the remote process.
-            self._note(line, text, traceback)
+            self._add(line, text, traceback)
         elif (name := _EXCEPTION.match(bare if "| " in text[:12] else text)) and traceback:
-            if _SOUNDS_LIKE_ONE.search(name[0]) or (traceback.has_heading and not name[0].isupper()):
-                self._note(line, bare, self._open.pop(line.speaker))
+            if _ERROR_WORD.search(name[0]) or (traceback.has_heading and not name[0].isupper()):
+                self._add(line, bare, self._open.pop(line.speaker))
         elif signs.BARE.search(text):
-            self._note(line, text, _Traceback())
-        elif name and _SOUNDS_LIKE_ONE.search(name[0]) and len(self._pending) < _MAX_KEPT:
+            self._add(line, text, _Traceback())
+        elif name and _ERROR_WORD.search(name[0]) and len(self._pending) < _MAX_KEPT:
             # An excerpt, or a traceback that Ray's deduplication has thinned out.
             is_decisive = _Error(line._replace(text=text)).cause().kind in signs.DECISIVE
-            self._note(line, text, _Traceback(harmless=not is_decisive))
+            self._add(line, text, _Traceback(harmless=not is_decisive))
         self._previous = text or self._previous
 
-    def _note(self, line: Line, text: str, traceback: _Traceback) -> None:
+    def _add(self, line: Line, text: str, traceback: _Traceback) -> None:
         frames = "\n".join(traceback.frames)
-        error = _Error(line._replace(text=text), frames, traceback.passed_on, traceback.harmless)
+        error = _Error(line._replace(text=text), frames, traceback.is_chained, traceback.harmless)
         if line.speaker and error.signature in self._survived:
             error = replace(error, harmless=True)
         if len(self._pending) >= _MAX_KEPT:  # The first errors and the last tell the story.
@@ -172,7 +176,7 @@ class Errors:
         self._pending.append(error)
 
     def cause(self, *, failed: bool = False) -> Cause | None:
-        """If the run is known to have `failed`, an error that looks harmless is better than none."""
+        """Return the error that ended the run. If it is known to have `failed`, a harmless one will do."""
         errors = [error for error in self._pending if not error.harmless]
         errors = errors or (self._pending[-1:] if failed else [])
         real = [error.cause() for error in errors if not error.is_echo]
@@ -188,6 +192,6 @@ class Errors:
         last = fatal[-1] if fatal else real[0]
         line = next(cause.line for cause in real if cause.message == last.message)
         # An error of no known kind takes its kind from one that wraps it, as a failed save does.
-        wrappers = [error.cause() for error in errors if error.passed_on and error.line.number > (line or 0)]
+        wrappers = [error.cause() for error in errors if error.is_chained and error.line.number > (line or 0)]
         known = next((cause for cause in (last, *wrappers) if cause.kind != "other"), last)
         return replace(known, message=last.message, line=line)

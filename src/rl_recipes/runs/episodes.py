@@ -1,37 +1,38 @@
-"""What a multi-turn run's episodes.jsonl tells of it."""
+"""A summary of a multi-turn run's episodes.jsonl."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from rl_trainer import metrics
 
 
 @dataclass(frozen=True, kw_only=True)
 class Episodes:
+    """The counts are over the whole run, with its validations."""
+
     completed: int
     failed: int
-    """Both over the whole run, with its validations."""
     last: dict[str, Any]
-    """The newest batch's line, less its transcripts."""
+    """The newest batch's line, without its transcripts."""
 
-    def describe(self) -> str:
+    def __str__(self) -> str:
         last = self.last
         batch = f"{'the validation at ' * (last['split'] != 'train')}step {last['step']}"
         means = ", ".join(f"{name} {value:.3g}" for name, value in last["means"].items())
-        text = f"{self.completed} completed and {self.failed} failed."
-        text += f" In {batch}, {last['completed']} completed" + (
-            f", with means of {means}." if means else "."
+        text = (
+            f"{self.completed} completed and {self.failed} failed. In {batch}, {last['completed']} completed"
         )
+        text += f", with means of {means}." if means else "."
         if last["failed"]:
             text += f" {last['failed']} failed, most often in {next(iter(last['causes']))}"
         return text
 
 
-def of(series: Iterable[dict[str, Any]]) -> Episodes | None:
-    lines = [{key: value for key, value in line.items() if key != "transcripts"} for line in series]
-    if not lines:
-        return None
-    return Episodes(
-        completed=sum(line["completed"] for line in lines),
-        failed=sum(line["failed"] for line in lines),
-        last=lines[-1],
-    )
+def read(folder: Path) -> Episodes | None:
+    """Summarise the episodes of the run in `folder`, or return None if it has logged none."""
+    completed, failed, last = 0, 0, None
+    for last in metrics.read(folder / metrics.EPISODES):
+        last.pop("transcripts", None)
+        completed, failed = completed + last["completed"], failed + last["failed"]
+    return Episodes(completed=completed, failed=failed, last=last) if last else None

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from rl_recipes.base.console import duration
+from rl_recipes.base.curves import Figures, finite
 from rl_recipes.runs.causes import Cause
-from rl_recipes.runs.curves import Figures, finite
 from rl_recipes.runs.history import History
 
 Health = Literal["failed", "diverged", "stalled", "not-learning", "unknown", "healthy"]
@@ -104,9 +104,7 @@ def _progress(run: History, patience_s: float | None) -> Finding:
 def _episodes(run: History) -> Iterator[Finding]:
     """A reward counts only if an episode was played to its end and scored."""
     if run.episodes:
-        yield Finding(
-            "episodes", "healthy" if run.episodes.last["used"] else "unknown", run.episodes.describe()
-        )
+        yield Finding("episodes", "healthy" if run.episodes.last["used"] else "unknown", str(run.episodes))
 
 
 def _signal(run: History) -> Finding:

@@ -1,33 +1,21 @@
 """What is known of a run, in one shape, whether it comes from a run's folder or from a bare console log."""
 
-import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rl_recipes.base.curves import Curve
 from rl_recipes.base.settings import flatten
-from rl_recipes.jobs import frameworks
+from rl_recipes.jobs import frameworks, logs
 from rl_recipes.runs import buckets, causes, episodes, record
 from rl_recipes.runs.causes import Cause, Exit
-from rl_recipes.runs.curves import Curve
 from rl_recipes.runs.episodes import Episodes
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics, supervise
-
-NATIVE = {
-    "critic/vf_loss": "critic_loss",
-    "critic/grad_norm": "critic_grad_norm",
-    "critic/advantages/min": "advantage_min",
-    "critic/advantages/max": "advantage_max",
-    "actor/pg_loss": "policy_loss",
-    "actor/entropy": "entropy",
-    "timing_s/testing": "validation_seconds",
-}
-"""verl's figures that have no common name in metrics.jsonl, and what they are called here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +29,7 @@ class History:
     total_steps: int | None = None
     cause: Cause | None = None
     idle_seconds: float | None = None
-    """Since the last sign of progress. None unless the run is live and can be timed from here."""
+    """The time since the last sign of progress. None unless the run is live and can be timed from here."""
     save_every: int | None = None
     saved_step: int | None = None
     record: Record | None = None
@@ -49,12 +37,13 @@ class History:
 
 
 def of_run(found: Record) -> History:
+    """Read a run's history from its record and the series in its folder."""
     folder, framework = found.folder, frameworks.load(found.plan.framework)
-    steps, validations = Curve(), Curve()
-    for line in series(folder / metrics.METRICS):
-        native = {NATIVE[key]: value for key, value in line.get("native", {}).items() if key in NATIVE}
+    steps, validations, names = Curve(), Curve(), logs.formats()[found.plan.framework].native_metrics
+    for line in metrics.read(folder / metrics.METRICS):
+        native = {names[key]: value for key, value in line.get("native", {}).items() if key in names}
         steps.add(_numbers(line | native))
-    for line in series(folder / metrics.VALIDATION):
+    for line in metrics.read(folder / metrics.VALIDATION):
         validations.add(_numbers(line))
     is_copy = buckets.is_uri(found.plan.output) and not record.is_claimed(folder)
     checkpoint = found.latest_checkpoint() or (found.checkpoint if is_copy else None)
@@ -73,18 +62,8 @@ def of_run(found: Record) -> History:
         save_every=save_every if isinstance(save_every, int) and save_every > 0 else None,
         saved_step=frameworks.step_of(Path(checkpoint)) if checkpoint else None,
         record=found,
-        episodes=episodes.of(series(folder / metrics.EPISODES)),
+        episodes=episodes.read(folder),
     )
-
-
-def series(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines of a series, less any that a crash or a full disk has damaged."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for raw in file:
-            with suppress(ValueError):
-                line = json.loads(raw)
-                if isinstance(line, dict) and line.get("step") in range(10**8):
-                    yield line
 
 
 def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
@@ -96,7 +75,7 @@ def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _cause(found: Record) -> Cause | None:
-    """For a run that is still going, this is an error that no step has followed yet."""
+    """Return why the run ended or, for a live run, an error that no step has followed yet."""
     log, offset = found.folder / supervise.LOG, found.attempts[-1].log_offset if found.attempts else 0
     if found.state == "running":
         return causes.first_error(log, offset) if log.exists() else None
@@ -112,7 +91,7 @@ def _cause(found: Record) -> Cause | None:
 
 
 def _idle_seconds(found: Record) -> float:
-    """The log does not count: a stuck trainer often keeps printing."""
+    """Return the time since the run last wrote a metric or a checkpoint. A stuck trainer may still print."""
     started = found.attempts[-1].started if found.attempts else found.created
     moments = [datetime.fromisoformat(started).timestamp()]
     series_files = (found.folder / name for name in (metrics.METRICS, metrics.VALIDATION, metrics.EPISODES))

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rl_recipes.base import leaks
+from rl_recipes.base.curves import Figures, finite
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Refused, refusal, show
 from rl_recipes.base.settings import flatten
 from rl_recipes.runs import buckets, health, history
-from rl_recipes.runs.curves import Figures, finite
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics
@@ -125,9 +125,9 @@ def _summary(run: History, index: int) -> dict[str, Any]:
 
 def _samples(path: Path) -> list[dict[str, Any]]:
     """Those of the last step, the middle one and the first."""
-    steps = [line["step"] for line in history.series(path)]
+    steps = [line["step"] for line in metrics.read(path)]
     wanted = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
-    return [line for line in history.series(path) if line["step"] in wanted][::-1]
+    return [line for line in metrics.read(path) if line["step"] in wanted][::-1]
 
 
 def _chart(title: str, runs: Sequence[History]) -> dict[str, Any]:

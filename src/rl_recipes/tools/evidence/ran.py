@@ -7,13 +7,13 @@ from statistics import median
 from typing import Any
 
 from rl_recipes.base import console
+from rl_recipes.base.curves import Curve
 from rl_recipes.base.problems import Problem, choose_from, has_errors, refusal
 from rl_recipes.jobs import recipe, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.recipe_file import Expectation
 from rl_recipes.runner import outputs
 from rl_recipes.runs import health, history, plan
-from rl_recipes.runs.curves import Curve
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record
 from rl_recipes.tools import evidence

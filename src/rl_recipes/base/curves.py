@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Mapping
 
 Figures = Mapping[str, float]
-"""One step's, with the step's number under `step`."""
+"""The figures of one step by name, with the step's number under `step`."""
 
 RECENT = 20
 MAX_POINTS = 2000
+_STEPS = range(10**8)
+"""A number outside this range comes from a damaged file."""
 
 
 class Curve:
@@ -19,17 +21,18 @@ class Curve:
         self._sample: list[Figures] = []
         self._stride = 1
         self._added = 0
-        self._seen = bytearray()
+        self._is_logged = bytearray()
 
     def add(self, figures: Figures) -> None:
-        """A step that is not past the last one comes from a resumed run, and replaces what followed it."""
-        step = int(figures["step"])
+        """Append a step. An earlier step comes from a resumed run, and replaces all that followed it."""
+        if (step := int(figures["step"])) not in _STEPS:
+            return
         for kept in (self.recent, self._sample):
             while kept and kept[-1]["step"] >= step:
                 kept.pop()
-        del self._seen[step:]
-        self._seen += bytes(step - len(self._seen))
-        self._seen.append(1)
+        del self._is_logged[step:]
+        self._is_logged += bytes(step - len(self._is_logged))
+        self._is_logged.append(1)
         self.recent.append(figures)
         if self._added % self._stride == 0:
             self._sample.append(figures)
@@ -38,7 +41,7 @@ class Curve:
             self._sample, self._stride = self._sample[::2], 2 * self._stride
 
     def __len__(self) -> int:
-        return self._seen.count(1)
+        return self._is_logged.count(1)
 
     @property
     def last(self) -> Figures:
@@ -51,5 +54,5 @@ class Curve:
 
 
 def finite(value: float | None) -> float | None:
-    """For JSON, which has no NaN."""
+    """Return the value, or None in place of the NaN and infinity that JSON lacks."""
     return value if value is not None and math.isfinite(value) else None
