@@ -21,23 +21,23 @@ def test_rollout(benchmark, session, runnable, measuring):
     with (
         measuring("rollout", engine.workload) as found,
         process.GpuPeak(runnable) as gpu,
-        rollout.serve(runnable, engine) as served,
+        rollout.serve(runnable, engine) as client,
     ):
-        benchmark.pedantic(served.generate, rounds=rounds)
+        benchmark.pedantic(client.generate, rounds=rounds)
         for _ in range(rounds * shared):
-            served.steady()
+            client.generate_beside_reference()
         # A neighbour's burst can spoil a few rounds. An alarm has to survive twice as many again.
-        if session.would_regress(runnable, "rollout", engine.workload, served.figures()):
+        if session.would_regress(runnable, "rollout", engine.workload, client.figures()):
             for _ in range(2 * rounds):
-                served.steady() if shared else served.generate()
+                client.generate_beside_reference() if shared else client.generate()
         # On a CPU the engine's own exact peak is the host's too.
-        sampled = {} if shared else {"device_gib": gpu.gib, "host_gib": served.host_gib()}
-        found.figures = sampled | served.figures()
-        found.rounds = served.seconds
-        found.method = f"{engine.name}, median of {len(served.seconds['generate'])} rounds after a warm-up"
+        sampled = {} if shared else {"device_gib": gpu.gib, "host_gib": client.host_gib()}
+        found.figures = sampled | client.figures()
+        found.rounds = client.seconds
+        found.method = f"{engine.name}, median of {len(client.seconds['generate'])} rounds after a warm-up"
         if shared:
             found.method += (
-                f", and of {len(served.seconds['steady'])} beside the reference workload for the ratio"
+                f", and of {len(client.seconds['steady'])} beside the reference workload for the ratio"
             )
 
 

@@ -20,20 +20,22 @@ def test_training(benchmark, session, runnable, measuring):
     def run_rival():
         try:
             if rival and not rival_failures:
-                theirs.append(training.theirs(runnable, rival))
+                theirs.append(training.time_rival(runnable, rival))
         except process.Failed as failed:
             rival_failures.append(f"It failed, with {failed}")
         except Refused as refused:
             rival_failures.append(f"It was refused: {refused.problems[0].message}")
 
     with measuring("training", engine.workload if engine else None) as found:
-        benchmark.pedantic(lambda: ours.append(training.ours(runnable)), setup=run_rival, rounds=rounds)
+        benchmark.pedantic(
+            lambda: ours.append(training.time_recipe(runnable)), setup=run_rival, rounds=rounds
+        )
         found.figures = training.medians([run.figures for run in ours])
         found.phases = training.medians([run.phases for run in ours])
         for side, runs in [("ours", ours), ("theirs", theirs)]:
             found.rounds[side] = [run.figures["total_s"] for run in runs]
         for kind in ("before", "beside", "after"):
-            found.rounds[f"runner {kind}"] = [run.runner[kind] for run in ours if run.runner]
+            found.rounds[f"runner {kind}"] = [run.runner_seconds[kind] for run in ours if run.runner_seconds]
         found.method = f"median of {rounds} run(s) of {training.STEPS} steps, of which the first warms up"
         if rival:
             sides = ([run.figures[rival.goal.figure] for run in runs] for runs in (ours, theirs))

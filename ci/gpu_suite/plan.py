@@ -17,7 +17,7 @@ from rl_recipes.inputs.models import Shape
 from rl_recipes.jobs import recipe
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.selection import Selection, resolve
-from rl_recipes.tools.bench.training import changed
+from rl_recipes.tools.bench.training import with_settings
 from rl_recipes.tools.doctor.request import shrunk
 
 Case = dict[str, Any]
@@ -76,7 +76,7 @@ SMALL_BATCHES: dict[str, Any] = {
 
 def for_each_device() -> dict[str, Any]:
     ppo = resolve(PPO)
-    sides = {"ours": ppo, "quickstart": changed(ppo, bench.rival_run(ppo).settings)}
+    sides = {"ours": ppo, "quickstart": with_settings(ppo, bench.rival_run(ppo).settings)}
     targets = dict(_distinct_targets())
     parts = {
         "checks": [_case("tests", "tests", {}), *_doctor(targets)],

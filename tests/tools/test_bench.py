@@ -174,7 +174,7 @@ def test_every_shipped_target_has_an_engine_and_valid_short_and_rival_runs(entry
         job = selection.of_target(loaded, target)
         json.dumps(framework.engine(job).options)
         rival = framework.rival_run(job)
-        short = training.changed(job, framework.shortened(3) | (rival.settings if rival else {}))
+        short = training.with_settings(job, framework.shortened(3) | (rival.settings if rival else {}))
         assert not has_errors(problems := checks.check_settings(short)), (job, *map(str, problems))
         if target.hardware.kind == "gpu":
             packs = [verl.effective(each)["actor_rollout_ref.actor.use_dynamic_bsz"] for each in (job, short)]

@@ -101,7 +101,7 @@ def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, m
 
     # No file but the declared ones matters, so all the others can be edited at once.
     for path in set(tracked) - declared:
-        assert reported(graph.reading(nodes, [path])) == set()
+        assert reported(graph.depending_on(nodes, [path])) == set()
         path.write_text("edited")
     assert reported(graph.changed(declare.Graph().nodes(), before)) == set()
     assert own_fingerprints() == own_before
@@ -110,7 +110,7 @@ def test_each_edit_names_exactly_the_nodes_whose_fingerprint_changed(checkout, m
         path.write_text(edited(path), errors="surrogateescape")
         changed, named = (
             reported(graph.changed(declare.Graph().nodes(), before)),
-            reported(graph.reading(nodes, [path])),
+            reported(graph.depending_on(nodes, [path])),
         )
         if path.name in ("recipe.lock", "image.lock"):  # They record fingerprints, and are part of none.
             assert named and not changed, path
@@ -147,6 +147,13 @@ def test_a_change_to_tunix_names_nothing_of_verl(cli, monkeypatch, path):
     answer = affected(cli, path)
     assert "tunix-gsm8k-grpo@v1" in answer["recipes"]
     assert "verl" not in json.dumps(answer)
+
+
+def test_a_change_to_the_memory_gate_names_its_benchmarks(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for path in ("estimates/exact.py", "tools/bench/memory_gate.py"):
+        assert "memory:verl-gsm8k-ppo@v1:l4x1" in affected(cli, f"src/rl_recipes/{path}")["benchmarks"]
+    assert affected(cli, "src/rl_recipes/runs/health.py")["benchmarks"] == []
 
 
 def test_prose_and_comments_name_nothing(checkout, cli):

@@ -101,9 +101,7 @@ def _invoke(arguments: list[str]) -> int:
     except click.UsageError as error:
         fix = f"See `{error.ctx.command_path if error.ctx else 'recipe'} --help`."
         if str(getattr(error, "option_name", "")).startswith(("--config-", "-c")):
-            fix = (
-                "Settings lie over verl's own ppo_trainer config. Give your file's keys as key=value instead."
-            )
+            fix = "Settings lie over the framework's defaults. Give your file's keys as key=value instead."
         raise Refused(Problem(key="usage", message=error.format_message(), fix=fix)) from None
     except OSError as error:
         fix = "Check the path, its permissions and the disk's free space."

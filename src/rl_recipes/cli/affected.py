@@ -23,18 +23,18 @@ def affected(paths: tuple[Path, ...], since: str | None, as_json: bool) -> None:
     With --since, those whose fingerprint has changed. With paths, those that an edit to them could change.
     """
     nodes = Graph().nodes()
-    touched = set(graph.reading(nodes, [path.resolve() for path in paths]))
+    touched = set(graph.depending_on(nodes, [path.resolve() for path in paths]))
     if since or not paths:
         touched.update(graph.changed(nodes, history.fingerprints_at(since or "HEAD")))
 
-    def named(kind: str) -> list[str]:
+    def names_of(kind: str) -> list[str]:
         return sorted(node.name for node in touched if node.kind == kind)
 
     answer = {
-        "images": named("image"),
-        "recipes": sorted({name.partition(":")[0] for name in named("target")}),
-        "targets": named("target"),
-        "benchmarks": named("benchmark"),
+        "images": names_of("image"),
+        "recipes": sorted({name.partition(":")[0] for name in names_of("target")}),
+        "targets": names_of("target"),
+        "benchmarks": names_of("benchmark"),
     }
-    rows = [(kind, name) for kind in ("image", "target", "benchmark") for name in named(kind)]
+    rows = [(kind, name) for kind in ("image", "target", "benchmark") for name in names_of(kind)]
     options.emit(answer) if as_json else click.echo(console.table(rows) or "Nothing is affected.")

@@ -8,13 +8,11 @@ import click
 
 from rl_recipes.base import console
 from rl_recipes.base.documents import short
-from rl_recipes.base.problems import has_errors, refusal
+from rl_recipes.base.problems import has_errors
 from rl_recipes.cli import options
-from rl_recipes.frameworks.verl.importing import command_line
 from rl_recipes.jobs import recipe
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.tools import new, trial
-from rl_recipes.tools.new import from_recipe
 
 _SHOWN_CHARACTERS = 1200
 
@@ -22,7 +20,9 @@ _SHOWN_CHARACTERS = 1200
 @click.command("new")
 @options.selection_options
 @click.option("--from", "original", metavar="RECIPE", help="Copy this recipe, with its task.")
-@click.option("--framework", "of", metavar="verl", help="Take KEY=VALUE... as this framework's command line.")
+@click.option(
+    "--framework", "source", metavar="NAME", help="Take KEY=VALUE... as this framework's command line."
+)
 @click.option(
     "--task",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
@@ -30,20 +30,13 @@ _SHOWN_CHARACTERS = 1200
 )
 @options.json_option
 def new_command(
-    wanted: Selection, original: str | None, of: str | None, task: Path | None, as_json: bool
+    wanted: Selection, original: str | None, source: str | None, task: Path | None, as_json: bool
 ) -> None:
-    """Start a recipe of your own in ./recipes, from another recipe or from a verl command line."""
+    """Start a recipe of your own in ./recipes, from another recipe or from a framework's command line."""
     context = click.get_current_context().find_root()
     assert isinstance(context.command, click.Group)
     folder = new.folder_for(wanted.name or "", context.command.list_commands(context))
-    if original and not of:
-        draft = from_recipe.draft(folder, replace(wanted, name=original), task)
-    elif of == "verl" and not original:
-        draft = command_line.draft(folder, replace(wanted, name=None, framework=of), task)
-    else:
-        fix = "Give --from RECIPE, or --framework verl and the overrides. For Tunix, copy one of its recipes."
-        raise refusal("new", "A recipe starts from another recipe, or from a verl command line.", fix)
-    warnings = new.create(draft)
+    warnings = new.create(new.draft(folder, replace(wanted, name=original, framework=source), task))
     console.report(warnings)
     name = folder.parent.name
     targets = list(recipe.load(name).targets)
@@ -64,27 +57,27 @@ def new_command(
 @options.json_option
 def try_command(selection: Selection, rows: int, responses: tuple[str, ...], as_json: bool) -> int:
     """Show prompts as the model sees them, their lengths, and the reward on sample rows. It needs no GPU."""
-    tried = trial.run(options.recipe_job(selection), rows, responses)
+    result = trial.run(options.recipe_job(selection), rows, responses)
     if as_json:
-        options.emit(asdict(tried) | options.problems_json(tried.problems))
+        options.emit(asdict(result) | options.problems_json(result.problems))
     else:
-        click.echo(_describe(tried))
-        console.report(tried.problems, err=False)
-    return 2 if has_errors(tried.problems) else 0
+        click.echo(_describe(result))
+        console.report(result.problems, err=False)
+    return 2 if has_errors(result.problems) else 0
 
 
-def _describe(tried: trial.Trial) -> str:
-    lengths = ", ".join(f"{name} {count}" for name, count in tried.prompt_lengths.items())
+def _describe(result: trial.Trial) -> str:
+    lengths = ", ".join(f"{name} {count}" for name, count in result.prompt_lengths.items())
     facts = [
-        ("data", f"{tried.data}: {tried.train_rows} training and {tried.validation_rows} validation rows"),
-        ("prompts", f"in {tried.unit}: {lengths}"),
-        ("reward", tried.reward),
+        ("data", f"{result.data}: {result.train_rows} training and {result.validation_rows} validation rows"),
+        ("prompts", f"in {result.unit}: {lengths}"),
+        ("reward", result.reward),
     ]
     parts = [console.table(facts)]
-    for sample in tried.samples:
+    for sample in result.samples:
         extra = f", with {', '.join(sample.extra_info)}" if sample.extra_info else ""
         parts += [
-            "\n" + click.style(f"{sample.origin}  ({sample.length} {tried.unit}{extra})", bold=True),
+            "\n" + click.style(f"{sample.origin}  ({sample.length} {result.unit}{extra})", bold=True),
             indent(_shortened(sample.prompt, _SHOWN_CHARACTERS), "  | ", lambda _: True),
             f"  ground truth: {_shortened(repr(sample.ground_truth), 200)}",
         ]

@@ -25,7 +25,7 @@ _COLOURS = {"healthy": "green", "unknown": "yellow"}
 )
 @options.json_option
 def status(run: str, stalled_after: float | None, as_json: bool) -> None:
-    """Judge the health of a run, or of any verl console log, and find why it failed. It only reads."""
+    """Judge the health of a run, or of any trainer's console log, and find why it failed. It only reads."""
     history = lookup.read_history(run)
     verdict = health.judge(history, stalled_after)
     options.emit(health.document(history, verdict)) if as_json else click.echo(_describe(history, verdict))

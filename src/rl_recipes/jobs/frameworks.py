@@ -70,6 +70,8 @@ class Framework(Protocol):
     """The settings that name data files, if it has any. They take the place of the recipe's `data`."""
     REWARD_KEY: str | None
     """The setting that names a reward, if it has one. A recipe that sets it needs no task.py."""
+    REWARD_SECTIONS: tuple[str, ...]
+    """The sections that belong to one reward, which a copy of a recipe drops when it takes another."""
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
 

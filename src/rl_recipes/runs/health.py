@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from rl_recipes.base.console import duration
 from rl_recipes.base.curves import Figures, finite
@@ -12,16 +12,17 @@ from rl_recipes.runs.causes import Cause
 from rl_recipes.runs.history import History
 
 Health = Literal["failed", "diverged", "stalled", "not-learning", "unknown", "healthy"]
-_WORST_FIRST: tuple[Health, ...] = ("failed", "diverged", "stalled", "not-learning", "unknown", "healthy")
+"""From the worst to the best."""
 
 FINITE_STEPS = 10
-"""verl skips an update whose gradient is not finite, so a run can get over one. This many steps show it."""
+"""A trainer may skip an update that is not finite. After this many finite steps, a run has recovered."""
 FLAT_STEPS = 5
 MIN_FLAT_STEPS = 3
 PATIENCE_STEPS = 5
 MIN_PATIENCE_S = 60
 START_UP_PATIENCE_S = 30 * 60
 
+_FIX_DIVERGENCE = "Lower the learning rate, avoid fp16, and go back to a checkpoint from before that step."
 _MUST_BE_FINITE = ("reward", "loss", "policy_loss", "grad_norm", "kl", "critic_loss", "critic_grad_norm")
 _NOT_A_NUMBER = re.compile(r"\b(?:nan|non-?finite|not finite)\b", re.IGNORECASE)
 
@@ -37,11 +38,12 @@ class Finding:
 @dataclass(frozen=True)
 class Verdict:
     health: Health
-    findings: tuple[Finding, ...]
+    findings: Sequence[Finding]
     cause: Cause | None
 
 
 def document(run: History, verdict: Verdict) -> dict[str, Any]:
+    """Return what `recipe status --json` prints."""
     last, validation = run.steps.last, dict(run.validations.last)
     validation.pop("step", None)
     return {
@@ -59,13 +61,18 @@ def document(run: History, verdict: Verdict) -> dict[str, Any]:
 
 
 def judge(run: History, patience_s: float | None = None) -> Verdict:
-    findings = (_progress(run, patience_s), *_episodes(run), _signal(run), _numbers(run), *_checkpoint(run))
-    health = min((finding.health for finding in findings), key=_WORST_FIRST.index)
+    """Give a run the health of its worst finding. It has stalled after `patience_s` with no progress."""
+    findings = [_judge_progress(run, patience_s)]
+    if run.episodes:  # A reward counts only if an episode was played to its end and scored.
+        is_used = run.episodes.last["used"]
+        findings.append(Finding("episodes", "healthy" if is_used else "unknown", str(run.episodes)))
+    findings += [_judge_reward(run), numbers := _judge_numbers(run), *_judge_checkpoint(run)]
+    health = min((finding.health for finding in findings), key=get_args(Health).index)
     if run.state in ("failed", "interrupted"):
         # NaN weights end in some unrelated-looking error of the sampler's.
         unexplained = run.cause is not None and run.cause.kind == "other"
         if run.cause and unexplained and (health == "diverged" or _NOT_A_NUMBER.search(run.cause.message)):
-            return Verdict("diverged", findings, replace(run.cause, fix=_numbers(run).fix or _CALM_DOWN))
+            return Verdict("diverged", findings, replace(run.cause, fix=numbers.fix or _FIX_DIVERGENCE))
         return Verdict("failed", findings, run.cause)
     if health == "failed":
         unsaved = findings[-1]
@@ -75,7 +82,7 @@ def judge(run: History, patience_s: float | None = None) -> Verdict:
     return Verdict(health, findings, run.cause if health == "stalled" else None)
 
 
-def _progress(run: History, patience_s: float | None) -> Finding:
+def _judge_progress(run: History, patience_s: float | None) -> Finding:
     last, idle = run.steps.last, run.idle_seconds
     total = f" of {run.total_steps}" if run.total_steps else ""
     reached = f"Step {last['step']:.0f}{total}" if last else "No training step"
@@ -101,14 +108,8 @@ def _progress(run: History, patience_s: float | None) -> Finding:
     return Finding("progress", "stalled", f"{evidence}, where {duration(patience_s)} is allowed.", fix)
 
 
-def _episodes(run: History) -> Iterator[Finding]:
-    """A reward counts only if an episode was played to its end and scored."""
-    if run.episodes:
-        yield Finding("episodes", "healthy" if run.episodes.last["used"] else "unknown", str(run.episodes))
-
-
-def _signal(run: History) -> Finding:
-    """RL learns from differences between responses. The level of the reward, or its trend, is no matter."""
+def _judge_reward(run: History) -> Finding:
+    """Judge whether responses differ in reward. RL learns from that, whatever the level or the trend."""
     recent = [each for each in run.steps.recent if math.isfinite(each.get("reward", math.nan))][-FLAT_STEPS:]
     if not recent:
         return Finding("reward", "unknown", "No reward is logged.")
@@ -140,10 +141,7 @@ def _why_flat(step: Figures) -> str | None:
     return "the gradient was 0" if step.get("grad_norm") == 0 else None
 
 
-_CALM_DOWN = "Lower the learning rate, avoid fp16, and go back to a checkpoint from before that step."
-
-
-def _numbers(run: History) -> Finding:
+def _judge_numbers(run: History) -> Finding:
     recent = list(run.steps.recent)[-FINITE_STEPS:]
     if any(map(_not_finite, recent)):
         points = run.steps.points
@@ -151,23 +149,23 @@ def _numbers(run: History) -> Finding:
         while at and _not_finite(points[at - 1]):
             at -= 1
         names = _not_finite(points[at])
-        fix = "Make the reward function return a finite number." if "reward" in names else _CALM_DOWN
+        fix = "Make the reward function return a finite number." if "reward" in names else _FIX_DIVERGENCE
         return Finding(
             "numbers", "diverged", f"Not finite at step {points[at]['step']:.0f}: {', '.join(names)}.", fix
         )
-    seen = [name for name in _MUST_BE_FINITE[1:] if any(name in each for each in recent)]
-    if not set(seen) - {"kl"}:
+    logged = [name for name in _MUST_BE_FINITE[1:] if any(name in each for each in recent)]
+    if not set(logged) - {"kl"}:
         return Finding("numbers", "unknown", "No loss or gradient norm is logged.")
     earlier = [each["step"] for each in run.steps.points if _not_finite(each)]
-    note = f" The run got over step {earlier[-1]:.0f}, where they were not." if earlier else ""
-    return Finding("numbers", "healthy", f"Finite: {', '.join(seen)}.{note}")
+    recovery = f" The run got over step {earlier[-1]:.0f}, where they were not." if earlier else ""
+    return Finding("numbers", "healthy", f"Finite: {', '.join(logged)}.{recovery}")
 
 
 def _not_finite(step: Figures) -> list[str]:
     return [name for name in _MUST_BE_FINITE if not math.isfinite(step.get(name, 0))]
 
 
-def _checkpoint(run: History) -> Iterator[Finding]:
+def _judge_checkpoint(run: History) -> Iterator[Finding]:
     saved, step = run.saved_step or 0, int(run.steps.last.get("step", 0))
     due = step // run.save_every * run.save_every if run.save_every else 0
     if saved >= due:

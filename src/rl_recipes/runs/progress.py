@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -21,18 +21,21 @@ from rl_trainer import metrics, supervise
 
 @contextmanager
 def display(folder: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that shows whatever has happened since its last call."""
+    """Show a live status line, and yield a function that prints the steps logged since its last call."""
     terminal = Console(file=cast(TextIO, console.Stderr()), highlight=False, markup=False, soft_wrap=True)
     steps, validations = _Tail(folder / metrics.METRICS), _Tail(folder / metrics.VALIDATION)
     started, step_seconds = time.monotonic(), []
 
     def update() -> None:
         memory_gib = supervise.read_report(folder).memory_gib
-        news = [(line["step"], 1, _validation_line(line)) for line in validations.news()]
-        for line in steps.news():
+        lines = [
+            (line["step"], 1, f"validation at step {line['step']}: {_scores(line)}")
+            for line in validations.new_lines()
+        ]
+        for line in steps.new_lines():
             step_seconds.append(line["step_seconds"])
-            news.append((line["step"], 0, _step_line(line, median(step_seconds[-20:]), memory_gib)))
-        for *_, text in sorted(news):
+            lines.append((line["step"], 0, _step_line(line, median(step_seconds[-20:]), memory_gib)))
+        for *_, text in sorted(lines):
             terminal.print(text)
         phase = "training" if step_seconds else "starting the trainer"
         status.update(
@@ -45,7 +48,7 @@ def display(folder: Path) -> Iterator[Callable[[], None]]:
 
 
 class _Tail:
-    """The lines that a series gains. A resumed trainer replaces the file when it cuts it back."""
+    """Reads the lines that a series gains. A resumed trainer replaces the file when it cuts it back."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,7 +57,7 @@ class _Tail:
     def _position(self) -> tuple[int | None, int]:
         return (self.path.stat().st_ino, self.path.stat().st_size) if self.path.exists() else (None, 0)
 
-    def news(self) -> list[dict[str, Any]]:
+    def new_lines(self) -> list[dict[str, Any]]:
         inode, size = self._position()
         if inode != self.inode:
             # A cluster's node replaces it with a longer one.
@@ -81,15 +84,12 @@ def _step_line(line: dict[str, Any], step_seconds: float, host_gib: float) -> st
     )
 
 
-def _validation_line(line: dict[str, Any]) -> str:
-    return f"validation at step {line['step']}: {_scores(line)}"
-
-
-def _scores(line: dict[str, Any]) -> str:
+def _scores(line: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {float(value):.3f}" for name, value in line.items() if name != "step")
 
 
 def summary(record: Record) -> str:
+    """Say how a run ended: its cause of failure, rewards, memory, checkpoint and log."""
     folder, attempt = record.folder, record.attempts[-1]
     rewards = [float(line["reward"]) for line in metrics.read(folder / metrics.METRICS)]
     validations = list(metrics.read(folder / metrics.VALIDATION))
@@ -108,7 +108,7 @@ def summary(record: Record) -> str:
     if attempt.peak_host_memory_gib:
         rows.append(("host memory", f"{attempt.peak_host_memory_gib:.1f} GiB at the peak"))
     rows += [
-        ("checkpoint", _lasting(record, record.checkpoint) if record.checkpoint else "none"),
+        ("checkpoint", _checkpoint_location(record, record.checkpoint) if record.checkpoint else "none"),
         ("log", short(folder / supervise.LOG) + (f":{cause.line}" if cause and cause.line else "")),
     ]
     headline = (
@@ -117,8 +117,8 @@ def summary(record: Record) -> str:
     return f"{headline}\n{console.table(rows, indent='  ')}"
 
 
-def _lasting(record: Record, name: str) -> str:
-    """In the bucket, unless the upload is what failed."""
+def _checkpoint_location(record: Record, name: str) -> str:
+    """Return the checkpoint's URI in the bucket, or its local path if it was not uploaded."""
     uploaded = buckets.is_uri(record.plan.output) and not (
         record.cause and record.cause.kind == "checkpoint-write"
     )

@@ -32,6 +32,7 @@ _PREFIX = re.compile(
 class Line(NamedTuple):
     number: int
     speaker: str
+    """The prefix that names the process, which is empty for the driver."""
     text: str
     complete: bool = True
     """False for text that the end of the file cut off."""
@@ -40,7 +41,7 @@ class Line(NamedTuple):
 def lines(
     log: Path, offset: int = 0, *, marked: Sequence[bytes] = (), around: Sequence[bytes] = ()
 ) -> Iterator[Line]:
-    """From byte `offset` on: lines that hold one of `marked`, and every line near one of `around`."""
+    """Yield, from byte `offset` on, each line that holds one of `marked` or is near one of `around`."""
     carried = -1
     for number, block in _blocks(log, offset):
         # Progress bars end their lines with a carriage return, which an editor does not count as a line.
@@ -53,7 +54,7 @@ def lines(
 
 
 def _blocks(log: Path, offset: int) -> Iterator[tuple[int, bytes]]:
-    """Whole lines, with the number of the first. A line that is longer than a block comes in pieces."""
+    """Yield blocks of whole lines, each with its first line's number. An overlong line comes in pieces."""
     number, position, rest = 1, 0, b""
     with log.open("rb") as raw, suppress(EOFError):  # Of a gzip file that was cut off.
         file = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
@@ -71,7 +72,7 @@ def _blocks(log: Path, offset: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _windows(text: bytes, marks: Sequence[bytes], reach: int) -> Iterator[tuple[int, int]]:
-    """The first and last byte of a stretch around each mark."""
+    """Yield the first and last byte of a stretch around each mark."""
     for mark in marks:
         end = 0
         while (at := text.find(mark, end)) >= 0:
@@ -80,7 +81,7 @@ def _windows(text: bytes, marks: Sequence[bytes], reach: int) -> Iterator[tuple[
 
 
 def _lines_in(text: bytes, windows: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Where each line that touches a window starts and ends. Blank lines are left out."""
+    """Yield where each line that touches a window starts and ends. Blank lines are left out."""
     start = 0
     for first, last in sorted(windows):
         start = max(start, text.rfind(b"\n", start, first) + 1)

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from rl_recipes.base import console
 from rl_recipes.base.documents import expanded, short
@@ -19,6 +20,7 @@ from rl_recipes.runs.plan import MODEL, REQUIREMENTS
 from rl_recipes.runs.record import Record
 
 ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".py")
 
 # An export needs no accelerator, and must not take one from a run that is using it.
 _ON_THE_CPU = {
@@ -35,12 +37,12 @@ _ON_THE_CPU = {
 class Export:
     folder: Path
     step: int
-    kind: str
-    """`model` or `adapter`."""
+    kind: Literal["model", "adapter"]
 
 
 def export(run: Record, output: Path | None, step: int | None, *, merge: bool, dtype: str | None) -> Export:
-    checkpoint = _checkpoint(run, step)
+    """Write the checkpoint of `step`, or the newest sound one, into a new folder."""
+    checkpoint = _choose_checkpoint(run, step)
     step = frameworks.step_of(checkpoint)
     home = Path("export", run.plan.id) if buckets.is_uri(run.plan.output) else run.folder / "export"
     folder = expanded(output or home / f"step-{step}{'-merged' * merge}").absolute()
@@ -81,12 +83,12 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
             reason = cause.message if cause else f"The exporter exited with {ended.returncode}."
             fix = "Check that the checkpoint is whole, and that this machine has the memory and disk for it."
             raise refusal("export", reason, fix, short(checkpoint))
-        _complete(partial, run)
+        _add_base_files(partial, run)
         partial.rename(folder)
     return Export(folder, step, "adapter" if (folder / ADAPTER_CONFIG).exists() else "model")
 
 
-def _checkpoint(run: Record, step: int | None) -> Path:
+def _choose_checkpoint(run: Record, step: int | None) -> Path:
     found = run.checkpoint_folder.survey(for_export=True)
     # The weights of a run that diverged are still finite, so they can be had by their step.
     usable = {
@@ -106,21 +108,14 @@ def _checkpoint(run: Record, step: int | None) -> Path:
     return usable[chosen]
 
 
-def _complete(folder: Path, run: Record) -> None:
+def _add_base_files(folder: Path, run: Record) -> None:
     """Add the base model's tokenizer and other small files, and tell an adapter which model it is for."""
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     for path in (run.folder / MODEL).iterdir():
-        is_small_file = path.is_file() and path.suffix in (
-            ".json",
-            ".txt",
-            ".jinja",
-            ".model",
-            ".tiktoken",
-            ".py",
-        )
         # With a config.json beside it, transformers would look for a whole model in an adapter's folder.
         is_of_weights = path.name.endswith(".index.json") or (is_adapter and path.name == "config.json")
-        if is_small_file and not is_of_weights and not (folder / path.name).exists():
+        is_wanted = path.is_file() and path.suffix in _SMALL_FILES and not is_of_weights
+        if is_wanted and not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
     if is_adapter:
         name = run.plan.model if run.plan.model.startswith("/") else run.plan.model.partition("@")[0]

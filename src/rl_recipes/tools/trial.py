@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from statistics import median_low
 from types import ModuleType
@@ -58,7 +58,7 @@ class Trial:
     train_rows: int
     validation_rows: int
     unit: str
-    """Of the lengths: `tokens`, or `words` where the model's tokenizer is out of reach."""
+    """The unit of the lengths: `tokens`, or `words` where the model's tokenizer is out of reach."""
     prompt_lengths: dict[str, int]
     reward: str
     samples: list[Sample]
@@ -66,25 +66,25 @@ class Trial:
 
 
 def run(job: Job, rows: int, responses: Sequence[str] = ()) -> Trial:
-    """No secret's value is in the result, in a refusal, or in what the task prints."""
+    """Render and score `rows` training rows. Secrets are masked in the result, in refusals and in output."""
     assert job.recipe
     refuse_errors(checks.secrets_in_settings(job))
     secrets = job.recipe.secrets
     try:
         with _masked_stderr(secrets):
-            tried = _run(job, rows, responses)
+            return _masked(_run(job, rows, responses), secrets)
     except Refused as refused:
         raise Refused(*(_masked(problem, secrets) for problem in refused.problems)) from None
-    samples = [
-        _masked(each, secrets, scores=[_masked(s, secrets) for s in each.scores]) for each in tried.samples
-    ]
-    return _masked(
-        tried, secrets, samples=samples, problems=[_masked(each, secrets) for each in tried.problems]
-    )
 
 
-def _masked(record: Record, secrets: Sequence[str], **masked_already: Any) -> Record:
-    return replace(record, **masking.masked(vars(record), secrets) | masked_already)
+def _masked(record: Record, secrets: Sequence[str]) -> Record:
+    """Return a copy of a dataclass, and of those in its lists, without the secrets' values."""
+    nested = {
+        name: [_masked(each, secrets) for each in value]
+        for name, value in vars(record).items()
+        if isinstance(value, list) and all(map(is_dataclass, value))
+    }
+    return replace(record, **masking.masked(vars(record), secrets) | nested)
 
 
 @contextmanager
@@ -108,7 +108,7 @@ def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
 
     indices = sorted({len(loaded.train) * place // rows for place in range(rows)})
     chosen = [loaded.as_trainer_reads(index) for index in indices]
-    render = prompts.template(tokenizer) if tokenizer and tokens else _plain
+    render = prompts.template(tokenizer) if tokenizer and tokens else _as_plain_text
     task = tasks.load(job.recipe.task_files)
     results, unscored = _score(
         job, [{"row": row, "responses": [*responses, *_probes(row, task)]} for row in chosen]
@@ -139,7 +139,11 @@ def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
         | ({"limit": limits.prompt_tokens} if limits and tokens else {}),
         reward=f"{reward.module}.{reward.function}({arguments})",
         samples=samples,
-        problems=[*checks.check_examples(job, loaded, tokenizer), *unscored, *_faults(job, chosen, results)],
+        problems=[
+            *checks.check_examples(job, loaded, tokenizer),
+            *unscored,
+            *_reward_problems(job, chosen, results),
+        ],
     )
 
 
@@ -150,12 +154,12 @@ def _tokenizer(job: Job) -> Path | None:
         return None
 
 
-def _plain(messages: list[dict[str, Any]]) -> str:
+def _as_plain_text(messages: list[dict[str, Any]]) -> str:
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
 
 
 def _probes(row: dict[str, Any], task: ModuleType) -> list[str]:
-    """The truth in the usual answer formats, a wrong answer, and the empty text that a model can emit."""
+    """Return responses to score: the truth in the usual answer formats, a wrong answer, and no text."""
     truth = row["reward_model"]["ground_truth"]
     if hasattr(task, "probes"):
         try:
@@ -167,7 +171,7 @@ def _probes(row: dict[str, Any], task: ModuleType) -> list[str]:
 
 
 def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, Any]]], list[Problem]]:
-    """In a process of its own: this Python if it has what the reward imports, or else the trainer's."""
+    """Score the responses in a new process of this Python or, if that lacks an import, of the trainer's."""
     reward = frameworks.load(job.framework).configured_io(job).reward
     request = {
         "module": reward.module,
@@ -181,7 +185,7 @@ def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, A
     with tempfile.TemporaryDirectory() as code:
         bundle.write(job.code_files, Path(code))
         for python in pythons:
-            results = _ask(python, Path(code), request)
+            results = _run_scorer(python, Path(code), request)
             missing = next(
                 (each["error"] for scored in results for each in scored if each.get("import")), None
             )
@@ -193,7 +197,7 @@ def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, A
 
 
 def _with_variables(value: Any) -> Any:
-    """As verl will resolve `${oc.env:NAME}`, and `${oc.env:NAME,default}`."""
+    """Resolve `${oc.env:NAME}` and `${oc.env:NAME,default}`, as OmegaConf will in the trainer."""
     if isinstance(value, dict):
         return {name: _with_variables(each) for name, each in value.items()}
     if not isinstance(value, str):
@@ -201,7 +205,7 @@ def _with_variables(value: Any) -> Any:
     return _VARIABLE.sub(lambda found: os.environ.get(found["name"], found["default"] or found[0]), value)
 
 
-def _ask(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[str, Any]]]:
+def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[str, Any]]]:
     variables = os.environ | {"PYTHONPATH": str(code), "HF_HUB_OFFLINE": "1"}
     command = [str(python), "-m", "rl_trainer.score", "scores.json"]
     output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -220,13 +224,15 @@ def _ask(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[st
     return results
 
 
-def _faults(job: Job, chosen: list[dict[str, Any]], results: list[list[dict[str, Any]]]) -> Iterator[Problem]:
+def _reward_problems(
+    job: Job, chosen: list[dict[str, Any]], results: list[list[dict[str, Any]]]
+) -> Iterator[Problem]:
     files = job.recipe.task_files if job.recipe else {}
-    seen = set()
+    reported = set()
     for row, scored in zip(chosen, results, strict=True):
         for each in scored:
-            if "error" in each and (place := (each["file"], each["line"])) not in seen:
-                seen.add(place)
+            if "error" in each and (place := (each["file"], each["line"])) not in reported:
+                reported.add(place)
                 yield Problem(
                     key="reward",
                     origin=f"{short(files[place[0]])}:{place[1]}" if place[0] in files else None,
@@ -234,7 +240,7 @@ def _faults(job: Job, chosen: list[dict[str, Any]], results: list[list[dict[str,
                     fix="Return a finite number for any text at all; a run stops at the first error.",
                 )
     rewards = {each["reward"] for scored in results for each in scored if "reward" in each}
-    if len(rewards) == 1 and not seen:
+    if len(rewards) == 1 and not reported:
         message = f"Every response above scores {rewards.pop():.3g}, and RL learns only from differences."
         fix = "Check with --response that a good answer scores more than a bad one."
         yield Problem(severity="warning", key="reward", message=message, fix=fix)

@@ -16,6 +16,7 @@ from rl_recipes.jobs.job import Job
 MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()
 REWARD_KEY = None
+REWARD_SECTIONS = ("reward_kwargs",)
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 
 

@@ -31,6 +31,7 @@ __all__ = [
     "DATA_KEYS",
     "MODEL_KEY",
     "REWARD_KEY",
+    "REWARD_SECTIONS",
     "SAVE_KEY",
     "algorithm_path",
     "check",
@@ -47,6 +48,7 @@ __all__ = [
 ]
 
 MODEL_KEY = f"{MODEL}.path"
+REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
 RUNNER = "the runner"
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.

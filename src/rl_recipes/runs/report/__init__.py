@@ -1,22 +1,17 @@
-"""One page with the curves and sample completions of one or more runs. It needs no server and no network."""
+"""One page with the curves and sample completions of one or more runs."""
 
-import base64
-import hashlib
 import html
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from rl_recipes.base import leaks
 from rl_recipes.base.curves import Figures, finite
-from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Refused, refusal, show
 from rl_recipes.base.settings import flatten
-from rl_recipes.runs import buckets, health, history
+from rl_recipes.runs import buckets, health, history, pages
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics
@@ -38,17 +33,12 @@ _CHARTS = {
 # Okabe and Ito's colours, which people with a colour-vision deficiency can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _DASHES = ["solid", "dash", "dot", "dashdot"]
-_OWN_PAGE = re.compile(
-    rb"<!doctype html>\n<html lang=\"en\">\n<head>\n(<meta .*\n)+"
-    rb"<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none';( img-src data:;)? "
-    rb"style-src 'unsafe-inline'; script-src( 'sha256-[^']+'){2}\">"
-)
-"""How both page.html.j2 files begin."""
 _MAX_MARKERS = 40
 _ROOM_BYTES = 32 * 2**20
 
 
 def write(runs: Sequence[History], output: Path | None = None) -> Path:
+    """Write the report to `output` or, by default, into a single run's folder, and return its path."""
     only = runs[0].record if len(runs) == 1 else None
     page = output or (only.folder if only and not buckets.is_uri(only.plan.output) else Path())
     page = (page / NAME if page.is_dir() else page).absolute()
@@ -56,53 +46,23 @@ def write(runs: Sequence[History], output: Path | None = None) -> Path:
         raise refusal(
             "--output", f"{page.name} is not a web page.", "Name a folder, or a file ending in .html."
         )
-    require_own(page)
-    page.parent.mkdir(parents=True, exist_ok=True)
-    metrics.write_atomically(page, render(runs))
-    return page
-
-
-def require_own(page: Path) -> None:
-    """Refuse to replace a page that is not a report or a dashboard."""
-    with suppress(FileNotFoundError), page.open("rb") as file:
-        if not _OWN_PAGE.match(file.read(1024).lstrip()):
-            raise refusal("--output", f"{short(page)} is some other page.", "Name another, or delete it.")
-
-
-def write_for(run: Record) -> None:
-    """A run's own page, once it has ended. The last room on a disk is left for its record."""
-    with suppress(OSError, Refused):
-        if run.state != "running" and shutil.disk_usage(run.folder).free > _ROOM_BYTES:
-            write([history.of_run(run)], run.folder)
-
-
-def render(runs: Sequence[History]) -> str:
-    return standalone(
+    return pages.write(
+        page,
         __name__,
-        runs=[_summary(run, index) for index, run in enumerate(runs)],
+        runs=[_card(run, index) for index, run in enumerate(runs)],
         charts=[chart for title in _CHARTS if (chart := _chart(title, runs))["traces"]],
         settings=list(_settings(runs)),
     )
 
 
-def standalone(package: str, **values: Any) -> str:
-    """A package's page.html.j2, with Plotly and its charts.js inside it."""
-    from jinja2 import Environment, StrictUndefined
-    from plotly.offline import get_plotlyjs
-
-    files = resources.files(package)
-    scripts = [get_plotlyjs(), files.joinpath("charts.js").read_text(encoding="utf-8")]
-    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    text = jinja.from_string(files.joinpath("page.html.j2").read_text(encoding="utf-8")).render(
-        **values,
-        scripts=scripts,
-        # The page's policy lets only these scripts run, and lets nothing be loaded.
-        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
-    )
-    return text.encode(errors="replace").decode()  # A model can emit half of a surrogate pair.
+def write_for(run: Record) -> None:
+    """Write a run's own page if it has ended. The last room on a disk is left for its record."""
+    with suppress(OSError, Refused):
+        if run.state != "running" and shutil.disk_usage(run.folder).free > _ROOM_BYTES:
+            write([history.of_run(run)], run.folder)
 
 
-def _summary(run: History, index: int) -> dict[str, Any]:
+def _card(run: History, index: int) -> dict[str, Any]:
     plan = run.record.plan if run.record else None
     facts = {"state": run.state}
     samples = metrics.EPISODES if run.episodes else metrics.SAMPLES
@@ -124,7 +84,7 @@ def _summary(run: History, index: int) -> dict[str, Any]:
 
 
 def _samples(path: Path) -> list[dict[str, Any]]:
-    """Those of the last step, the middle one and the first."""
+    """Return the lines of a series for its last step, its middle one and its first."""
     steps = [line["step"] for line in metrics.read(path)]
     wanted = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
     return [line for line in metrics.read(path) if line["step"] in wanted][::-1]
@@ -156,7 +116,7 @@ def _trace(points: Sequence[Figures], name: str, label: str) -> dict[str, Any]:
 
 
 def _settings(runs: Sequence[History]) -> Iterator[tuple[str, list[str]]]:
-    """All of one run's, or those in which several differ."""
+    """Yield each setting of a single run, or each in which several runs differ, with its values."""
     each = [dict(flatten(run.record.plan.hparams)) if run.record else {} for run in runs]
     for key in sorted({key for settings in each for key in settings}):
         values = [show(leaks.shown(key, settings[key])) if key in settings else "" for settings in each]

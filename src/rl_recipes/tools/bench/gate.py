@@ -1,4 +1,4 @@
-"""A result against the earlier ones of the same benchmark, workload and machine."""
+"""Judges a result against the earlier ones of the same benchmark, workload and machine."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,9 +8,9 @@ from statistics import median
 from rl_recipes.tools.bench.results import FIGURES, Result
 
 SLOWDOWN = 0.13
-"""Between noise and the 23% of throughput that is lost when a round takes 30% longer."""
+"""The allowed loss of speed. It lies between noise and the 23% lost when a round takes 30% longer."""
 GROWTH = {"device_gib": 0.05, "host_gib": 0.15}
-"""The host's peak is sampled, and so varies more."""
+"""The allowed growth of memory. The host's peak is sampled, and so varies more."""
 WINDOW = 5
 
 
@@ -56,22 +56,26 @@ class Verdict:
             return "accepted"
         return "regressed" if self.regressions else "ok" if self.changes else "first"
 
+    @property
+    def is_alarm(self) -> bool:
+        return self.state in ("failed", "regressed")
+
 
 def judge(history: Iterable[Result]) -> Iterator[Verdict]:
-    """Each against those before it. One that failed or regressed never becomes part of a baseline."""
+    """Judge each result against those before it. One that failed or regressed never joins a baseline."""
     sound: dict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in history:
         earlier = sound[result.series]
         verdict = Verdict(result, tuple(_changes(result, earlier)))
         if verdict.state == "accepted":
             earlier.clear()
-        if verdict.state not in ("failed", "regressed"):
+        if not verdict.is_alarm:
             earlier.append(result)
         yield verdict
 
 
 def gated(result: Result) -> dict[str, float]:
-    """Figure -> the share by which it may get worse.
+    """Return the figures that the gate watches, each with the share by which it may get worse.
 
     A job has an accelerator to itself, so there its speed counts as it is. A processor is shared, so there
     only the ratio to the reference workload counts, which the rollout has and a training run has not.
@@ -82,7 +86,7 @@ def gated(result: Result) -> dict[str, float]:
 
 
 def _changes(result: Result, earlier: Sequence[Result]) -> Iterator[Change]:
-    """The latest results hold on to a gain, and the first ones catch a decline that came in small steps."""
+    """Compare with the better of the latest results, which keep a gain, and the first, which show a drift."""
     for name, allowed in gated(result).items():
         windows = [
             [each.figures[name] for each in window if each.figures.get(name)]

@@ -20,27 +20,26 @@ from rl_recipes.tools.bench import process
 from rl_trainer import supervise
 
 _SPARE_PROMPTS = 4
-"""So many times the batch is sent, as some prompts may be over the limit."""
+"""The engine gets this many times its batch of prompts, as some prompts may be over the limit."""
 
 
-class Served:
-    """The other end of `rl_trainer.bench`."""
+class EngineClient:
+    """Calls the engine that `rl_trainer.bench` serves, and keeps the time of each round."""
 
     def __init__(self, engine: Engine, channel: TextIO, child: "Popen[bytes]", folder: Path) -> None:
         self.engine, self._channel, self._child, self._folder = engine, channel, child, folder
         self.tokens = engine.workload.prompts * engine.workload.samples * engine.workload.response_tokens
         self.seconds: dict[str, list[float]] = {"generate": [], "steady": [], "reference": []}
         self.responses: list[list[int]] = []
-        """Those of the warm-up."""
-        self.fixed: dict[str, float] = {}
-        """The figures that are taken once."""
+        """The token ids that the warm-up generated."""
+        self._one_off_figures: dict[str, float] = {}
 
     def warm_up(self, batch: dict[str, Any]) -> None:
         request = {"engine": self.engine.module, "options": self.engine.options, "batch": batch}
-        _, self.fixed["startup_s"] = self._call(request)
-        self.responses, self.fixed["warmup_s"] = self._call("generate")
+        _, self._one_off_figures["startup_s"] = self._call(request)
+        self.responses, self._one_off_figures["warmup_s"] = self._call("generate")
         peak, _ = self._call("peak_bytes")  # Before the reference workload adds its own.
-        self.fixed |= {"device_gib": peak / GIB} if peak else {}
+        self._one_off_figures |= {"device_gib": peak / GIB} if peak else {}
 
     def generate(self) -> None:
         tokens, seconds = self._call("count")
@@ -48,14 +47,14 @@ class Served:
             raise self.failure(f"{self.engine.name} gave {tokens} tokens, and was asked for {self.tokens}.")
         self.seconds["generate"].append(seconds)
 
-    def steady(self) -> None:
-        """A round for the gate on a shared processor: by `clock.beside_reference`."""
+    def generate_beside_reference(self) -> None:
+        """Time a round together with the reference workload, for the gate on a shared processor."""
         (own, reference), _ = self._call("steady")
         self.seconds["steady"].append(own)
         self.seconds["reference"].append(reference)
 
     def figures(self) -> dict[str, float]:
-        found = {"tokens_per_s": self.tokens / median(self.seconds["generate"]), **self.fixed}
+        found = {"tokens_per_s": self.tokens / median(self.seconds["generate"]), **self._one_off_figures}
         if pairs := list(zip(self.seconds["steady"], self.seconds["reference"], strict=True)):
             found["relative"] = median(self.tokens * reference / own for own, reference in pairs)
         return found
@@ -80,8 +79,8 @@ class Served:
 
 
 @contextmanager
-def serve(job: Job, engine: Engine) -> Iterator[Served]:
-    """The engine, warmed up. Any call may raise `process.Failed`."""
+def serve(job: Job, engine: Engine) -> Iterator[EngineClient]:
+    """Start the engine, warm it up and yield its client. Any call may raise `process.Failed`."""
     fetched = staging.fetch(job)
     assert fetched.examples
     first = fetched.examples.train[: _SPARE_PROMPTS * engine.workload.prompts]
@@ -91,6 +90,6 @@ def serve(job: Job, engine: Engine) -> Iterator[Served]:
         planned = replace(planned, command=["python", "-m", "rl_trainer.bench"])
         with process.supervised(planned, theirs) as child:
             theirs.close()  # So that the channel ends when the process does.
-            served = Served(engine, ours.makefile("rw", encoding="utf-8"), child, planned.folder)
-            served.warm_up(batch)
-            yield served
+            client = EngineClient(engine, ours.makefile("rw", encoding="utf-8"), child, planned.folder)
+            client.warm_up(batch)
+            yield client

@@ -1,8 +1,10 @@
 """One `recipe bench`: the targets that this machine can measure, and what becomes of their results."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.checks import preflight
 from rl_recipes.estimates import benchmarks
 from rl_recipes.estimates.benchmarks import Workload
+from rl_recipes.images import requirements
 from rl_recipes.jobs import recipe, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.selection import Selection
@@ -22,11 +25,14 @@ from rl_recipes.runs import plan, record
 from rl_recipes.tools.bench import gate, process, results
 from rl_recipes.tools.bench.gate import Verdict
 from rl_recipes.tools.bench.results import Comparison, Result, rounded
+from rl_trainer import machine
+
+SUITES = ("rollout", "training")
 
 
 @dataclass(kw_only=True)
 class Measurement:
-    """What a suite fills in."""
+    """The parts of a result that a suite fills in."""
 
     method: str = ""
     figures: dict[str, float] = field(default_factory=dict)
@@ -36,11 +42,13 @@ class Measurement:
 
 
 class Session:
+    """The state that the suites in benchmarks/ share. They find it among pytest's plugins."""
+
     def __init__(
         self,
         chosen: Selection | None = None,
-        *,
         folder: Path = results.FOLDER,
+        *,
         rounds: int | None = None,
         compare: bool = False,
         accept: bool = False,
@@ -55,27 +63,61 @@ class Session:
         self.not_measured: list[tuple[Job, str]] = []
         self.verdicts: list[Verdict] = []
         self.problems: list[Problem] = []
-        for job in _selected(self.chosen):
+        for job in _selected_jobs(self.chosen):
             refuse_errors(checks.check_settings(job))
             if obstacle := _obstacle(job):
                 self.not_measured.append((job, obstacle.message))
             else:
                 self.jobs.append(job)
 
+    def run(self, only: Sequence[str] = ()) -> None:
+        """Run the suites, or `only` some, with none of the working folder's pytest settings and plugins."""
+        if importlib.util.find_spec("pytest_benchmark") is None:
+            fix = "Install it, as the extra `rl-recipes[bench]` does. `recipe bench --memory` needs none."
+            raise refusal("bench", "The suites run on pytest-benchmark, which is not installed.", fix)
+        if not self.jobs:
+            reasons = " ".join(f"{job}: {reason}" for job, reason in self.not_measured)
+            fix = "Use another machine or --target."
+            raise refusal("bench", f"Nothing can be measured here. {reasons}", fix)
+        import pytest
+
+        suites, folder = list(dict.fromkeys(only or SUITES)), catalog.SHIPPED / "benchmarks"
+        if (
+            not only
+            and self.chosen == Selection()
+            and any(each.is_local for each in catalog.entries("recipe"))
+        ):
+            suites.append("memory")
+        arguments = [
+            *(str(folder / f"test_{suite}.py") for suite in suites),
+            *("-c", os.devnull, f"--rootdir={folder}", f"--confcutdir={folder}", "--import-mode=importlib"),
+            *("--disable-plugin-autoload", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
+            *("-v", "--disable-warnings", "-s", "--no-header", "--tb=short"),
+            "--benchmark-columns=median,min,max,rounds",
+            f"--benchmark-storage={machine.cache() / 'bench'}",
+        ]
+        with redirect_stdout(sys.stderr):
+            status = pytest.main(arguments, plugins=[self])
+        if status == pytest.ExitCode.INTERRUPTED:
+            raise KeyboardInterrupt
+        if status and not self.problems:
+            message = "A suite failed; its report is above."
+            self.problems.append(Problem(key="bench", message=message, fix="Mend what it names."))
+
     def would_regress(self, job: Job, benchmark: str, workload: Workload, figures: dict[str, float]) -> bool:
-        result = replace(self._blank(job, benchmark, workload), figures=figures)
+        result = replace(self._empty_result(job, benchmark, workload), figures=figures)
         return bool(self._judge(result).regressions)
 
     @contextmanager
     def measuring(self, job: Job, benchmark: str, workload: Workload | None) -> Iterator[Measurement]:
-        """Records the measurement, or the failure of what it measured, and appends its verdict."""
+        """Yield a measurement to fill in. Then record it, or the failure of its subject, with a verdict."""
         found = Measurement()
         try:
             launch.prepare(job)  # So that no round includes a download or a build.
             with process.Neighbours() as neighbours:
                 yield found
             result = replace(
-                self._blank(job, benchmark, workload),
+                self._empty_result(job, benchmark, workload),
                 method=f"{found.method}; other programs kept {neighbours.cores:.1f} cores busy",
                 figures={name: rounded(value) for name, value in found.figures.items() if value},
                 phases={name: rounded(value) for name, value in found.phases.items()},
@@ -83,14 +125,16 @@ class Session:
                 comparison=found.comparison,
             )
         except process.Failed as failed:
-            result = replace(self._blank(job, benchmark, workload), failure=str(failed), accepted=False)
-            self._problem(result, str(failed), f"{failed.cause.fix} Its output is in {failed.log}.")
+            result = replace(
+                self._empty_result(job, benchmark, workload), failure=str(failed), accepted=False
+            )
+            self._add_problem(result, str(failed), f"{failed.cause.fix} Its output is in {failed.log}.")
         except Refused as refused:
             self.problems += [replace(each, origin=each.origin or str(job)) for each in refused.problems]
             raise
         self.verdicts.append(verdict := self._judge(result))
         for change in verdict.regressions:
-            self._problem(result, f"Its {change}.", "If that is meant, run this again with --accept.")
+            self._add_problem(result, f"Its {change}.", "If that is meant, run this again with --accept.")
         if self.file:  # After each, so that a later crash or Ctrl-C loses none.
             results.write(self.file, (each.result for each in self.verdicts))
 
@@ -98,11 +142,11 @@ class Session:
         *_, verdict = gate.judge([*self.history, result])
         return verdict
 
-    def _problem(self, result: Result, message: str, fix: str) -> None:
+    def _add_problem(self, result: Result, message: str, fix: str) -> None:
         origin = f"{result.recipe} --target {result.target}"
         self.problems.append(Problem(key=result.benchmark, origin=origin, message=message, fix=fix))
 
-    def _blank(self, job: Job, benchmark: str, workload: Workload | None) -> Result:
+    def _empty_result(self, job: Job, benchmark: str, workload: Workload | None) -> Result:
         planned = plan.make(job)
         sizes: dict[str, Any] = asdict(workload) if workload else {}
         return Result(
@@ -120,8 +164,8 @@ class Session:
         )
 
 
-def _selected(chosen: Selection) -> list[Job]:
-    """With no name, every recipe. With no target, all that the recipe has."""
+def _selected_jobs(chosen: Selection) -> list[Job]:
+    """Resolve the selection. No name stands for every recipe, and no target for all of a recipe's."""
     if chosen.name is None and chosen != Selection(target=chosen.target):
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
     if chosen.name and chosen != Selection(chosen.name):
@@ -134,13 +178,13 @@ def _selected(chosen: Selection) -> list[Job]:
         if chosen.target in (None, target.name)
     ]
     if not jobs:
-        raise refusal(
-            "target", f"No recipe has a target called {chosen.target}.", "`recipe list` shows them."
-        )
+        fix = "`recipe list` shows them."
+        raise refusal("target", f"No recipe has a target called {chosen.target}.", fix)
     return jobs
 
 
 def _obstacle(job: Job) -> Problem | None:
+    """Return why this machine cannot run the job, if it cannot. Missing hardware comes first."""
     try:
         found = [*local.preflight(job), *preflight.credentials(job)]
     except Refused as refused:
@@ -151,6 +195,6 @@ def _obstacle(job: Job) -> Problem | None:
 
 def _versions(job: Job) -> dict[str, str]:
     lock = job.image.requirements.read_text(encoding="utf-8-sig")
-    pins = dict(re.findall(r"^([\w.-]+)==([^\s;]+)", lock, re.MULTILINE))
+    pins = dict(pin.partition("==")[::2] for pin in requirements.versions(lock) if "==" in pin)
     wanted = benchmarks.load(job.framework).PACKAGES
     return {"python": job.image.python, **{name: pins[name] for name in wanted if name in pins}}

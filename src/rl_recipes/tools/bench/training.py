@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,23 +32,31 @@ _POLL_S = 0.1
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     figures: dict[str, float]
     phases: dict[str, float]
-    runner: dict[str, float]
-    """The seconds that the runner added, by kind."""
+    runner_seconds: dict[str, float] = field(default_factory=dict)
+    """The seconds that the runner added `before`, `beside` and `after` the trainer."""
 
 
-def changed(job: Job, settings: Mapping[str, Any]) -> Job:
+@dataclass(frozen=True, kw_only=True)
+class _Timeline:
+    runner_before_s: float
+    runner_cpu_s: float
+    first_step_s: float
+    trainer_s: float
+
+
+def with_settings(job: Job, settings: Mapping[str, Any]) -> Job:
     overrides = [*job.selection.overrides, *(str(Override(key, value)) for key, value in settings.items())]
     found = selection.resolve_recorded(replace(job.selection, overrides=overrides))
     assert found
     return found
 
 
-def ours(job: Job) -> Run:
-    """Raises `process.Failed` if the run does."""
-    short = changed(job, benchmarks.load(job.framework).shortened(STEPS))
+def time_recipe(job: Job) -> TimedRun:
+    """Time a short run of the job through `recipe run`. Raise `process.Failed` if the run fails."""
+    short = with_settings(job, benchmarks.load(job.framework).shortened(STEPS))
     with process.scratch() as folder, process.GpuPeak(job) as gpu:
         started = time.monotonic()
         with (folder / "bench.log").open("wb") as log:
@@ -56,26 +64,27 @@ def ours(job: Job) -> Run:
                 _command(short, folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
-            timeline = _watch(runner, folder)
+            timeline = _follow_trainer(runner, folder)
             runner.wait()
             total_s = time.monotonic() - started
         finally:
             runner.terminate()
             runner.wait()
-            _unlist(folder)
+            _remove_from_index(folder)
         if not (folder / record.NAME).exists():
-            said = (folder / "bench.log").read_text(errors="replace").strip()
-            raise refusal("run", f"It did not start: {said}", "Mend that, and run the benchmark again.")
+            output = (folder / "bench.log").read_text(errors="replace").strip()
+            raise refusal("run", f"It did not start: {output}", "Mend that, and run the benchmark again.")
         if cause := record.load(folder).cause:
             raise process.Failed(cause, folder)
         if runner.returncode:
             raise process.failure(folder)
-        return _with_timeline(_read(job, folder, total_s, gpu.gib), timeline)
+        run = _timed_run(job, folder, total_s, gpu.gib)
+        return _with_overhead(run, timeline) if timeline else run
 
 
-def theirs(job: Job, rival: RivalRun) -> Run:
-    """Without the runner, so a ratio of whole runs counts the runner against ours."""
-    short = changed(job, {**benchmarks.load(job.framework).shortened(STEPS), **rival.settings})
+def time_rival(job: Job, rival: RivalRun) -> TimedRun:
+    """Time the same steps as the rival sets them up. It has no runner, so a ratio counts ours against us."""
+    short = with_settings(job, {**benchmarks.load(job.framework).shortened(STEPS), **rival.settings})
     refuse_errors(checks.check_settings(short))
     with process.staged(short, staging.fetch(short), rival.without) as planned:
         planned = replace(planned, environment={**planned.environment, **rival.environment})
@@ -83,27 +92,18 @@ def theirs(job: Job, rival: RivalRun) -> Run:
         with process.supervised(planned) as child:
             if child.wait():
                 raise process.failure(planned.folder)
-        return _read(job, planned.folder, time.monotonic() - started, 0)
+        return _timed_run(job, planned.folder, time.monotonic() - started, 0)
 
 
 def _command(job: Job, folder: Path) -> list[str]:
-    flags = {name: getattr(job.selection, name) for name in ("target", "hardware", "nodes", "model", "data")}
-    spelt = [f"--{name}={value}" for name, value in flags.items() if value]
+    given = {name: getattr(job.selection, name) for name in ("target", "hardware", "nodes", "model", "data")}
+    flags = [f"--{name}={value}" for name, value in given.items() if value]
     # With --force, an OOM that the estimate foresees happens, and is recorded as one.
-    options = [f"--output={folder}", "--retries=0", "--force"]
-    return [
-        sys.executable,
-        "-m",
-        "rl_recipes",
-        "run",
-        str(job.selection.name),
-        *spelt,
-        *options,
-        *job.selection.overrides,
-    ]
+    flags += [f"--output={folder}", "--retries=0", "--force"]
+    return [sys.executable, "-m", "rl_recipes", "run", str(job.recipe), *flags, *job.selection.overrides]
 
 
-def _unlist(folder: Path) -> None:
+def _remove_from_index(folder: Path) -> None:
     for link in record.INDEX.glob("*"):
         if link.is_symlink() and link.resolve() == folder.resolve():
             link.unlink()
@@ -111,14 +111,14 @@ def _unlist(folder: Path) -> None:
         record.INDEX.rmdir()
 
 
-def _watch(runner: "subprocess.Popen[bytes]", folder: Path) -> dict[str, float]:
-    """Follows the bare trainer, the supervisor's child, to its end. Empty if it was too brief to see."""
+def _follow_trainer(runner: "subprocess.Popen[bytes]", folder: Path) -> _Timeline | None:
+    """Follow the trainer, the supervisor's child, to its end. Return None if it was too brief to see."""
     began = time.monotonic()
     with suppress(psutil.Error, ProcessLookupError):
         own = psutil.Process(runner.pid)
-        while not (found := _trainer(folder)):
+        while not (found := _supervisor_and_trainer(folder)):
             if runner.poll() is not None:
-                return {}
+                return None
             time.sleep(_POLL_S)
         supervisor, trainer = found
         before = trainer.create_time() - own.create_time()
@@ -128,16 +128,16 @@ def _watch(runner: "subprocess.Popen[bytes]", folder: Path) -> dict[str, float]:
                 if first_step is None and metrics.last(folder / metrics.METRICS):
                     first_step = time.monotonic()
         now = time.monotonic()
-        return {
-            "before": before,
-            "first_step": (first_step or now) - began - before,
-            "trainer": now - began - before,
-            "beside": _cpu_seconds(own, supervisor) - cpu_before,
-        }
-    return {}
+        return _Timeline(
+            runner_before_s=before,
+            runner_cpu_s=_cpu_seconds(own, supervisor) - cpu_before,
+            first_step_s=(first_step or now) - began - before,
+            trainer_s=now - began - before,
+        )
+    return None
 
 
-def _trainer(folder: Path) -> tuple[psutil.Process, psutil.Process] | None:
+def _supervisor_and_trainer(folder: Path) -> tuple[psutil.Process, psutil.Process] | None:
     if not (folder / record.NAME).exists() or not (attempts := record.load(folder).attempts):
         return None
     supervisor = psutil.Process(attempts[-1].handle["pid"])
@@ -149,20 +149,18 @@ def _cpu_seconds(*processes: psutil.Process) -> float:
     return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
-def _with_timeline(run: Run, timeline: Mapping[str, float]) -> Run:
-    """The runner's CPU time beside the trainer counts in full, as if no core had been idle."""
-    if not timeline:
-        return run
-    after = run.figures["total_s"] - timeline["before"] - timeline["trainer"]
-    added = {"before": timeline["before"], "beside": timeline["beside"], "after": after}
+def _with_overhead(run: TimedRun, timeline: _Timeline) -> TimedRun:
+    """Add the start-up and the runner's overhead. Its CPU time counts in full, as if no core were idle."""
+    after = run.figures["total_s"] - timeline.runner_before_s - timeline.trainer_s
+    added = {"before": timeline.runner_before_s, "beside": timeline.runner_cpu_s, "after": after}
     figures = {
-        "startup_s": max(0.0, timeline["first_step"] - run.figures["warmup_s"]),
-        "runner_percent": 100 * sum(added.values()) / timeline["trainer"],
+        "startup_s": max(0.0, timeline.first_step_s - run.figures["warmup_s"]),
+        "runner_percent": 100 * sum(added.values()) / timeline.trainer_s,
     }
-    return replace(run, figures=run.figures | figures, runner=added)
+    return replace(run, figures=run.figures | figures, runner_seconds=added)
 
 
-def _read(job: Job, folder: Path, total_s: float, gpu_gib: float) -> Run:
+def _timed_run(job: Job, folder: Path, total_s: float, gpu_gib: float) -> TimedRun:
     steps = list(metrics.read(folder / metrics.METRICS))
     if len(steps) < 2:
         message = f"The run ended after {len(steps)} step(s), and the first only warms up."
@@ -177,7 +175,7 @@ def _read(job: Job, folder: Path, total_s: float, gpu_gib: float) -> Run:
         "device_gib": max(gpu_gib, *(step["peak_memory_gib"] or 0 for step in steps)),
         "host_gib": supervise.read_report(folder).peak_memory_gib,
     }
-    return Run(figures, medians(timed), {})
+    return TimedRun(figures, medians(timed))
 
 
 def medians(samples: list[dict[str, float]]) -> dict[str, float]:

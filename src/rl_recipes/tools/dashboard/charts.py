@@ -8,7 +8,7 @@ from rl_recipes.estimates.usage import GIB
 from rl_recipes.tools.bench import gate
 from rl_recipes.tools.bench.gate import Verdict
 from rl_recipes.tools.bench.results import FIGURES, Result
-from rl_recipes.tools.dashboard.targets import Known
+from rl_recipes.tools.dashboard.targets import TargetSummary
 
 Chart = dict[str, Any]
 
@@ -24,7 +24,7 @@ _MAX_MARKERS = 60
 _TICKS = 4
 
 
-def memory(target: Known) -> Chart:
+def memory(target: TargetSummary) -> Chart:
     assert target.limit_gib
     traces = []
     if target.usage and target.modelled:
@@ -52,7 +52,7 @@ def phases(result: Result) -> Chart:
     return {"data": [_bars(result.phases, "measured")], "layout": axes}
 
 
-def reward(target: Known) -> Chart:
+def reward(target: TargetSummary) -> Chart:
     assert target.run
     facts = target.run.facts
     curves = {
@@ -75,12 +75,15 @@ def reward(target: Known) -> Chart:
 
 
 def history(verdicts: Sequence[Verdict]) -> dict[str, Chart]:
-    """Title -> chart, for speed and for each figure that the gate watches."""
+    """Return a chart over commits, by its title, for speed and for each figure that the gate watches."""
     results = [each.result for each in verdicts]
     speed = "steps_per_hour" if results[-1].benchmark == "training" else "tokens_per_s"
     wanted = {speed, *(name for result in results for name in gate.gated(result))}
     places = range(len(results) - 1, -1, -max(1, len(results) // _TICKS))
-    ticks = {"tickvals": list(places), "ticktext": [_text(commit(results[place])) for place in places]}
+    ticks = {
+        "tickvals": list(places),
+        "ticktext": [_escaped(commit_label(results[place])) for place in places],
+    }
     layout = {
         "xaxis": {**ticks, "range": [-0.5 - len(results) / 50, len(results) * 1.02 - 0.5], "tickangle": 0},
         "yaxis": {"rangemode": "tozero"},
@@ -92,20 +95,20 @@ def history(verdicts: Sequence[Verdict]) -> dict[str, Chart]:
     }
 
 
-def commit(result: Result) -> str:
+def commit_label(result: Result) -> str:
     if result.commit is None:
         return result.time[:10]
     return result.commit[:7] + ("+" if result.commit.endswith("-dirty") else "")
 
 
 def _over_commits(verdicts: Sequence[Verdict], name: str) -> list[dict[str, Any]]:
-    """A failure has no figure, and is marked on the axis."""
+    """Return the traces of one figure. A failure has no figure, and is marked on the axis."""
     points: dict[str, list[tuple[int, float, str]]] = {"measured": [], "regressed": [], "failed": []}
     for place, verdict in enumerate(verdicts):
         result = verdict.result
-        label = _text(f"{commit(result)}, {result.time[:16].replace('T', ' ')}")
+        label = _escaped(f"{commit_label(result)}, {result.time[:16].replace('T', ' ')}")
         if result.failure:
-            points["failed"].append((place, 0, f"{label}<br>{_text(result.failure[:80])}"))
+            points["failed"].append((place, 0, f"{label}<br>{_escaped(result.failure[:80])}"))
         elif name in result.figures:
             points["measured"].append((place, result.figures[name], label))
         for change in verdict.regressions:
@@ -141,7 +144,7 @@ def _bars(sizes: dict[str, float], method: str, details: list[str] | None = None
         "orientation": "h",
         "name": method,
         "x": [round(size, 3) for size in sizes.values()],
-        "y": list(map(_text, sizes)),
+        "y": list(map(_escaped, sizes)),
         "marker": {"color": colour, "line": {"color": colour, "width": 1}, "pattern": pattern},
         "texttemplate": "%{x:.1f}",
         "textposition": "outside",
@@ -151,6 +154,6 @@ def _bars(sizes: dict[str, float], method: str, details: list[str] | None = None
     }
 
 
-def _text(text: str) -> str:
-    """Plotly reads tags in a label."""
+def _escaped(text: str) -> str:
+    """Escape a label, in which Plotly would read tags."""
     return html.escape(text, quote=False)

@@ -1,4 +1,4 @@
-"""What is known of each target now. Nothing here probes or measures."""
+"""Sums up the stored evidence and results of each target. Nothing here probes or measures."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,12 +27,12 @@ class Peak:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Known:
+class TargetSummary:
     job: Job
     evidence: list[Evidence]
     usage: Usage | None
     results: list[Result]
-    """Of the target as it is now, oldest first."""
+    """The results with the target's present fingerprint, oldest first."""
     is_failing: bool
     """Whether the newest result of one of its benchmarks, on any machine, failed or regressed."""
 
@@ -53,7 +53,7 @@ class Known:
 
     @property
     def measured(self) -> Peak | None:
-        """Of a device, or for a CPU target of the host."""
+        """The measured peak of a device or, for a CPU target, of the host."""
         figure = "device_gib" if self.limit_gib else "host_gib"
         gib = result.figures[figure] if (result := self.latest("training", figure)) else None
         if gib is None and self.run and not self.run.stale:
@@ -62,7 +62,7 @@ class Known:
 
     @property
     def peak(self) -> Peak | None:
-        """The larger, as a run's responses may have been far shorter than their limit."""
+        """The larger of the two peaks, as a run's responses may have been far shorter than their limit."""
         return max(filter(None, [self.measured, self.modelled]), key=lambda each: each.gib, default=None)
 
     @property
@@ -80,28 +80,28 @@ class Known:
         return found[-1] if found else None
 
 
-def every(verdicts: Sequence[Verdict]) -> list[Known]:
+def summarise(verdicts: Sequence[Verdict]) -> list[TargetSummary]:
     recipes = [recipe.load(str(entry)) for entry in catalog.own_or_shipped()]
     jobs = [selection.of_target(each, target) for each in recipes for target in each.targets.values()]
-    return [_known(job, verdicts) for job in jobs]
+    return [_summary(job, verdicts) for job in jobs]
 
 
-def _known(job: Job, verdicts: Sequence[Verdict]) -> Known:
+def _summary(job: Job, verdicts: Sequence[Verdict]) -> TargetSummary:
     refuse_errors(checks.check_settings(job))
     subject, levels = (str(job.recipe), job.target, fingerprint.of(job)), evidence.every(job)
     own = [each for each in verdicts if (*each.result.series[:2], each.result.fingerprint) == subject]
-    newest = {(each.result.benchmark, each.result.machine): each.state for each in own}
-    return Known(
+    newest = {(each.result.benchmark, each.result.machine): each for each in own}
+    return TargetSummary(
         job=job,
         evidence=levels,
         usage=_usage(job, levels),
         results=[each.result for each in own],
-        is_failing=bool({"failed", "regressed"} & set(newest.values())),
+        is_failing=any(each.is_alarm for each in newest.values()),
     )
 
 
 def _usage(job: Job, levels: list[Evidence]) -> Usage | None:
-    """The committed exact figures while they hold, and otherwise the estimate."""
+    """Return the committed exact figures while they hold, and otherwise the estimate."""
     is_current = any(each.level in ("traced", "compiled") and not each.stale for each in levels)
     with suppress(Unmodelled):
         if is_current and (baseline := memory_gate.baseline(job)):

@@ -38,12 +38,12 @@ class Node:
 
 
 def changed(nodes: Iterable[Node], before: Mapping[str, str]) -> Iterator[Node]:
-    """The nodes that are new, or whose fingerprint is not what `before` has under their label."""
+    """Yield the nodes that are new, or whose fingerprint is not what `before` has under their label."""
     return (node for node in nodes if before.get(node.label) != node.fingerprint)
 
 
-def reading(nodes: Sequence[Node], paths: Iterable[Path]) -> Iterator[Node]:
-    """The nodes that some edit to these files or folders could change."""
+def depending_on(nodes: Sequence[Node], paths: Iterable[Path]) -> Iterator[Node]:
+    """Yield the nodes that some edit to these files or folders could change."""
     declared = frozenset[Path]().union(*(node.inputs for node in nodes))
     touched: set[Path] = set()
     for path in paths:

@@ -10,9 +10,11 @@ from rl_recipes.images import Image, bundle, digests, dockerfile, generated, req
 from rl_recipes.inputs.data.sources import ConfiguredFiles, Files
 from rl_recipes.jobs import errata, fingerprint, frameworks, recipe, selection
 from rl_recipes.jobs.job import Job
+from rl_recipes.tools.bench import memory_gate
 from rl_recipes.tools.graph import Node
 
 _RUNNER = Path(__file__).resolve().parents[2]
+_GATE_CODE = ("estimates/", "tools/bench/memory_gate.py")
 
 
 class Graph:
@@ -20,22 +22,25 @@ class Graph:
 
     def __init__(self) -> None:
         self._images: dict[str, Node] = {}
-        runner = _runner_files(None)
-        self._runner = _code("runner", runner)
+        shared = _host_files(None)
+        self._runner = _code("runner", shared)
         self._gate = _code(
-            "gate", {name: path for name, path in runner.items() if name.startswith("memory/")}
+            "gate", {name: path for name, path in shared.items() if name.startswith(_GATE_CODE)}
         )
-        self._hosts = {name: _code(f"{name} host side", _runner_files(name)) for name in frameworks.names()}
-        self._trainers = {
-            name: _code(f"{name} trainer side", bundle.trainer_files(name)) for name in frameworks.names()
+        self._frameworks = {
+            name: (
+                _code(f"{name} host side", _host_files(name)),
+                _code(f"{name} trainer side", bundle.trainer_files(name)),
+            )
+            for name in frameworks.names()
         }
 
     def nodes(self) -> list[Node]:
-        found = [node for entry in own_entries() for node in self.of(*entry)]
+        found = [node for entry in own_entries() for node in self.nodes_of(*entry)]
         return list(dict.fromkeys(found))
 
-    def of(self, kind: catalog.Kind, reference: str) -> Iterator[Node]:
-        """An image's node, or those of a recipe's targets with their images and benchmarks."""
+    def nodes_of(self, kind: catalog.Kind, reference: str) -> Iterator[Node]:
+        """Yield an image's node, or those of a recipe's targets with their images and benchmarks."""
         if kind == "image":
             yield self._image(images.load(reference))
             return
@@ -55,7 +60,7 @@ class Graph:
         return self._images[str(locked)]
 
     def _target(self, job: Job, results: Node) -> Node:
-        """A run: its results, and all else that decides whether and how it starts."""
+        """Make the node of a run: its results, and all else that decides whether and how it starts."""
         assert job.recipe and job.target
         target, folder = job.recipe.targets[job.target], job.recipe.entry.folder
         return Node(
@@ -68,11 +73,17 @@ class Graph:
                 "secrets": [job.recipe.secrets, job.model.gated],
                 "expect": asdict(target.expect) if target.expect else None,
             },
-            needs=(results, self._image(job.image), self._variants(job), self._runner, *self._framework(job)),
+            needs=(
+                results,
+                self._image(job.image),
+                self._variants(job),
+                self._runner,
+                *self._frameworks[job.framework],
+            ),
         )
 
     def _variants(self, job: Job) -> Node:
-        """The layers that some clusters need on top of the image."""
+        """Make the node of the layers that some clusters need on top of the image."""
         name = f"{job.image} variants"
         if name not in self._images:
             files = {
@@ -84,19 +95,14 @@ class Graph:
         return self._images[name]
 
     def _memory_benchmark(self, job: Job, results: Node) -> Node:
-        assert job.recipe
-        entry = job.recipe.entry
-        baseline = Path.cwd() / "benchmarks/baselines" / entry.name / entry.version / f"{job.target}.json"
+        baseline = memory_gate.baseline_path(job)
         return Node(
             kind="benchmark",
             name=f"memory:{results.name}",
             files=(baseline,),
             content=_hash(baseline),
-            needs=(results, self._gate, *self._framework(job)),
+            needs=(results, self._gate, *self._frameworks[job.framework]),
         )
-
-    def _framework(self, job: Job) -> tuple[Node, Node]:
-        return self._hosts[job.framework], self._trainers[job.framework]
 
 
 def own_entries() -> list[tuple[catalog.Kind, str]]:
@@ -105,11 +111,11 @@ def own_entries() -> list[tuple[catalog.Kind, str]]:
 
 
 def _results(job: Job) -> Node:
-    """All that the target's own fingerprint covers, and the shape and the schema that checks go by."""
+    """Make the node of all that the target's fingerprint covers, and of the shape and the schema."""
     assert job.recipe
     folder = job.recipe.entry.folder
     files = [folder / "recipe.yaml", folder / "hparams.yaml", *job.recipe.task_files.values()]
-    files += [*_descriptions(job.image), job.image.requirements, job.image.schema_path]
+    files += [*_image_files(job.image), job.image.requirements, job.image.schema_path]
     if job.model.folder:
         files += job.model.folder.glob("[!.]*")
     if isinstance(job.data, Files):
@@ -123,9 +129,9 @@ def _results(job: Job) -> Node:
 
 
 def _container(locked: Image) -> Node:
-    """The sources of generated files count too, so the answer is right before `recipe lock` has run."""
+    """Make an image's node. Generated files' sources count, so it is right before `recipe lock` has run."""
     files = [
-        *_descriptions(locked),
+        *_image_files(locked),
         *(folder / requirements.WANTED for folder in locked.lineage),
         *dockerfile.context(locked).values(),
         dockerfile.template_file(locked, dockerfile.TEMPLATE),
@@ -141,31 +147,26 @@ def _container(locked: Image) -> Node:
 
 
 def _no_container(locked: Image) -> Node:
-    """A prebuilt image, or one for local runs only. There is nothing to build, so none to report."""
-    files = (*_descriptions(locked), *(folder / requirements.WANTED for folder in locked.lineage))
+    """Make the node of an image that is prebuilt or only for local runs. It has no build to report."""
+    files = (*_image_files(locked), *(folder / requirements.WANTED for folder in locked.lineage))
     content = [locked.prebuilt, requirements.wanted(locked.lineage)]
     return Node(kind="part", name=str(locked), files=files, content=content)
 
 
-def _descriptions(locked: Image) -> Iterable[Path]:
+def _image_files(locked: Image) -> Iterable[Path]:
     return (folder / "image.yaml" for folder in locked.lineage)
 
 
-def _runner_files(framework: str | None) -> dict[str, Path]:
-    """The files in one framework's folder on the host side, or with None all the others."""
-    files = {
-        path.relative_to(_RUNNER).as_posix(): path
-        for path in _RUNNER.rglob("*.*")
-        if not any(
-            part in ("__pycache__", "shipped") or part[0] == "." for part in path.relative_to(_RUNNER).parts
-        )
-    }
-
-    def owner(name: str) -> str | None:
-        top, *rest = name.split("/")
-        return rest[0] if top == "frameworks" and len(rest) > 1 else None
-
-    return {name: path for name, path in files.items() if owner(name) == framework and path.is_file()}
+def _host_files(framework: str | None) -> dict[str, Path]:
+    """Return the host side's files in one framework's folder or, for None, all the others."""
+    files = {}
+    for path in _RUNNER.rglob("*.*"):
+        parts = path.relative_to(_RUNNER).parts
+        owner = parts[1] if parts[0] == "frameworks" and len(parts) > 2 else None
+        is_source = not any(part in ("__pycache__", "shipped") or part[0] == "." for part in parts)
+        if owner == framework and is_source and path.is_file():
+            files["/".join(parts)] = path
+    return files
 
 
 def _code(name: str, files: dict[str, Path]) -> Node:

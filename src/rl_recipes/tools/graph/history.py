@@ -14,7 +14,7 @@ from rl_recipes.tools.graph.declare import Graph, own_entries
 
 
 def fingerprints_at(revision: str) -> dict[str, str]:
-    """By label. What cannot be worked out at that revision is left out, and so counts as changed."""
+    """Return each node's fingerprint by label. One that cannot be worked out is left out, as if changed."""
     commit = _commit(revision)
     top = Path(_git("rev-parse", "--show-toplevel").strip())
     with tempfile.TemporaryDirectory() as scratch:
@@ -27,13 +27,13 @@ def fingerprints_at(revision: str) -> dict[str, str]:
             # In this project's checkout the code is an input too, so the revision's own code runs.
             variables["PYTHONPATH"] = str(folder / "src")
             if not (folder / "src" / f"{__name__.replace('.', '/')}.py").exists():
-                return _unknown(revision)
+                return _no_fingerprints(revision)
         command = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-    return _unknown(revision) if done.returncode else dict(json.loads(done.stdout))
+    return _no_fingerprints(revision) if done.returncode else dict(json.loads(done.stdout))
 
 
-def _unknown(revision: str) -> dict[str, str]:
+def _no_fingerprints(revision: str) -> dict[str, str]:
     console.say(f"The graph cannot be worked out at {revision}, so everything counts as affected.")
     return {}
 
@@ -47,7 +47,7 @@ def _commit(revision: str) -> str:
 
 
 def _check_out(top: Path, commit: str, copy: Path) -> None:
-    """Through an index of its own, so that the repository is not touched."""
+    """Write the commit's files to `copy` through a scratch index, so that the repository is not touched."""
     index = {"GIT_INDEX_FILE": str(copy.with_name("index")), "GIT_LFS_SKIP_SMUDGE": "1"}
     _git("-C", top, "read-tree", commit, variables=index)
     _git("-C", top, "checkout-index", "--all", f"--prefix={copy}/", variables=index)
@@ -70,7 +70,7 @@ def fingerprints() -> dict[str, str]:
     graph, found = Graph(), {}
     for kind, reference in own_entries():
         with suppress(Refused):
-            for node in graph.of(kind, reference):
+            for node in graph.nodes_of(kind, reference):
                 found[node.label] = node.fingerprint
     return found
 

@@ -1,20 +1,26 @@
 """Starts a recipe in ./recipes. It is checked and locked, or else nothing is left behind."""
 
+import importlib.util
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from rl_recipes import checks
 from rl_recipes.base import catalog, console
-from rl_recipes.base.problems import Problem, Refused, has_errors, refusal
+from rl_recipes.base.problems import Problem, Refused, either, has_errors, refusal
+from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.draft import Draft
+from rl_recipes.jobs.selection import Selection
 from rl_recipes.tools import locks
+from rl_recipes.tools.new import from_recipe
 
 
 def folder_for(name: str, commands: list[str]) -> Path:
+    """Return the folder of a new recipe's first version, or refuse a name that is invalid or taken."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
         fix = "Begin with the recipe's name, in letters, digits, dots, - and _."
         raise refusal("name", f"{name!r} cannot be the name of a recipe.", fix)
@@ -26,8 +32,22 @@ def folder_for(name: str, commands: list[str]) -> Path:
     return home / "v1"
 
 
+def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
+    """Draft a copy of the recipe that `wanted` names, or a recipe from its framework's command line."""
+    if wanted.name and not wanted.framework:
+        return from_recipe.draft(folder, wanted, task)
+    importers = {name: f"{frameworks.PACKAGE}.{name}.importing" for name in frameworks.names()}
+    importers = {name: package for name, package in importers.items() if importlib.util.find_spec(package)}
+    if wanted.name or wanted.framework not in importers:
+        names = either(list(importers))
+        fix = f"Give --from RECIPE, or --framework {names} and the overrides."
+        raise refusal("new", f"A recipe starts from another recipe, or from a {names} command line.", fix)
+    importer = importlib.import_module(f"{importers[wanted.framework]}.command_line")
+    return cast(Draft, importer.draft(folder, wanted, task))
+
+
 def create(draft: Draft) -> list[Problem]:
-    """Returns the warnings. A target that the user did not ask for is left out if it fails its checks."""
+    """Write, check and lock a draft, and return its warnings. An optional target that fails is left out."""
     home, name = draft.folder.parent, draft.folder.parent.name
     home.mkdir(parents=True)
     try:
@@ -51,7 +71,7 @@ def create(draft: Draft) -> list[Problem]:
 
 
 def _without_lines(problems: list[Problem], folder: Path) -> Iterator[Problem]:
-    """The files that these point into are about to be removed."""
+    """Drop the origins that point into the recipe's own files, which are about to be removed."""
     prefix = str(folder.relative_to(Path.cwd()))
     for problem in problems:
         is_setting = (problem.origin or "").startswith((f"{prefix}/recipe.yaml", f"{prefix}/hparams.yaml"))

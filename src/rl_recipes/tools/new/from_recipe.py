@@ -26,6 +26,7 @@ _LEFT_BEHIND = ("recipe.yaml", "hparams.yaml", "recipe.lock", "evidence.json")
 
 
 def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
+    """Draft a copy of the recipe that `wanted` names, with its model, data, hardware and overrides."""
     assert wanted.name
     original = recipe.load(wanted.name)
     framework = frameworks.load(original.framework)
@@ -63,9 +64,7 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
             target.pop("data", None)
         _drop_everywhere([hparams, *overrides], *framework.DATA_KEYS)
     if task or framework.REWARD_KEY in typed:  # The arguments and the name were those of the old reward.
-        keys = [key for section in (hparams, *overrides) for key, _ in flatten(section)]
-        of_reward = [key for key in keys if "reward_kwargs" in key or "custom_reward_function" in key]
-        _drop_everywhere([hparams, *overrides], *of_reward)
+        _drop_everywhere([hparams, *overrides], *framework.REWARD_SECTIONS)
 
     for key, value in typed.without(framework.MODEL_KEY).items():
         put(hparams, key, value)
@@ -95,7 +94,7 @@ def _files(original: Recipe) -> dict[str, Path]:
 
 
 def _rebase(section: Any, old: Path, new: Path) -> None:
-    """Paths into the original's folder still hold, as that is copied. Paths out of it start elsewhere now."""
+    """Rewrite the paths that lead out of the original's folder, so that they hold from the copy's."""
     for block, key in [("model", "id"), ("data", "path")]:
         if written := section.get(block, {}).get(key):
             path = (old / written).resolve()
