@@ -1,5 +1,7 @@
 import contextlib
 import math
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -67,13 +69,17 @@ def test_prefix_is_kept_apart_from_the_key(prefix):
         ("=1", "not a valid key", "dots"),
         ("a..b=1", "not a valid key", "dots"),
         ("+++a=1", "not a valid key", "dots"),
-        ("a=[1,2", "should be a comma or ]", "[a,b]"),
-        ("a=[1,]", "should be a value", "[a,b]"),
-        ("a={'b':1}", "key without quotes", "{a:1"),
+        ("a=[1,2", "before a bracket is closed", "[a,b]"),
+        ("a=[1,]", "']' at character 4", "[a,b]"),
+        ("a={'b':1}", "character 2", "no quotes around its keys"),
         ("a='open", "never closed", "closing '"),
         ("a=~/data", "character 1", "\"a='~/data'\""),
         ("a=b=c", "character 2", "\"a='b=c'\""),
-        ("a=" + "[" * 5000, "nested", "Flatten"),
+        ("a='b'c", "extraneous input 'c'", "add quotes"),
+        ("a=int(1.5)", "functions", "the value itself"),
+        pytest.param("a=" + "9" * 5000, "too many digits", "add quotes", id="long number"),
+        pytest.param("a=" + "[" * 40 + "]" * 40, "nested", "Flatten", id="deep"),
+        pytest.param("a=" + "[" * 1000 + "]" * 1000, "nested", "Flatten", id="deeper than the stack"),
     ],
 )
 def test_refusal_gives_cause_and_fix(text, cause, fix):
@@ -111,3 +117,10 @@ def test_a_key_that_hydra_would_change_is_refused(name):
 def test_nul_is_refused_before_it_reaches_a_command_line():
     with pytest.raises(Refused, match="NUL"):
         str(Override("key", ["a\0b"]))
+
+
+@pytest.mark.parametrize(("overrides", "is_imported"), [([], False), (["data.seed=1"], True)])
+def test_check_imports_hydra_only_to_read_an_override(overrides, is_imported):
+    command = ["-X", "importtime", "-m", "rl_recipes", "check", "verl-gsm8k-ppo", "--target", "h100x1"]
+    ended = subprocess.run([sys.executable, *command, *overrides], capture_output=True, text=True, check=True)
+    assert ("hydra.core" in ended.stderr) == is_imported

@@ -55,6 +55,7 @@ def test_a_password_in_a_url_is_masked_and_ordinary_variables_are_not(monkeypatc
         ("a.url", "https://judge/v1?api_key=12345678", True),
         ("a.api_key", "${oc.env:JUDGE_KEY}", False),
         ("a.api_key", "${oc.env:JUDGE_KEY,abc}", True),
+        ("a.api_key", "${oc.env:JUDGE_KEY,YWJj==}", True),
         ("a.password", 84920175, True),
         ("a.judge_key", "/9j3Kd8sL2mQ7xP0aZ5v", True),
         ("a.headers", "X-Api-Key: 12345678", True),

@@ -1,40 +1,27 @@
-"""Overrides as Hydra spells them, read and written without Hydra, which is slow to import.
+"""Reads overrides with Hydra's parser, and writes them so that it reads back the same values.
 
 Text keeps the meaning that it has in a config file: `${...}` in it is a reference, which the framework
 resolves.
 """
 
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from rl_recipes.base.problems import Refused, refusal, show
 from rl_recipes.base.settings import COMMAND_LINE
 
 Prefix = Literal["", "+", "++"]
-T = TypeVar("T")
 
 MAX_DEPTH = 32
 
 _NAME = r"[A-Za-z_$][A-Za-z0-9_$-]*"
 _KEY = re.compile(rf"{_NAME}(?:\.(?:{_NAME}|0|[1-9][0-9]*))*")
-
-_DIGITS = r"[0-9](?:_?[0-9])*"
-_WHOLE = r"(?:0|[1-9](?:_?[0-9])*)"
-_DECIMAL = rf"(?:{_WHOLE}\.|{_WHOLE}?\.{_DIGITS})"
-_INT = re.compile(rf"[+-]?{_WHOLE}")
-_FLOAT = re.compile(rf"[+-]?(?:{_DECIMAL}|(?:{_WHOLE}|{_DECIMAL})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE)
-_WORDS = {"true": True, "false": False, "null": None}
-
-_SPECIAL = r"[\\()\[\]{}:=, \t]"
-_LETTER = rf"\\{_SPECIAL}|[A-Za-z0-9_/\\+.$%*@?|-]"
-_BARE_KEY = re.compile(rf"(?:[ \t]*(?:{_LETTER}))++")
-_BARE_VALUE = re.compile(rf"(?:[ \t]*(?:\$\{{[^}}]+\}}|:|{_LETTER}))+")
-_ESCAPE = re.compile(rf"(\$\{{[^}}]+\}})|\\({_SPECIAL})")
-_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""", re.DOTALL)
-_SPACE = re.compile(r"[ \t]*")
 _PLAIN = re.compile(r"[A-Za-z0-9_/.@+:-]+")
+_WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)\Z)[A-Za-z_/][A-Za-z0-9_/.@+:-]*")
+"""Text that Hydra surely reads as it stands, so that writing it does not have to import Hydra."""
 
 
 @dataclass(frozen=True)
@@ -45,27 +32,26 @@ class Override:
 
     def __str__(self) -> str:
         if not _KEY.fullmatch(self.key):
-            raise _bad_key(self.key, origin=None)
+            raise _invalid_key(self.key, origin=None)
         if "\0" in (value := spell(self.value)):
             raise refusal(self.key, "A command line cannot carry the character NUL.", "Remove it.")
         return f"{self.prefix}{self.key}={value}"
 
 
 def parse(text: str) -> Override:
-    """Read `key=value`, `+key=value` or `++key=value`."""
+    """Read `key=value`, `+key=value` or `++key=value`, and refuse the rest of Hydra's grammar."""
     head, equals, written = text.partition("=")
     if head.startswith("~"):
         message = "Deleting a key with ~ is not supported."
         raise refusal(head[1:], message, f"Set {head[1:]}=null, or the value that you want.", COMMAND_LINE)
     if not equals:
-        raise refusal(
-            text, "This is not an override.", "Write key=value, with no space around =.", COMMAND_LINE
-        )
+        fix = "Write key=value, with no space around =."
+        raise refusal(text, "This is not an override.", fix, COMMAND_LINE)
     prefix: Prefix = "++" if head.startswith("++") else "+" if head.startswith("+") else ""
     key = head.removeprefix(prefix)
     if not _KEY.fullmatch(key):
-        raise _bad_key(key or text, COMMAND_LINE)
-    return Override(key, _Reader(key, written).whole(), prefix)
+        raise _invalid_key(key or text, COMMAND_LINE)
+    return Override(key, _parse_value(key, written), prefix)
 
 
 def spell(value: Any) -> str:
@@ -75,12 +61,71 @@ def spell(value: Any) -> str:
     if isinstance(value, int | float):
         return repr(value)
     if isinstance(value, str):
-        return value if _PLAIN.fullmatch(value) and _scalar(value) == value else _quote(value)
+        is_bare = _WORD.fullmatch(value) or (_PLAIN.fullmatch(value) and _reads_as(value, value))
+        return value if is_bare else _quote(value)
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{_spell_name(name)}:{spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{_spell_key(name)}:{spell(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(spell, value)) + "]"
     raise TypeError(f"{type(value).__name__} is not a JSON value")
+
+
+def _parse_value(key: str, written: str) -> Any:
+    from hydra._internal.grammar.functions import Functions  # Importing Hydra takes a tenth of a second.
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    quoting = f'For text, add quotes that outlast the shell: "{key}={_quote(written)}".'
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about Hydra's grammar, for its authors.
+            override = OverridesParser(Functions()).parse_override(f"_={written}")
+        if override.is_sweep_override():
+            message = "Values with commas between them are a sweep, and a run takes one value."
+            fix = f"For a list, write {key}=[{written}]. {quoting}"
+        elif _depth(override.value()) > MAX_DEPTH:
+            raise RecursionError
+        else:
+            return override.value()
+    except RecursionError:
+        message, fix = f"The value is nested more than {MAX_DEPTH} deep.", "Flatten it."
+    except ValueError:
+        message, fix = "This number has too many digits.", quoting
+    except HydraException as error:
+        message, fix = _explain(error, written)
+        fix += f" {quoting}"
+    raise refusal(key, message, fix, COMMAND_LINE)
+
+
+def _explain(error: Exception, written: str) -> tuple[str, str]:
+    """Turn an error of Hydra's parser into a problem's message and fix."""
+    if "Unknown function" in str(error):  # The parser was given none.
+        message = (
+            "Hydra takes name(...) for one of its functions, such as a sweep, and a run takes one value."
+        )
+        return message, "Write the value itself."
+    fix = "A list is [a,b] and a mapping is {a:1,b:2}, with no quotes around its keys."
+    token = getattr(error.__cause__, "offendingToken", None)
+    start = token.start if token else getattr(error.__cause__, "startIndex", None)
+    if start is None:
+        return f"Hydra cannot read {show(written)}: {error}.", fix
+    at = start - len("_=")
+    if at >= len(written):
+        return f"{show(written)} ends before a bracket is closed.", fix
+    if written[at] in "'\"" and not token:
+        return "A quote is never closed.", f"Add the closing {written[at]}."
+    return f"In {show(written)}, Hydra does not expect {written[at]!r} at character {at + 1}.", fix
+
+
+def _depth(value: Any) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items)) if isinstance(items, list) and items else 0
+
+
+def _reads_as(written: str, value: Any) -> bool:
+    try:
+        return bool(_parse_value("_", written) == value)
+    except Refused:
+        return False
 
 
 def _quote(text: str) -> str:
@@ -89,106 +134,17 @@ def _quote(text: str) -> str:
     return f"'{escaped}'"
 
 
-def _spell_name(name: Any) -> str:
-    """A mapping's key. Hydra has no quotes for these, so some text cannot be one."""
+def _spell_key(name: Any) -> str:
+    """Write a mapping's key. Hydra has no quotes for keys, so text that would need them is refused."""
     if not isinstance(name, str):
         return spell(name)
-    escaped = re.sub(_SPECIAL, r"\\\g<0>", name)
-    if not _BARE_KEY.fullmatch(escaped) or _scalar(escaped) != name:
+    escaped = re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", name)
+    if not _WORD.fullmatch(escaped) and not _reads_as(f"{{{escaped}:0}}", {name: 0}):
         message = "Hydra's command line cannot carry this text as a key in a mapping."
         raise refusal(name, message, "Rename it: begin with a letter, and use only letters, digits, _ and -.")
     return escaped
 
 
-def _bad_key(key: str, origin: str | None) -> Refused:
+def _invalid_key(key: str, origin: str | None) -> Refused:
     fix = "Join names with dots. A name begins with a letter or _, and holds only letters, digits, _ and -."
     return refusal(key, "This is not a valid key.", fix, origin)
-
-
-def _scalar(bare: str) -> Any:
-    if bare.lower() in _WORDS:
-        return _WORDS[bare.lower()]
-    if _INT.fullmatch(bare) and len(bare) < 4000:  # Python refuses to convert longer ones
-        return int(bare)
-    if _FLOAT.fullmatch(bare):
-        return float(bare)
-    return _ESCAPE.sub(lambda found: found[1] or found[2], bare)
-
-
-@dataclass
-class _Reader:
-    """Recursive descent over one override's value."""
-
-    key: str
-    text: str
-    at: int = 0
-
-    def whole(self) -> Any:
-        if not self.text.strip(" \t"):
-            return ""
-        value = self.value(depth=0)
-        if self.take(","):
-            message = "Values with commas between them are a sweep, and a run takes one value."
-            raise self.wrong(message, f"For a list, write {self.key}=[{self.text}]. {self.quoting()}")
-        if self.take("("):
-            message = (
-                "Hydra takes name(...) for one of its functions, such as a sweep, and a run takes one value."
-            )
-            raise self.wrong(message, f"Write the value itself. {self.quoting()}")
-        if self.at < len(self.text):
-            raise self.unexpected("the end")
-        return value
-
-    def value(self, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise self.wrong(f"The value is nested more than {MAX_DEPTH} deep.", "Flatten it.")
-        if self.take("["):
-            return self.members("]", lambda: self.value(depth + 1))
-        if self.take("{"):
-            return dict(self.members("}", lambda: self.pair(depth + 1)))
-        if quoted := self.match(_QUOTED):
-            quote, body = quoted.groups()
-            return re.sub(rf"(\\+)({quote}|\Z)", lambda found: "\\" * (len(found[1]) // 2) + found[2], body)
-        if self.text.startswith(("'", '"'), self.at):
-            raise self.wrong("A quote is never closed.", f"Add the closing {self.text[self.at]}.")
-        if bare := self.match(_BARE_VALUE):
-            return _scalar(bare[0])
-        raise self.unexpected("a value")
-
-    def pair(self, depth: int) -> tuple[Any, Any]:
-        self.match(_SPACE)
-        if not (name := self.match(_BARE_KEY)):
-            raise self.unexpected("a key without quotes")
-        if not self.take(":"):
-            raise self.unexpected("a colon")
-        return _scalar(name[0]), self.value(depth)
-
-    def members(self, closer: str, read: Callable[[], T]) -> list[T]:
-        found: list[T] = []
-        while not self.take(closer):
-            if found and not self.take(","):
-                raise self.unexpected(f"a comma or {closer}")
-            found.append(read())
-        return found
-
-    def take(self, mark: str) -> bool:
-        self.match(_SPACE)
-        if taken := self.text.startswith(mark, self.at):
-            self.at += len(mark)
-        return taken
-
-    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.text, self.at):
-            self.at = found.end()
-        return found
-
-    def unexpected(self, wanted: str) -> Refused:
-        found = repr(self.text[self.at]) if self.at < len(self.text) else "the end"
-        message = f"In {show(self.text)}, character {self.at + 1} should be {wanted}, but is {found}."
-        return self.wrong(message, f"A list is [a,b] and a mapping is {{a:1,b:2}}. {self.quoting()}")
-
-    def quoting(self) -> str:
-        return f'For text, add quotes that outlast the shell: "{self.key}={_quote(self.text)}".'
-
-    def wrong(self, message: str, fix: str) -> Refused:
-        return refusal(self.key, message, fix, COMMAND_LINE)

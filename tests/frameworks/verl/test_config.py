@@ -64,6 +64,8 @@ def test_any_reference_resolves_or_is_called_broken(text):
         (r"'\${text}'", "twice"),
         ("${eval:1}", "no resolver called eval"),
         ("'${open'", "never closed"),
+        ("'${oc.env:NAME,a=b}'", "OmegaConf cannot read it"),
+        ("${oc.select:a,b,c}", "a key and"),
         ("${critic.ppo_infer_max_token_len_per_gpu}", "does not have"),
     ],
 )

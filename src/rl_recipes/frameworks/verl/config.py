@@ -49,7 +49,7 @@ class Config:
     def source(self, key: str) -> str:
         """The key to change in order to change `key`: many of verl's defaults repeat another key."""
         self.get(key)  # a loop of references raises here
-        target = references.link(self._written.get(key), key) or ""
+        target = references.repeated_key(self._written.get(key), key) or ""
         # A link to a retired key, which can only be null, leads nowhere useful.
         is_live = target in self._written and schema.trail(self._schema, target)[-1].get("type") != "null"
         return self.source(target) if is_live else key
@@ -59,7 +59,7 @@ class Config:
         self.get(key)  # a loop of references raises here
         if key in declared:
             return key
-        target = references.link(self._written.get(key), key)
+        target = references.repeated_key(self._written.get(key), key)
         return self.setter(target, declared) if target and target in self._written else None
 
     def problem(
