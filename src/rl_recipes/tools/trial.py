@@ -4,7 +4,6 @@ import io
 import json
 import os
 import pickle
-import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,9 @@ from pathlib import Path
 from statistics import median_low
 from types import ModuleType
 from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from rl_recipes import checks
 from rl_recipes.base.documents import short
@@ -29,7 +31,6 @@ from rl_trainer import masking
 from rl_trainer.rewards import ORIGIN
 
 TIMEOUT_S = 120
-_VARIABLE = re.compile(r"\$\{oc\.env:\s*(?P<name>\w+)\s*(?:,\s*(?P<default>[^}]*))?\}")
 
 Record = TypeVar("Record", "Trial", "Sample", "Score", Problem)
 
@@ -202,7 +203,10 @@ def _with_variables(value: Any) -> Any:
         return {name: _with_variables(each) for name, each in value.items()}
     if not isinstance(value, str):
         return value
-    return _VARIABLE.sub(lambda found: os.environ.get(found["name"], found["default"] or found[0]), value)
+    try:
+        return OmegaConf.to_container(OmegaConf.create([value]), resolve=True)[0]
+    except OmegaConfBaseException:  # The variable is not set, or the text refers to other settings too.
+        return value
 
 
 def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[str, Any]]]:
