@@ -1,8 +1,6 @@
 """The plugin without our log-prob head, for `VERL_USE_EXTERNAL_MODULES`."""
 
-import importlib
+from rl_trainer.verl import patches
+from rl_trainer.verl.patches import models
 
-from rl_trainer.verl import head_patches
-
-head_patches.HEAD = ()
-importlib.import_module("rl_trainer.verl.plugin")
+patches.install(without=[models.use_chunked_head, models.take_log_probs_in_blocks])

@@ -31,15 +31,16 @@ CONFIG = {
     "tie_word_embeddings": True,
 }
 LEAK = """
+from rl_trainer import patching
 
 def keep_logits(fsdp):
-    @patches.around(fsdp.FSDPEngineWithLMHead, "prepare_model_outputs")
+    @patching.around(fsdp.FSDPEngineWithLMHead, "prepare_model_outputs")
     def keep(original, self, output, **rest):
         self.last_logits = output.logits.detach().float()
         return original(self, output, **rest)
 
 
-patches.install([(patches.FSDP, keep_logits)])
+patching.install([patching.Patch(keep_logits, patches.FSDP, "metrics")])
 """
 
 

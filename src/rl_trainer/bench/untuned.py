@@ -5,42 +5,29 @@ router, agent worker and reward worker are Ray actors, which start and poll at v
 that keep a run correct, quiet and on loopback stay.
 """
 
-import gc
-import importlib
+from importlib import import_module
 from typing import Any
 
+from rl_trainer import patching
 from rl_trainer.verl import patches
+from rl_trainer.verl.patches import trainer
 
 ROLLOUT = "rl_trainer.bench.untuned_rollout"
-TUNING = (
-    patches.prompt_polling,
-    patches.no_router,
-    patches.no_reward_workers,
-    patches.queue_starts_meanwhile,
-    patches.trainer_in_the_driver,
-)
+TUNING = [patch.change for patch in patches.ON_CPU if patch.effect == "speed"]
 
 
-def stock_kernels(kernels: Any) -> None:
-    kernels.use_onednn = lambda model: model
-
-
-def stock_rollout(base: Any) -> None:
+def register_stock_rollout(base: Any) -> None:
     base._ROLLOUT_REGISTRY["cpu", "async"] = f"{ROLLOUT}.Rollout"
 
 
-def served_replica(replica: Any) -> None:
-    replica.RolloutReplicaRegistry.register("cpu", lambda: importlib.import_module(ROLLOUT).Replica)
+def register_served_replica(replica: Any) -> None:
+    replica.RolloutReplicaRegistry.register("cpu", lambda: import_module(ROLLOUT).Replica)
 
 
-patches.EVERYWHERE = tuple(each for each in patches.EVERYWHERE if each[1] not in TUNING)
-patches.ON_CPU = tuple(each for each in patches.ON_CPU if each[1] not in TUNING)
-importlib.import_module("rl_trainer.verl.plugin")
-gc.unfreeze()
-patches.install(
+patches.install(without=[*TUNING, trainer.shorten_poll_interval])
+patching.install(
     [
-        ("rl_trainer.verl.cpu.kernels", stock_kernels),
-        ("verl.workers.rollout.base", stock_rollout),
-        ("verl.workers.rollout.replica", served_replica),
+        patching.Patch(register_stock_rollout, "verl.workers.rollout.base", "speed"),
+        patching.Patch(register_served_replica, "verl.workers.rollout.replica", "speed"),
     ]
 )

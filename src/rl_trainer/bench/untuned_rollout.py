@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 
+from rl_trainer import patching
 from rl_trainer.bench import stock
 from rl_trainer.verl.cpu import rollout
 
@@ -13,7 +14,9 @@ GATHER_SECONDS = 0.2
 
 class Rollout(rollout.Rollout):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        vars(rollout).update(load=stock.load, generate=stock.generate)
+        with patching.applying("bench.untuned_rollout"):
+            patching.replace(rollout, "load", stock.load)
+            patching.replace(rollout, "generate", stock.generate)
         super().__init__(*args, **kwargs)
 
 

@@ -11,20 +11,52 @@ from typing import Any
 
 import jax
 import numpy as np
+import qwix
 from flax import nnx
 from tunix.common.datatypes import Mode
+from tunix.generate import utils as generate_utils
+from tunix.models.llama3 import model as llama
+from tunix.rl import rl_cluster
 from tunix.sft.checkpoint_manager import CheckpointManager
 from tunix.sft.checkpoint_options import checkpointing_options_from_dict
+from tunix.sft.peft_trainer import PeftTrainer
 
-from rl_trainer import divergence, metrics, paths
+from rl_trainer import divergence, metrics, patching, paths
 from rl_trainer.tunix import Hparams, data, models, patches
 from rl_trainer.tunix.learner import build_learner, learning_rate
 from rl_trainer.tunix.tokenizer import load_tokenizer
+from rl_trainer.tunix.workers import Reference, Rollout
 
 Scorer = Callable[[data.Example, str], dict[str, float]]
 
+PATCH_TARGETS = {
+    "_honour_llama_rope": (llama, "Attention.block", "apply_rope"),
+    "_keep_end_token": (generate_utils, "np_find_first_eos_idx"),
+    "LoraProvider": (qwix.LoraProvider, "dot_general", "einsum"),
+    "Engine": (rl_cluster, "RLEngine._load_model", "rl_utils.put_params_on_memory_kind"),
+    "_update_in_place": (PeftTrainer, "jit_train_and_eval_step"),
+    "flush_update_metrics": (PeftTrainer, "_write_train_metrics"),
+}
+"""For each patch in `patches`, an owner and its attributes that the patch replaces or calls."""
+
+
+def require_patch_targets() -> None:
+    """Raise `PatchError` if Tunix has lost a name that a patch needs. Call it before the patches apply."""
+    for patch, (owner, *names) in PATCH_TARGETS.items():
+        with patching.applying(patch):
+            patching.require(owner, *names)
+
+
+def require_patched(engine: Any) -> None:
+    """Raise `PatchError` unless Tunix reads the private attributes that the patches set on its objects."""
+    if not (isinstance(engine.rollout, Rollout) and isinstance(engine.inference_worker, Reference)):
+        raise patching.PatchError.of("Engine", "RLEngine no longer reads _rollout and _inference_worker")
+    with patching.applying("set_updates_done"):
+        patching.require(engine.actor_trainer, "_train_steps")
+
 
 def train(hparams: Hparams, compute_score: Callable[..., Any], folder: Path) -> None:
+    require_patch_targets()
     inputs = folder / "inputs"
     tokenizer = load_tokenizer(inputs / "model", hparams)
     examples = data.read_examples(inputs / "train.jsonl", tokenizer, hparams)
@@ -41,6 +73,7 @@ def train(hparams: Hparams, compute_score: Callable[..., Any], folder: Path) -> 
     reference = models.load_model(paths.plain(inputs / "model"), hparams, mesh)
     actor = models.build_actor(reference, hparams, mesh)
     learner = build_learner(actor, reference, tokenizer, task, hparams, mesh)
+    require_patched(learner.rl_engine)
 
     # The trainer's own checkpoints count updates, not batches, and are written before a step's metrics.
     # Saving between steps instead means that the record always reaches as far as the newest checkpoint.

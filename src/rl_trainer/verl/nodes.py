@@ -6,7 +6,6 @@ Every node starts this in its copy of the run's folder, so Ray's workers inherit
 import argparse
 import os
 import runpy
-import secrets
 import signal
 import socket
 import subprocess
@@ -15,7 +14,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rl_trainer import metrics, remote
+from rl_trainer import metrics, patching, remote
+
+RUN_AS_DRIVER = ("-c", "from rl_trainer.verl.nodes import drive; drive()")
+"""Takes the place of Python's `-m` for a driver on this cluster."""
 
 # Only rank 0 would prune, and only its own node's disk. `remote.uploads` prunes on every node.
 _KEEP_ALL = [f"trainer.max_{role}_ckpt_to_keep=null" for role in ("actor", "critic")]
@@ -28,9 +30,7 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
 
     from rl_trainer.verl import patches
 
-    patches.install(
-        [("ray._private.node", patches.no_metadata_probe), ("ray._private.node", patches.no_autoscaler)]
-    )
+    patching.install(patches.RAY_HEAD)
     context = ray.init(
         address="local", _node_ip_address=address, include_dashboard=False, log_to_driver=False
     )
@@ -42,24 +42,21 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
             sys.exit(f"TimeoutError: only {len(members)} of {nodes} nodes joined in {wait:.0f} s.")
         time.sleep(0.2)
     print(f"Training on {', '.join(node['NodeManagerAddress'] for node in members)}.", flush=True)
-    driver = [
-        sys.executable,
-        "-c",
-        "from rl_trainer.verl.nodes import drive; drive()",
-        *command[2:],
-        *_KEEP_ALL,
-    ]
+    driver = [sys.executable, *RUN_AS_DRIVER, *command[2:], *_KEEP_ALL]
     return _watch(subprocess.Popen(driver, env=os.environ | {"RAY_ADDRESS": head}), members)
 
 
 def drive() -> None:
-    """`python -m MODULE ARGUMENTS`, as a Ray job with a random id.
+    """Run the module that the first argument names, as a Ray job with a random id.
 
-    `patches.distinct_job_id` says why, and covers only a driver that started its cluster itself.
+    The patch `randomize_job_id` says why, and covers only a driver that started its cluster itself.
     """
     import ray
 
-    ray._private.state.next_job_id = lambda: ray.JobID.from_int(2**16 + secrets.randbelow(2**30))
+    from rl_trainer.verl.patches import network
+
+    with patching.applying(network.randomize_job_id.__name__):
+        patching.replace(ray._private.state, "next_job_id", network.random_job_id)
     runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 
 

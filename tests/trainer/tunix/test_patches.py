@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,10 @@ from tunix.rl.inference.inference_worker import InferenceWorker
 from tunix.rl.rollout.vanilla_rollout import VanillaRollout
 from tunix.sft.peft_trainer import PeftTrainer
 
-from rl_trainer.tunix import models, patches
+from rl_trainer.patching import PatchError
+from rl_trainer.tunix import models, patches, train
 from rl_trainer.tunix.tokenizer import Tokenizer
+from rl_trainer.tunix.workers import Reference, Rollout
 
 
 def unpatched(module):
@@ -93,3 +96,28 @@ def test_the_reference_worker_never_chunks():
 )
 def test_the_privates_that_we_touch_keep_their_roles(function, private):
     assert private in inspect.getsource(function)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patch"),
+    [(llama, "apply_rope", "_honour_llama_rope"), (rl_cluster.RLEngine, "_load_model", "Engine")],
+)
+def test_training_does_not_start_once_a_patched_name_is_gone(owner, name, patch, monkeypatch, tmp_path):
+    train.require_patch_targets()
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(PatchError, match=f"patch {patch} .*{name}.* docs/upgrading.md"):
+        train.train({}, None, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("moved", "patch"), [("inference_worker", "Engine"), ("actor_trainer", "set_updates_done")]
+)
+def test_an_engine_that_ignores_a_private_attribute_is_refused(moved, patch):
+    parts = {
+        "rollout": object.__new__(Rollout),
+        "inference_worker": object.__new__(Reference),
+        "actor_trainer": SimpleNamespace(_train_steps=0),
+    }
+    train.require_patched(SimpleNamespace(**parts))
+    with pytest.raises(PatchError, match=f"patch {patch} "):
+        train.require_patched(SimpleNamespace(**parts | {moved: object()}))

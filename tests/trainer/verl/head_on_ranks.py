@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
-from rl_trainer.verl import log_probs, patches
+from rl_trainer.patching import around
+from rl_trainer.verl import log_probs
 from support.verl_engines import build
 from support.verl_heads import EPISODES, assert_plain, backward
 
@@ -26,7 +27,7 @@ def allow_fsdp1():
     engine = transformer_impl.FSDPEngineWithLMHead
     EngineRegistry.register(model_type="language_model", backend="fsdp", device="cpu")(engine)
 
-    @patches.around(transformer_impl.FSDP, "__init__")
+    @around(transformer_impl.FSDP, "__init__")
     def on_the_cpu(initialize, *args, **options):
         initialize(*args, **options | {"sync_module_states": False, "device_id": torch.device("cpu")})
 

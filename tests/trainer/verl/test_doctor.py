@@ -7,10 +7,10 @@ import torch
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from rl_trainer.doctor import speeds
+from rl_trainer.patching import around
 from rl_trainer.verl import attention, export
 from rl_trainer.verl.doctor import checkpoint, engine, numerics, peak, speed
 from rl_trainer.verl.doctor.small import ACTOR, ENGINES, MODEL, ROLLOUT, SmallJob, as_overrides
-from rl_trainer.verl.patches import around
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

@@ -5,6 +5,8 @@ import importlib
 import inspect
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,46 +16,53 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transfer_queue
+import verl
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop import agent_loop
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from rl_trainer.verl import guards, head_patches, patches
+from rl_trainer.patching import PatchError
+from rl_trainer.verl import patches
+from support import ROOT
 from support.verl_engines import build, infer, sequences
 
 # Patch -> (module:object, text of its upstream source that the patch rests on).
 PREMISES = {
-    "no_metadata_probe": [
+    "skip_metadata_probe": [
         ("ray._private.services:start_api_server", "--modules-to-load=UsageStatsHead"),
         ("ray.dashboard.modules.usage_stats.usage_stats_head:", "get_cluster_config_to_report("),
         ("ray._common.usage.usage_lib:get_cluster_config_to_report", "get_cloud_from_metadata_requests()"),
     ],
-    "no_autoscaler": [("ray._private.node:Node.start_head_processes", "self.start_monitor()")],
-    "token_for_one_run": [("ray._private.worker:init", "create_token_if_missing=True")],
-    "distinct_job_id": [
+    "skip_autoscaler": [("ray._private.node:Node.start_head_processes", "self.start_monitor()")],
+    "keep_token_out_of_home": [("ray._private.worker:init", "create_token_if_missing=True")],
+    "randomize_job_id": [
         ("ray._private.worker:connect", "ray._private.state.next_job_id()"),
         ("verl.workers.rollout.vllm_rollout.vllm_rollout:", "ipc:///tmp/rl-colocate-zmq-{job_id}-"),
     ],
-    "private_rendezvous": [
+    "rendezvous_in_a_file": [
         ("verl.utils.distributed:initialize_global_process_group_ray", '"DIST_INIT_METHOD"'),
         ("verl.utils.distributed:initialize_global_process_group_ray", "cpu:gloo,{get_device_name()}"),
         ("verl.single_controller.ray.base:RayWorkerGroup._create_worker", '"WG_PREFIX"'),
     ],
-    "critic_follows_its_config": [("verl.utils.model:load_valuehead_model", '="flash_attention_2"')],
-    "seeded_models_with_packed_attention": [
+    "load_critic_without_flash_attn": [("verl.utils.model:load_valuehead_model", '="flash_attention_2"')],
+    "seed_new_weights": [
         (f"{patches.FSDP}:FSDPEngine._build_model_optimizer", "module = self._build_module()"),
         (f"{patches.FSDP}:FSDPEngine.__init__", "if self.engine_config.full_determinism:"),
     ],
+    "use_packed_attention": [("verl.models.transformers.monkey_patch:", "_ulysses_flash_attention_forward")],
+    "use_onednn": [(f"{patches.FSDP}:FSDPEngine._build_model_optimizer", "module = self._build_module()")],
+    "register_platform": [("verl.plugin.platform.platform_manager:", '"VERL_PLATFORM"')],
+    "register_replica": [("verl.workers.rollout.replica:", "RolloutReplicaRegistry.get(rollout)")],
     "keep_rollout_errors": [("verl.trainer.ppo.v1.agent_loop_tq:", 'status = "failure"')],
     "fail_on_rollout_errors": [
         (f"{patches.REPLAY}:ReplayBuffer._sampleable_terminal_keys", "| self.failure_keys[partition_id]")
     ],
-    "batches_in_prompt_order": [
+    "order_batches_by_prompt": [
         (f"{patches.REPLAY}:ReplayBuffer._materialize_batch", "in partition_snapshot.items()"),
         ("verl.trainer.ppo.v1.agent_loop_tq:", 'f"{uid}_{session_id}_{i}"'),
         ("transfer_queue.controller:", "for key, index in partition.keys_mapping.items()"),
     ],
-    "prompt_polling": [(f"{patches.REPLAY}:ReplayBuffer.__init__", "poll_interval: float = 2.0")],
+    "shorten_poll_interval": [(f"{patches.REPLAY}:ReplayBuffer.__init__", "poll_interval: float = 2.0")],
     "record_metrics": [
         ("verl.utils.tracking:Tracking.__init__", "assert backend in self.supported_backend"),
         ("verl.utils.tracking:Tracking.log", "logger_instance.log(data=data, step=step)"),
@@ -62,24 +71,26 @@ PREMISES = {
         ("verl.trainer.ppo.v1.trainer_base:PPOTrainer.fit", "self._compute_metrics(batch, "),
         ("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_metrics", '"is_padding"'),
     ],
-    "rows_keep_their_types": [
+    "keep_row_types": [
         ("verl.utils.dataset.rl_dataset:", 'datasets.load_dataset("json", data_files=parquet_file)["train"]'),
         ("verl.utils.dataset.rl_dataset:", 'datasets.load_dataset("parquet", data_files=parquet_file)'),
         ("datasets.features.features:Json.decode_example", "return ujson_loads(example_data)"),
     ],
-    "stop_at_a_reward_that_is_not_finite": [
+    "require_finite_rewards": [
         (f"{agent_loop.__name__}:AgentLoopWorker._compute_score", 'reward_score = result["reward_score"]'),
         ("verl.experimental.reward_loop.reward_loop:RewardLoopWorker", "self.compute_score(data[i : i + 1])"),
     ],
-    "keep_the_last_sound_checkpoint": [
+    "keep_last_sound_checkpoint": [
         (f"{patches.FSDP}:FSDPEngine.optimizer_step", "if not torch.isfinite(grad_norm):"),
         (f"{patches.FSDP}:FSDPEngine.save_checkpoint", "max_ckpt_to_keep=max_ckpt_to_keep"),
     ],
-    "cpu_rollout": [
+    "register_rollout": [
         ("verl.workers.rollout.base:get_rollout_class", "_ROLLOUT_REGISTRY[(rollout_name, mode)]")
     ],
-    "cpu_engine": [(f"{patches.FSDP}:FSDPEngine._build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)")],
-    "chunked_head": [
+    "register_engines": [
+        (f"{patches.FSDP}:FSDPEngine._build_fsdp_module", "CPUOffloadPolicy(pin_memory=True)")
+    ],
+    "use_chunked_head": [
         ("verl.models.transformers.dense_common:", "vocab_weights=self.lm_head.weight"),
         ("verl.models.transformers.dense_common:", 'rolled_labels,\n        temperature,\n        "none"'),
         ("verl.utils.fsdp_utils:_select_fsdp2_wrap_targets", '{"embed_tokens", "lm_head"}'),
@@ -87,24 +98,24 @@ PREMISES = {
         ("verl.trainer.ppo.v1.agent_loop_tq:", 'field["loss_mask"] = field["response_mask"]'),
         ("verl.workers.utils.padding:left_right_2_no_padding", 'data["loss_mask"] = data["response_mask"]'),
     ],
-    "log_probs_in_blocks": [
+    "take_log_probs_in_blocks": [
         ("verl.utils.torch_functional:logprobs_from_logits_v2", "for row_logits, row_labels in zip("),
         (f"{patches.FSDP}:FSDPEngineWithLMHead.prepare_model_outputs", "inplace_backward = False"),
     ],
-    "no_router": [
+    "skip_router": [
         ("verl.workers.rollout.llm_server:LLMServerManager", "global_load_balancer = get_router_handle("),
         ("verl.workers.rollout.llm_server:LLMServerClient", "self._load_balancer = load_balancer_handle"),
     ],
-    "trainer_in_the_driver": [
+    "run_trainer_in_driver": [
         ("verl.trainer.main_ppo:", "task_runner_class.remote()\n    ray.get(runner.run.remote(config))"),
         ("verl.trainer.main_ppo:", "@ray.remote\nclass TaskRunnerV1:"),
     ],
-    "queue_starts_meanwhile": [
+    "start_queue_in_background": [
         ("verl.trainer.main_ppo:", "tq.init(config.transfer_queue)\n        succeeded"),
         (f"{patches.TRAINER}:PPOTrainer._setup", "self._load_checkpoint()"),
         ("transfer_queue.interface:init", "ray.get(_TQ_CONTROLLER.store_config.remote("),
     ],
-    "no_reward_workers": [
+    "skip_reward_workers": [
         ("verl.experimental.reward_loop.reward_loop:RewardLoopManager", "self._init_reward_loop_workers()"),
         (f"{agent_loop.__name__}:AgentLoopWorker._compute_score", "handle.compute_score.remote(data)"),
     ],
@@ -122,18 +133,49 @@ def upstream_source(name):
     return inspect.getsource(inspect.unwrap(found))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [patch.__name__ for _, patch in patches.EVERYWHERE + patches.ON_CPU + guards.GUARDS + head_patches.HEAD],
-)
+ALL = patches.EVERYWHERE + patches.ON_CPU
+# test_vllm_patches.py has the premises of the rest, whose modules need vLLM.
+WITHOUT_VLLM = {patch.change.__name__: patch for patch in ALL if "vllm" not in patch.module}
+
+
+@pytest.mark.parametrize("name", WITHOUT_VLLM)
 def test_upstream_is_as_the_patch_expects(name):
+    importlib.import_module(WITHOUT_VLLM[name].module)  # This applies the patch.
     for where, text in PREMISES[name]:
         assert text in upstream_source(where), f"{where} has changed: see whether {name} is still right"
 
 
+@pytest.mark.parametrize("patch", ALL, ids=lambda patch: patch.change.__name__)
+def test_a_patch_refuses_a_module_that_has_lost_its_names(patch):
+    with pytest.raises(PatchError, match=f"patch {patch.change.__name__} .* docs/upgrading.md"):
+        patch.apply(SimpleNamespace())
+
+
+def test_the_manual_lists_every_patch_with_its_effect():
+    rows = re.findall(
+        r"^\| `(\w+)\.(\w+)` \| (\w+) \|", (ROOT / "docs/upgrading.md").read_text(), re.MULTILINE
+    )
+    names = [
+        (patch.change.__module__.rpartition(".")[2], patch.change.__name__, patch.effect) for patch in ALL
+    ]
+    assert sorted(rows) == sorted(names)
+
+
+def test_verl_does_not_start_once_a_patched_module_is_renamed(tmp_path):
+    installed, copy = Path(verl.__file__).parent, tmp_path / "verl"
+    shutil.copytree(installed, copy, copy_function=os.symlink)
+    (copy / "trainer/ppo/v1/replay_buffer.py").rename(copy / "trainer/ppo/v1/buffer.py")
+    ended = subprocess.run(
+        [sys.executable, "-c", "import verl"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ended.returncode == 1
+    assert "The patch order_batches_by_prompt does not fit" in ended.stderr
+    assert f"there is no module {patches.REPLAY}." in ended.stderr
+
+
 START_RAY = """
 import json, psutil, ray, verl
-from rl_trainer.verl import patches
+from rl_trainer.verl.cpu import platform
 
 ray.init(address="local", num_cpus=1, object_store_memory=2**27)
 assert ray.get(ray.remote(lambda: 7).remote()) == 7
@@ -142,7 +184,7 @@ print(json.dumps({
     "commands": " ".join(word for child in children for word in child.cmdline()),
     "listening": [c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"],
     "job": ray.get_runtime_context().get_job_id(),
-    "cores": patches.cpu_quota(),
+    "cores": platform.cpu_quota(),
 }))
 """
 
@@ -203,7 +245,7 @@ def test_the_queue_starts_meanwhile_and_its_first_use_hears_of_a_failure(first_u
         raise OSError(f"{conf} had returned: {returned.wait(10)}")
 
     both = SimpleNamespace(init=init, close=lambda: None, _load_checkpoint=lambda: None)
-    patches.queue_starts_meanwhile(SimpleNamespace(tq=both, PPOTrainer=both))
+    patches.cpu.start_queue_in_background(SimpleNamespace(tq=both, PPOTrainer=both))
     both.init("the start")
     returned.set()
     with pytest.raises(OSError, match="the start had returned: True"):
@@ -226,7 +268,7 @@ def queue(monkeypatch):
 
 def sample():
     buffer = ReplayBuffer("sync", {}, None, "drop", {})
-    assert buffer.poll_interval == patches.POLL_SECONDS
+    assert buffer.poll_interval == patches.trainer.POLL_SECONDS
     return buffer.sample(global_steps=1, partition_id="train", batch_size=2)[0].keys
 
 
@@ -249,5 +291,5 @@ def test_a_failed_rollout_stops_the_trainer_unless_refills_are_asked_for(queue, 
     if tolerated:
         assert sample() == ["b_0_0"]
     else:
-        with pytest.raises(patches.RolloutError, match="Agent loop x not registered"):
+        with pytest.raises(patches.guards.RolloutError, match="Agent loop x not registered"):
             sample()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from rl_trainer.verl import vllm_patches
+from rl_trainer.verl.patches import vllm
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def worker(monkeypatch, tmp_path):
         stores.append(next(torch.distributed.rendezvous(method, rank, world_size))[0])
 
     module = SimpleNamespace(init_distributed_environment=meet, stores=stores)
-    vllm_patches.private_vllm_rendezvous(module)
+    vllm.rendezvous_replica_in_a_file(module)
     return module
 
 

@@ -9,10 +9,13 @@ from typing import Any
 import transfer_queue
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from rl_trainer import metrics
+from rl_trainer import metrics, patching
 from rl_trainer.verl.agents import tally
 
 _COUNTS = ("completed", "failed", "used", "sampled_tokens")
+
+with patching.applying("agents.sampler"):
+    patching.require(ReplayBuffer, "sample", "_wait_for_next_poll")  # Or verl would never call ours.
 
 
 class Sampler(ReplayBuffer):

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 
-from rl_trainer.verl import patches
 from rl_trainer.verl.cpu.rollout import Call, answer
 
 PATIENCE_SECONDS = 5.0
@@ -87,19 +87,26 @@ class Client:
                 ticket.set_result((outputs, place))
 
 
+class Worker(AgentLoopWorkerTQ.__ray_actor_class__):
+    """verl's agent worker as a plain class, which runs each rollout in a session of its `Client`."""
+
+    async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, **row: Any) -> Any:
+        with self.llm_client.session(trajectory, row["session_id"]):
+            return await super()._run_agent_loop(sampling_params, trajectory, **row)
+
+
 class Manager:
     """For `actor_rollout_ref.rollout.agent.agent_loop_manager_class`."""
 
     def __init__(self, config: Any, llm_client: Any, teacher_client: Any, **_: Any) -> None:
         self.rollout = config.actor_rollout_ref.rollout
-        actor = patches.rollout_worker(llm_client)
+        actor = llm_client._load_balancer  # `patches.cpu.skip_router` has put the actor's worker there.
         self.client = Client(lambda calls: actor.__ray_call__.remote(answer, calls), self.rollout.seed)
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, name="agent-loops", daemon=True).start()
 
         async def start_worker() -> Any:  # On the loop, because a reward manager keeps the one that it finds.
-            worker = patches.local_agent_worker(self.client.session)
-            return worker(config, self.client, teacher_client, [local_reward(config)])
+            return Worker(config, self.client, teacher_client, [local_reward(config)])
 
         self.worker = self.run(start_worker())
 

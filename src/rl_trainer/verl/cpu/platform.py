@@ -1,19 +1,19 @@
-"""The CPU as a verl platform, through verl's public registries."""
+"""The CPU as a verl platform. `patches.cpu` registers it."""
 
 import ctypes
-import gc
 import os
 import resource
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import psutil
+import ray
 import torch
-import wrapt
 from verl.plugin.platform.platform_cuda import PlatformCUDA
-from verl.plugin.platform.platform_manager import PlatformRegistry
 
-from rl_trainer.verl import patches
+
+def cpu_quota() -> int:
+    """Return the cores that this container may use, by Ray's private count. torch counts the host's."""
+    return max(1, int(ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)))
 
 
 class Device:
@@ -27,7 +27,7 @@ class Device:
 
     def set_device(self, index: int) -> None:
         """Called once in each training worker. Ray would leave it a single thread."""
-        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1, patches.cpu_quota())
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1, cpu_quota())
         torch.set_num_threads(max(1, cores // int(os.environ.get("RAY_LOCAL_WORLD_SIZE", "1"))))
 
     def set_rng_state(self, state: torch.Tensor) -> None:
@@ -80,27 +80,3 @@ class Platform(PlatformCUDA):
 
     def nvtx_range(self, msg: str) -> AbstractContextManager[None]:
         return nullcontext()
-
-
-def register() -> None:
-    # What has been imported by now lasts as long as the process, and every full collection would walk it.
-    gc.freeze()
-    PlatformRegistry.register(platform="cpu")(Platform)
-    wrapt.register_post_import_hook(register_engines, patches.FSDP)
-    wrapt.register_post_import_hook(register_replica, "verl.workers.rollout.replica")
-
-
-def register_engines(fsdp: Any) -> None:
-    """FSDP2 shards over gloo as it does over NCCL. FSDP1 needs an accelerator."""
-    engines = {"language_model": fsdp.FSDPEngineWithLMHead, "value_model": fsdp.FSDPEngineWithValueHead}
-    for model_type, engine in engines.items():
-        fsdp.EngineRegistry.register(model_type=model_type, backend="fsdp2", device="cpu")(engine)
-
-
-def register_replica(replica: Any) -> None:
-    def load() -> type:
-        from rl_trainer.verl.cpu.rollout import Replica
-
-        return Replica
-
-    replica.RolloutReplicaRegistry.register("cpu", load)

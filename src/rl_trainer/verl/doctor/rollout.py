@@ -13,6 +13,7 @@ from rl_trainer import metrics
 from rl_trainer.doctor import READ_THE_LOG, Check, sample, skipped, stages
 from rl_trainer.doctor.quick import Needs
 from rl_trainer.verl.doctor.nodes import on_every_node
+from rl_trainer.verl.nodes import RUN_AS_DRIVER
 
 _MISMATCH, _MOVED = "rollout_corr/k3_kl", "actor/kl_loss"
 
@@ -39,7 +40,7 @@ def _write_inputs(fields: Mapping[str, Any], rows: int) -> str | None:
 
 def _train(needs: Needs, command: Sequence[str]) -> str | None:
     on_every_node(needs, metrics.rewind, -1)
-    start = ["-m"] if needs.nodes == 1 else ["-c", "from rl_trainer.verl.nodes import drive; drive()"]
+    start = ["-m"] if needs.nodes == 1 else RUN_AS_DRIVER
     return stages.failure_of([sys.executable, *start, *command[2:]])
 
 

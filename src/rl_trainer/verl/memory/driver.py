@@ -14,6 +14,8 @@ from torch import Tensor, UntypedStorage
 from torch._subclasses import fake_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from rl_trainer.patching import applying, replace
+
 # The layout of a C++ table of virtual methods, for ATen/detail/AcceleratorHooksInterface.h.
 _HEADER, _HAS_PRIMARY_CONTEXT = 2, 4
 _Table = ctypes.c_void_p * 128
@@ -39,12 +41,13 @@ def answer(value: Any) -> Any:
     return lambda *_, **__: value
 
 
+@applying("memory.driver")
 def install(capability: tuple[int, int], resize: Any) -> None:
     """`resize(block, size)` hears of each storage that FSDP empties or fills again in place."""
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=...)` then copies as any other op.
     _claim_a_context()
-    dist.barrier = nothing
+    replace(dist, "barrier", nothing)
     torch.autograd.set_multithreading_enabled(False)
     properties = types.SimpleNamespace(major=capability[0], minor=capability[1], total_memory=0, name="fake")
     replacements = {
@@ -65,13 +68,13 @@ def install(capability: tuple[int, int], resize: Any) -> None:
         "get_rng_state": answer(torch.zeros(16, dtype=torch.uint8)),
     }
     for name, replacement in replacements.items():
-        setattr(torch.cuda, name, replacement)
-    torch.cuda.memory._set_allocator_settings = nothing
-    fake_tensor.init_gpu_context = nothing
-    torch.Event = Idle
-    Tensor.pin_memory = lambda self, *_, **__: self
-    Tensor.record_stream = nothing
-    F.scaled_dot_product_attention = efficient_attention
+        replace(torch.cuda, name, replacement)
+    replace(torch.cuda.memory, "_set_allocator_settings", nothing)
+    replace(fake_tensor, "init_gpu_context", nothing)
+    replace(torch, "Event", Idle)
+    replace(Tensor, "pin_memory", lambda self, *_, **__: self)
+    replace(Tensor, "record_stream", nothing)
+    replace(F, "scaled_dot_product_attention", efficient_attention)
     _resizable_storages(resize)
 
 
@@ -128,4 +131,5 @@ def _resizable_storages(resize: Any) -> None:
     def nbytes(self: Any) -> int:
         return self.fake.size if hasattr(self, "fake") else real_size(self)
 
-    UntypedStorage.resize_, UntypedStorage.nbytes, UntypedStorage.size = resize_, nbytes, nbytes
+    for name, method in {"resize_": resize_, "nbytes": nbytes, "size": nbytes}.items():
+        replace(UntypedStorage, name, method)

@@ -1,9 +1,6 @@
 """Everything that the trace does otherwise than training, each with the sentence that users are shown."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -13,6 +10,7 @@ from verl.utils import tensordict_utils, ulysses
 from verl.workers import engine_workers
 from verl.workers.engine.fsdp import transformer_impl
 
+from rl_trainer.patching import applying, replace
 from rl_trainer.verl import log_probs, scored_tokens
 
 ALWAYS = (
@@ -24,9 +22,9 @@ ALWAYS = (
 )
 
 
-@contextmanager
-def installed() -> Iterator[set[str]]:
-    """Yields the sentences of the substitutes that come to be used."""
+@applying("memory.substitutes")
+def install() -> set[str]:
+    """Install the substitutes for good. Returns a set that gains each one's sentence when it is used."""
     used: set[str] = set()
     flags_of = scored_tokens.flags_of
 
@@ -56,20 +54,16 @@ def installed() -> Iterator[set[str]]:
         return model
 
     loaders = (transformers.AutoModelForCausalLM, transformers.AutoModelForTokenClassification)
-    replacements = [
-        (scored_tokens, "flags_of", most_flags),
-        (torch, "compile", compiled),
-        *((loader, "from_pretrained", classmethod(from_config)) for loader in loaders),
-        # These look at the machine, or serve only checkpoints and metrics.
-        (engine_workers, "set_numa_affinity", lambda: None),
-        (engine_workers, "aggressive_empty_cache", lambda **_: None),
-        (engine_workers, "FlopsCounter", lambda _config: None),
-        (transformer_impl, "FSDPCheckpointManager", lambda **_: None),
-    ]
-    with ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield used
+    for loader in loaders:
+        replace(loader, "from_pretrained", classmethod(from_config))
+    replace(scored_tokens, "flags_of", most_flags)
+    replace(torch, "compile", compiled)
+    # These look at the machine, or serve only checkpoints and metrics.
+    replace(engine_workers, "set_numa_affinity", lambda: None)
+    replace(engine_workers, "aggressive_empty_cache", lambda **_: None)
+    replace(engine_workers, "FlopsCounter", lambda _config: None)
+    replace(transformer_impl, "FSDPCheckpointManager", lambda **_: None)
+    return used
 
 
 class Reduction(torch.autograd.Function):

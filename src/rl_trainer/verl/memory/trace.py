@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from rl_trainer.patching import applying, around
 from rl_trainer.verl.memory import driver, engine, step, substitutes
 from rl_trainer.verl.memory.fake_cuda import FakeCuda, Layout, fake_of
 from rl_trainer.verl.memory.ledger import Ledger
-from rl_trainer.verl.patches import around
 
 
 def trace(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,7 +22,8 @@ def trace(request: Mapping[str, Any]) -> dict[str, Any]:
     ledger = Ledger()
     driver.install(tuple(request["capability"]), ledger.resize)
     driver.join_group(request["gpus"])
-    with tempfile.TemporaryDirectory() as folder, substitutes.installed() as used:
+    used = substitutes.install()
+    with tempfile.TemporaryDirectory() as folder:
         model_config = write_model_config(request["model"], folder)
         config = step.load_config(request["overrides"], folder)
         rollout = engine.measure(model_config, config.actor_rollout_ref.rollout)
@@ -67,6 +68,7 @@ def _part_of(vocabulary: int, layout: Layout) -> str:
     return "gradients" if layout.shape[:1] == (vocabulary,) else "activations"
 
 
+@applying("memory.trace")
 def _label_optimizer_steps(trained: Any, ledger: Ledger) -> None:
     @around(trained, "optimizer_step")
     def labelled(original: Any) -> Any:

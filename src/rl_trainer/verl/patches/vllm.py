@@ -1,24 +1,21 @@
-"""The patches to vLLM and to verl's link with it. They are installed as those in `patches` are.
-
-vLLM's workers load the plugin when they import verl's worker extension.
-"""
+"""Patches to vLLM and to verl's link with it. vLLM's workers load the plugin with verl's worker extension."""
 
 import os
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from rl_trainer.verl.patches import Patch, around
+from rl_trainer.patching import around
 
 _LOOPBACK = ("tcp://127.0.0.1:", "tcp://[::1]:")
 _POLL_MILLISECONDS = 500
 
 
-def private_vllm_rendezvous(gpu_worker: Any) -> None:
-    """A replica's ranks meet at a loopback address, but torch's TCP store listens on every interface, and
-    asks for no password. They meet in a file instead, in the folder that the supervisor made for Ray.
+def rendezvous_replica_in_a_file(gpu_worker: Any) -> None:
+    """Have a replica's ranks meet in a file, in the folder that the supervisor made for Ray.
 
-    For a replica that spans nodes or has data parallelism, vLLM goes on to choose an address of its own.
+    torch's TCP store listens on every interface, whatever its address, and asks for no password. For a
+    replica that spans nodes or has data parallelism, vLLM goes on to choose an address of its own.
     """
 
     @around(gpu_worker, "init_distributed_environment")
@@ -55,9 +52,10 @@ class WatchedSocket:
                 self.receiving.result()
 
 
-def fail_with_the_weight_sync(rollout: Any) -> None:
-    """The trainer waits for vLLM to acknowledge each bucket of weights, and only then looks at the result of
-    vLLM's call. If vLLM has died, or cannot load a bucket, the run would hold its GPUs for ever.
+def fail_on_weight_sync_errors(rollout: Any) -> None:
+    """Raise vLLM's error while the trainer is still waiting for it to acknowledge a bucket of weights.
+
+    verl looks for one only afterwards, so if vLLM died or could not load a bucket, the run would hang.
     """
     calls: dict[str, Future[Any]] = {}  # By socket. Only a replica's first rank makes the call.
 
@@ -73,9 +71,3 @@ def fail_with_the_weight_sync(rollout: Any) -> None:
         original(self)
         if self.zmq_handle in calls:
             self.socket = WatchedSocket(self.socket, calls.pop(self.zmq_handle))
-
-
-IN_VLLM: tuple[Patch, ...] = (
-    ("vllm.v1.worker.gpu_worker", private_vllm_rendezvous),
-    ("verl.workers.rollout.vllm_rollout.vllm_rollout", fail_with_the_weight_sync),
-)
