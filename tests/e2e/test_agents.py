@@ -11,6 +11,7 @@ import pytest
 
 from rl_recipes.frameworks.verl import agents as wiring
 from rl_recipes.inputs import hub
+from rl_trainer.doctor import quick
 from support import ROOT, agents, clusters, real
 
 INSIDE = ROOT / "tests/trainer/agents"
@@ -179,6 +180,12 @@ def test_the_terminal_cpu_target_trains_as_shipped_on_iris(repository, tmp_path_
 
 def test_conversations():
     real.pytest_inside("verl-cpu@v1", INSIDE / "test_conversation.py")
+
+
+def test_the_quick_checks_find_that_this_machines_bubblewrap_starts():
+    sizes = dict.fromkeys(["device_gib", "driver", "memory_gib", "shm_gib", "checkpoint_gib"], 0)
+    needs = quick.Needs(kind="cpu", device="cpu", devices=1, nodes=1, sandbox="bubblewrap", **sizes)
+    assert {check.name: check.state for check in quick.software(needs, None)}["sandbox"] == "passed"
 
 
 def test_the_sandbox():

@@ -1,3 +1,4 @@
+import json
 from itertools import islice
 
 import pytest
@@ -13,6 +14,24 @@ task = tasks.load(RECIPE.task_files)
 
 def score(response, truth, **credits):
     return task.compute_score("gsm8k", response, truth, **credits)
+
+
+@pytest.mark.parametrize(
+    ("final", "truth"), [("36", "36"), ("0", "0"), ("-4", "-4"), ("2,450", "2450"), ("1,300,000", "1300000")]
+)
+def test_a_worked_solution_is_right_and_wrong_with_its_number_changed(final, truth):
+    """GSM8K's solutions have calculator notes, and some end in a negative number or have separators."""
+    working = "The crates hold 3 * 12 = <<3*12=36>>36 jars.\nThat leaves $1,250.50 in the till.\n"
+    assert task.example({"question": "How many?", "answer": f"{working}#### {final}"})[1] == truth
+    assert score(f"{working}#### {final}", truth) == {"score": 1, "strict": 1, "lenient": 1, "format": 1}
+    for wrong in (int(truth) + 1, f"{truth}7", f"{truth}.5"):
+        assert score(f"{working}#### {wrong}", truth) == {"score": 0, "strict": 0, "lenient": 0, "format": 1}
+
+
+@pytest.mark.parametrize("name", ["verl-gsm8k-ppo", "verl-gsm8k-grpo", "tunix-gsm8k-grpo"])
+def test_the_recipes_state_the_size_of_gsm8ks_training_split(name):
+    accelerated = [target for target in recipe.load(name).targets.values() if target.hardware.kind != "cpu"]
+    assert {target.data.rows for target in accelerated} == {7473}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +75,18 @@ def test_turns_stay_turns_and_the_last_one_gets_the_instruction():
     assert prompt == [turns[0], {"role": "user", "content": f"1+1? {task.INSTRUCTION}"}]
     with pytest.raises(ValueError, match="ends with the user's"):
         task.example({"question": [*turns, {"role": "assistant", "content": "2"}], "answer": 2})
+
+
+def test_tunixs_cpu_target_keeps_a_problem_with_as_many_words_as_gsm8ks_longest(cli, repository):
+    words = recipe.load("tunix-gsm8k-grpo").targets["v5e-1"].data.longest_prompt_words
+    longest = " ".join(["one"] * (words - len(task.INSTRUCTION.split())))
+    questions = {"train": [f"{number} + 0?" for number in range(16)], "test": ["0 + 1?", longest]}
+    for split, texts in questions.items():
+        rows = (json.dumps({"question": text, "answer": "1"}) for text in texts)
+        (repository / f"{split}.jsonl").write_text("\n".join(rows))
+    checked = cli("check", "tunix-gsm8k-grpo", "--target", "cpu", "--data", repository, "--json").json
+    assert checked["ok"]
+    assert not [problem for problem in checked["problems"] if "left out" in problem["message"]]
 
 
 def test_a_nearer_number_earns_more():

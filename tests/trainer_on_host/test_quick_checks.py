@@ -130,9 +130,8 @@ def test_gpus_that_only_cuda_sees_do_not_stop_a_run(here, monkeypatch):
     assert here.checks()["devices"].state == "skipped"
 
 
-def test_this_machines_own_compiler_headers_and_bubblewrap_are_judged_rightly():
+def test_this_machines_own_compiler_and_headers_are_judged_rightly():
     checks = {each.name: each.state for each in quick.software(NEEDS, sys.executable)}
-    assert checks["sandbox"] == "passed"
     assert checks["compiler"] == ("passed" if shutil.which("gcc") else "failed")
     has_headers = any(Path(sys.base_prefix).glob(f"include/python3.{sys.version_info[1]}*/Python.h"))
     assert checks["Python.h"] == ("passed" if has_headers else "failed")

@@ -1,0 +1,26 @@
+"""A pytest plugin that turns a skip into a failure, so that a passing run has run everything.
+
+tests/trainer is exempt: a few tests there need a GPU or a CUDA image, and ci/gpu and ci/full run those.
+"""
+
+import pytest
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and not report.nodeid.startswith("tests/trainer/"):
+        _, _, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = (
+            f"{reason}\nNo test may skip. CONTRIBUTING.md says where one with special needs goes."
+        )
+    return report
