@@ -1,6 +1,8 @@
 # Trains the affected targets on self-hosted runners. A runner's label is its hardware, such as h100x8, and the
 # repository variable RECIPE_RUNNERS lists those labels. No pull request starts this, as it would run a
 # stranger's code on those machines. RECIPE_GPU_RUNNER names one label with a GPU, on which ci/gpu runs.
+# A runner needs Docker. The terminal recipe trains outside it, and needs bubblewrap and user namespaces there.
+# A target is left out, with a warning, if the repository lacks a secret that it needs.
 name: Accelerators
 
 on:
@@ -28,10 +30,11 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - id: matrix
-        run: hatch run ci/matrix --since "$SINCE" --runners "$RUNNERS" >> "$GITHUB_OUTPUT"
+        run: hatch run ci/matrix --since "$SINCE" --runners "$RUNNERS" --secrets "$SECRETS" >> "$GITHUB_OUTPUT"
         env:
           SINCE: ${{ inputs.since || github.event.before }}
           RUNNERS: ${{ vars.RECIPE_RUNNERS }}
+          SECRETS: ${{ secrets.HF_TOKEN != '' && 'HF_TOKEN' || '' }} ${{ secrets.GOOGLE_API_KEY != '' && 'GOOGLE_API_KEY' || '' }}
 
   gpu:
     if: vars.RECIPE_GPU_RUNNER != ''
@@ -63,13 +66,15 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: hatch run recipe "$RECIPE" --target "$TARGET" --on docker --output runs/ci
+      - run: hatch run recipe "$RECIPE" --target "$TARGET" --on "$LAUNCHER" --output runs/ci
         env:
           RECIPE: ${{ matrix.recipe }}
           TARGET: ${{ matrix.target }}
+          LAUNCHER: ${{ matrix.launcher }}
           RECIPE_REGISTRY: ${{ vars.RECIPE_REGISTRY }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-      # A container outlives a job that is killed.
+          GOOGLE_API_KEY: ${{ secrets.GOOGLE_API_KEY }}
+      # A run outlives a job that is killed.
       - if: cancelled()
         run: hatch run recipe cancel runs/ci --yes
       - if: always()

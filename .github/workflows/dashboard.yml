@@ -1,4 +1,4 @@
-# Benchmarks main, adds the results to the branch benchmark-results, and publishes the dashboard on GitHub Pages.
+# Benchmarks main, adds the results to the branch benchmark-results, and publishes the manual and the dashboard.
 # The CPU targets run on a hosted runner. The repository variable RECIPE_BENCH_RUNNERS, a JSON list of labels
 # such as ["ubuntu-24.04", "h100x1"], adds self-hosted ones. No pull request starts this.
 name: Dashboard
@@ -68,7 +68,9 @@ jobs:
           ci/results fetch
         env:
           GH_TOKEN: ${{ github.token }}
-      - run: hatch run recipe dashboard --output site
+      # A repository has one site, so it holds the manual too. Building the manual empties the folder.
+      - run: hatch run docs:build
+      - run: hatch run recipe dashboard --output site/dashboard
       - uses: actions/upload-pages-artifact@7b1f4a764d45c48632c6b24a0339c27f5614fb0b # v4.0.0
         with:
           path: site

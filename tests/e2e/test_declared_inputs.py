@@ -21,7 +21,7 @@ HPARAMS = {
 }
 DECLARED = """
 import json
-from rl_recipes.graph.declare import Graph
+from rl_recipes.tools.graph.declare import Graph
 (target,) = (node for node in Graph().of("recipe", "tiny") if node.kind == "target")
 print(json.dumps(list(map(str, target.inputs))))
 """

@@ -179,6 +179,7 @@ def test_since_names_only_the_target_that_changed(checkout, cli):
 def test_the_workflows_matrices_hold_what_a_commit_touched(checkout):
     def matrices(since):
         command = [sys.executable, "ci/matrix", "--since", since, "--runners", "l4x1, v5e-8"]
+        command += ["--secrets", "HF_TOKEN"]
         lines = subprocess.check_output(
             command, env=os.environ | {"PYTHONPATH": str(checkout / "src")}, text=True
         )
