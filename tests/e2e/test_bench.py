@@ -83,6 +83,7 @@ def test_other_tokens_than_the_rivals_fail_the_comparison(repository, folder):
     assert "Only 15 of 16 responses" in by_name(document)["greedy"]["failure"]
 
 
+@pytest.mark.full
 def test_the_cpu_rollout_and_its_rival_give_the_same_tokens(repository):
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
     found = by_name(run(repository, "tiny", "--only", "rollout", "--compare", "--rounds", 1))

@@ -36,7 +36,7 @@ def write(repository, count):
     return repository / "site/index.html"
 
 
-@pytest.mark.parametrize("count", [1, 5000])
+@pytest.mark.parametrize("count", [1, pytest.param(5000, marks=pytest.mark.full)])
 def test_every_chart_is_drawn_with_nothing_on_the_console(repository, count):
     page, console = browse(write(repository, count), repository / "profile")
     assert console == []

@@ -68,6 +68,7 @@ def test_a_container_has_a_user_labels_and_bytecode_and_no_tools_or_secrets(smal
     ]
 
 
+@pytest.mark.full
 def test_two_builds_have_the_same_files(small, engine):
     repository, first, _ = small
     second, progress = recipe_image("build", "--again", cwd=repository)
@@ -98,6 +99,7 @@ def test_a_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
     assert "Hash mismatch" in recipe_image("build", cwd=tmp_path, status=1)[1]
 
 
+@pytest.mark.full
 def test_a_layers_package_that_does_not_match_its_hash_fails_the_build(tmp_path):
     folder = own_images.write(tmp_path, "swapped", layers={"lowest": ["six"]})
     (folder / "requirements.txt").write_text(f"six==1.17.0 --hash=sha256:{'0' * 64}\n")

@@ -132,6 +132,7 @@ def tunix(engine, tmp_path_factory):
     return repository, recipe_image("push", "tunix-cpu@v1", cwd=repository)[0]["reference"]
 
 
+@pytest.mark.full
 def test_a_tiny_recipe_learns_in_the_pushed_image(tunix, engine):
     repository, reference = tunix
     record = json.loads(
@@ -145,6 +146,7 @@ def test_a_tiny_recipe_learns_in_the_pushed_image(tunix, engine):
     assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={record['id']}"}) == []
 
 
+@pytest.mark.full
 def test_a_memory_limit_that_is_too_small_gives_host_oom(tunix):
     variables = {"RECIPE_DOCKER_MEMORY": "150m"}
     record = json.loads(

@@ -39,6 +39,7 @@ def named(result, state):
     return {check["name"] for check in result["checks"] if check["state"] == state}
 
 
+@pytest.mark.full
 def test_the_ppo_target_passes_with_no_model_at_hand(tmp_path):
     result = examine("verl-gsm8k-ppo", "--target", "cpu", cwd=tmp_path)
     assert named(result, "passed") == MACHINE | TRAINING | {"packed attention", "peak memory"}

@@ -116,7 +116,8 @@ def test_verl_stops_once_its_gradients_stay_infinite_and_prunes_no_sound_checkpo
     assert json.loads(real.recipe("export", "run", "--json", cwd=repository).stdout)["step"] == 2
 
 
-@pytest.mark.parametrize("patience", [["--stalled-after", "3"], pytest.param([], marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("patience", [["--stalled-after", "3"], []])
 def test_a_constant_reward_and_then_a_hang(write, patience):
     repository = write("tunix", "time.sleep(3600 * (steps == 6)); return 0.5")
     run = repository / "run"

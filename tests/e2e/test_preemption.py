@@ -68,15 +68,10 @@ def saving(folder):
     return bool(unfinished or list(folder.glob("checkpoints/actor/*tmp*")))
 
 
-@pytest.mark.parametrize(
-    ("framework", "kills"),
-    [
-        ("tunix", 2),
-        pytest.param("tunix", 10, marks=pytest.mark.full),
-        pytest.param("verl", 10, marks=pytest.mark.full),
-    ],
-)
-def test_a_run_survives_being_killed_at_random_moments(server, repository, framework, kills):
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["tunix", "verl"])
+def test_a_run_survives_being_killed_at_random_moments(server, repository, framework):
+    kills = 10
     steps = 4 * kills + 4
     write_recipe(repository, framework, steps)
     name = f"{framework}-{kills}-{repository.parent.name}-{os.getpid()}"

@@ -85,7 +85,6 @@ def test_shards_of_two_disks_make_one_checkpoint_that_outlives_a_node(lab, clust
     assert not [name for name, content in stored.items() if CANARY.encode() in content]
 
 
-@pytest.mark.full
 def test_one_job_on_a_shared_folder_is_submitted_once_and_cancelled(lab, cluster, repository, monkeypatch):
     stand_in.install(repository, monkeypatch)
     hold = {"STAND_IN": "print(len(os.environ['OTHER_KEY']))\nwhile step == 3: time.sleep(0.05)"}

@@ -70,19 +70,15 @@ def test_the_trace_lists_its_substitutes_and_agrees_with_the_estimate_on_vllm(re
     assert traced["weights_gib"] == pytest.approx(estimated["weights_gib"], rel=0.02)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "regression",
     [
         [f"{ACTOR}.ppo_micro_batch_size_per_gpu=8"],
-        *(
-            pytest.param(overrides, marks=pytest.mark.full)
-            for overrides in [
-                [f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=2048"],
-                [f"{MODEL}.enable_gradient_checkpointing=false"],
-                ["data.max_response_length=192"],
-                [f"{MODEL}.lora_rank=0"],
-            ]
-        ),
+        [f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=2048"],
+        [f"{MODEL}.enable_gradient_checkpointing=false"],
+        ["data.max_response_length=192"],
+        [f"{MODEL}.lora_rank=0"],
     ],
     ids=["micro-batch", "token budget", "checkpointing", "responses", "LoRA"],
 )
