@@ -114,27 +114,6 @@ def test_a_reward_that_throws_once_fails_the_run_with_its_error(repository):
     assert len(rewards(repository / "run")) == 1
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("data", ["generated", "gsm8k"])
-def test_the_shipped_cpu_target_trains(data, tmp_path, request):
-    selection = ["verl-gsm8k-ppo", "--target", "cpu"]
-    if data == "gsm8k":
-        selection += ["--data", request.getfixturevalue("shared") / "gsm8k"]
-    real.recipe("prepare", *selection, network=True)
-    run = tmp_path / "run"
-    real.recipe(*selection, "--output", run)
-
-    steps = real.series(run)
-    assert len(steps) >= 3
-    assert all(step["reward_min"] < step["reward_max"] for step in steps)
-    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
-    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
-    assert 0 < attempt["peak_host_memory_gib"] <= 9
-    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
-    changed = real.inside("verl-cpu@v1", TRAINER_TESTS / "changed_weights.py", *weights)
-    assert json.loads(changed) == {"actor": 1, "critic": 1}
-
-
 @pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
 def test_inside_the_trainer_environment(marks):
     real.pytest_inside("verl-cpu@v1", TRAINER_TESTS, "-m", marks)

@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from rl_recipes.inputs.data import examples, prompts, tasks
 from rl_recipes.inputs.data.sources import Files
 from rl_recipes.jobs import recipe
+from rl_trainer.checkpoints import CheckpointFolder
+from support import ROOT, real
 
 RECIPE = recipe.load("verl-gsm8k-ppo")
 task = tasks.load(RECIPE.task_files)
@@ -40,3 +44,21 @@ def test_the_recipe_states_the_real_size_of_the_data(shared):
 def test_no_problem_is_left_out_of_tunixs_validation(cli, shared):
     checked = cli("check", "tunix-gsm8k-grpo", "--target", "cpu", "--data", shared / "gsm8k", "--json").json
     assert checked["ok"] and not [each for each in checked["problems"] if "left out" in each["message"]]
+
+
+@pytest.mark.full
+def test_the_ppo_recipes_cpu_target_trains_on_the_real_problems(shared, tmp_path):
+    selection = ["verl-gsm8k-ppo", "--target", "cpu", "--data", shared / "gsm8k"]
+    real.recipe("prepare", *selection, network=True)
+    run = tmp_path / "run"
+    real.recipe(*selection, "--output", run)
+
+    steps = real.series(run)
+    assert len(steps) >= 3
+    assert all(step["reward_min"] < step["reward_max"] for step in steps)
+    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
+    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
+    assert 0 < attempt["peak_host_memory_gib"] <= 9
+    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
+    changed = real.inside("verl-cpu@v1", ROOT / "tests/trainer/verl/changed_weights.py", *weights)
+    assert json.loads(changed) == {"actor": 1, "critic": 1}
