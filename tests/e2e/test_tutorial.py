@@ -1,0 +1,90 @@
+"""The tutorial, run as typed in an empty folder. Its first run is also the README's first command.
+
+A comment before a block in docs/tutorial.md says how to treat it: `file: NAME` saves it, `figures vary`
+compares the output without its numbers, and `full` leaves that block and all later ones to ci/full.
+"""
+
+import json
+import os
+import subprocess
+from itertools import takewhile
+from pathlib import Path
+
+import pytest
+
+from rl_trainer.checkpoints import CheckpointFolder
+from support import ROOT, manual, real
+
+BLOCKS = manual.blocks(ROOT / "docs/tutorial.md")
+EVERYDAY_BLOCKS = list(takewhile(lambda block: not block.comment.startswith("full"), BLOCKS))
+FIRST_COMMAND = "recipe verl-gsm8k-ppo"
+
+
+def follow(blocks, folder):
+    """Save the blocks' files and run their commands, offline, and return what each command printed."""
+    path = os.pathsep.join([str(Path(real.RECIPE).parent), os.environ["PATH"]])
+    variables = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    printed = {}
+    for block in blocks:
+        if block.comment.startswith("file: "):
+            (folder / block.comment.removeprefix("file: ")).write_text(block.text)
+        for command, shown in block.commands:
+            shell = real.offline("sh", "-c", f"{command} 2>&1")
+            done = subprocess.run(
+                shell, cwd=folder, env=variables, capture_output=True, text=True, timeout=1200
+            )
+            assert done.returncode == (2 if shown.startswith("error:") else 0), done.stdout
+            manual.assert_shows(shown, done.stdout, figures_vary="figures vary" in block.comment)
+            printed[command] = done.stdout
+    return printed
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tutorial")
+
+
+@pytest.fixture(scope="module")
+def printed(folder):
+    real.recipe("prepare", "verl-gsm8k-ppo", "--target", "cpu", network=True)
+    return follow(EVERYDAY_BLOCKS, folder)
+
+
+def test_the_readme_shows_what_its_first_command_prints(printed):
+    commands, output, *_ = manual.blocks(ROOT / "README.md")
+    assert commands.text.startswith(f"pip install hatch && hatch run {FIRST_COMMAND} ")
+    manual.assert_shows(output.text, printed[FIRST_COMMAND], figures_vary=True)
+
+
+def test_the_first_run_trains_the_actor_and_the_critic_within_9_gib(printed, folder):
+    (run,) = folder.glob("runs/verl-gsm8k-ppo-*")
+    steps = real.series(run)
+    assert len(steps) >= 3
+    assert all(step["reward_min"] < step["reward_max"] for step in steps)
+    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
+    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
+    assert 0 < attempt["peak_host_memory_gib"] <= 9
+    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
+    changed = real.inside("verl-cpu@v1", ROOT / "tests/trainer/verl/changed_weights.py", *weights)
+    assert json.loads(changed) == {"actor": 1, "critic": 1}
+
+
+def test_the_guides_quote_the_tutorials_own_recipe_rightly(printed):
+    quoted = [
+        (command, shown)
+        for page in manual.PAGES
+        if page.name != "tutorial.md"
+        for block in manual.blocks(page)
+        for command, shown in block.commands
+        if "capitals" in command
+    ]
+    assert quoted
+    for command, shown in quoted:
+        manual.assert_shows(shown, printed[command])
+
+
+@pytest.mark.full
+def test_the_readers_own_recipe_trains_and_exports(printed, folder):
+    follow(BLOCKS[len(EVERYDAY_BLOCKS) :], folder)
+    assert any(step["reward_min"] < step["reward_max"] for step in real.series(folder / "runs/capitals"))
+    assert (folder / "runs/capitals/export/step-3/adapter_model.safetensors").is_file()
