@@ -81,9 +81,21 @@ def test_its_release_still_freezes_the_recipe(stored, cli):
     assert (done.status, "This version is released" in done.out) == (1, True)
 
 
+def test_its_release_gains_its_settings_and_keeps_its_fingerprints(stored, cli):
+    path = stored / "recipes/released.lock"
+    before = json.loads(path.read_text())
+    (warning,) = cli("lock", "--check", "--json").json["problems"]
+    assert (warning["severity"], "`recipe lock --release mine@v1`" in warning["fix"]) == ("warning", True)
+    assert cli("lock", "--release", "mine@v1").status == 0
+    after = json.loads(path.read_text())
+    assert (lost(before, after), after["settings"]["mine@v1"]["l4x1"]["data.seed"]) == ([], 42)
+    assert cli("lock", "--check", "--json").json["problems"] == []
+
+
 def test_its_evidence_is_shown_and_survives_a_rewrite(stored, cli):
     targets = cli("show", "mine", "--json").json["targets"]
     assert [each["evidence"] for each in targets] == ["ran", "traced", "traced"]
+    assert all(each["stale"] for each in targets)  # Nothing shows which settings it was gathered under.
     path = stored / "recipes/mine/v1/evidence.json"
     before = json.loads(path.read_text())
     done = cli("evidence", "add", RUNS["local"])

@@ -90,7 +90,9 @@ def test_a_regression_stands_when_another_machine_reports_later(page):
 
 
 def test_a_run_shows_with_its_curve(page):
-    evidence.record_run(job("cpu"), {"curve": {"reward": {"1": 0.25, "2": 0.5}}})
+    shipped = json.loads((ROOT / "recipes/verl-gsm8k-ppo/v1/evidence.json").read_text())["runs"]["cpu"]
+    changes = {"fingerprint": "earlier", "curve": {"reward": {"1": 0.25, "2": 0.5}}}
+    evidence.record(job("cpu"), evidence.RunEntry(**shipped | changes))
     body = page()
     assert "ran (stale)" in body
     assert [trace["y"] for trace in traces(body) if trace["name"] == "training"] == [[0.25, 0.5]]

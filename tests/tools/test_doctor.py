@@ -89,6 +89,7 @@ def result(cli, folder, repository):
 
 def test_a_result_becomes_evidence_until_the_target_changes(cli, folder, result, repository):
     assert cli("evidence", "add", result(), "--json").json["evidence"] == "examined"
+    assert cli("evidence", "add", result(code_hash="reworded since")).status == 0
     stored = (folder / "evidence.json").read_text()
     assert "weight sync, LoRA" in json.loads(stored)["doctor"]["cpu"]["passed"]
     assert str(repository) not in stored
@@ -100,7 +101,8 @@ def test_a_result_becomes_evidence_until_the_target_changes(cli, folder, result,
 
 def test_a_failed_stale_or_empty_result_is_not_evidence(cli, folder, result, repository):
     assert "No module named" in cli("evidence", "add", result.failed["id"]).out
-    assert "code has changed" in cli("evidence", "add", result(code_hash="other")).out
+    assert "today's effective settings" in cli("evidence", "add", result(conditions_hash="other")).out
+    assert "today's effective settings" in cli("evidence", "add", result(conditions_hash=None)).out
     assert "No model was trained" in cli("evidence", "add", result(checks=[])).out
     assert "not a doctor's result" in cli("evidence", "add", result(checks=[1])).err
     assert "not a doctor's result" in cli("evidence", "add", result(recipe=5)).err

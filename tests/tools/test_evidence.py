@@ -1,13 +1,17 @@
 """`recipe evidence add`, on runs of the stand-in trainer, and the table of evidence in a README."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from rl_recipes.estimates import exact
 from rl_recipes.estimates.usage import GIB, Phase, Usage
+from rl_recipes.frameworks.verl import runner_defaults
 from rl_recipes.images import bundle
-from rl_recipes.jobs import selection
+from rl_recipes.jobs import conditions, reference_curves, selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.tools import evidence
 from rl_recipes.tools.evidence import ran
@@ -52,10 +56,42 @@ def change(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
 
-def change_trainer_code(tmp_path_factory, monkeypatch):
-    copy = shutil.copytree(ROOT / "src/rl_trainer", tmp_path_factory.mktemp("code") / "rl_trainer")
-    (copy / "verl/cpu/kernels.py").write_text("")
-    monkeypatch.setattr(bundle, "_PACKAGE", copy)
+def change_a_runner_default(monkeypatch, repository):
+    monkeypatch.setitem(runner_defaults.SETTINGS, "data.seed", 43)
+
+
+def change_a_variable(monkeypatch, repository):
+    change(repository / "images/stand-in/v1/image.yaml", environment={"NVIDIA_TF32_OVERRIDE": "0"})
+
+
+def change_the_lock(monkeypatch, repository):
+    with (repository / "images/stand-in/v1/requirements.txt").open("a") as lock:
+        lock.write("another==1.0\n")
+
+
+def change_the_curve(monkeypatch, repository):
+    curves = repository / "curves"
+    (curves / "verl").mkdir(parents=True)
+    (curves / "verl/ppo.json").write_text('{"reward": [0.5]}')
+    monkeypatch.setattr(reference_curves, "FOLDER", curves)
+
+
+@pytest.fixture
+def all_levels(cli, folder):
+    """Records a run, a doctor's result and a trace. Returns a function that reads their levels."""
+
+    def job():
+        return selection.resolve(Selection("tiny"))
+
+    phases = (Phase("rollout", {"weights": GIB}),)
+    usage = Usage(method="traced", limit_gib=2, phases=phases, rollout_weights=1, kv_bytes_per_token=1)
+    evidence.record_memory(job(), usage)
+    assert cli(*ADD).status == 0
+    evidence.record_memory(job(), usage)
+    run = vars(evidence.of(job()).entry)
+    shared = ("fingerprint", "conditions_hash", "code_hash", "commit", "date", "launcher", "seconds")
+    evidence.record(job(), evidence.DoctorEntry(level="examined", passed={}, **{k: run[k] for k in shared}))
+    return lambda: list(map(str, evidence.every(job())))
 
 
 def test_a_run_becomes_evidence_with_its_curve_and_peak(cli, folder):
@@ -106,25 +142,38 @@ def test_only_a_finished_run_of_the_target_itself_is_taken(cli, folder, reposito
     assert cli("evidence", "add", "nowhere").status == 2
 
 
-def test_a_run_of_older_code_is_stale_and_replaces_nothing_current(
-    cli, folder, tmp_path_factory, monkeypatch
+def test_a_rename_in_the_trainers_code_leaves_evidence_current(
+    cli, all_levels, tmp_path_factory, monkeypatch
 ):
-    change_trainer_code(tmp_path_factory, monkeypatch)
+    job = selection.resolve(Selection("tiny"))
+    before = bundle.digest(job.code_files), exact.code_hash("verl")
+    copy = shutil.copytree(ROOT / "src/rl_trainer", tmp_path_factory.mktemp("code") / "rl_trainer")
+    for path in copy.rglob("*.py"):
+        path.write_text(re.sub(r"\b(logits|Manager)\b", r"renamed_\1", path.read_text()))
+    monkeypatch.setattr(bundle, "_PACKAGE", copy)
+    manager = "actor_rollout_ref.rollout.agent.agent_loop_manager_class"
+    monkeypatch.setitem(runner_defaults.CPU_SETTINGS, manager, "rl_trainer.verl.cpu.agents.renamed_Manager")
+    assert bundle.digest(job.code_files) != before[0] and exact.code_hash("verl") != before[1]
+    assert all_levels() == ["ran", "examined", "traced"]
+    assert cli(*ADD, "--json").json["problems"] == []
+
+
+@pytest.mark.parametrize(
+    "alter", [change_a_runner_default, change_a_variable, change_the_lock, change_the_curve]
+)
+def test_other_settings_locks_or_curves_make_evidence_stale(all_levels, monkeypatch, repository, alter):
+    assert all_levels() == ["ran", "examined", "traced"]
+    alter(monkeypatch, repository)
+    assert all_levels() == ["ran (stale)", "examined (stale)", "traced (stale)"]
+
+
+@pytest.mark.parametrize("alter", [change_a_runner_default, change_the_curve])
+def test_an_older_run_is_not_credited_with_todays_conditions(cli, folder, monkeypatch, repository, alter):
+    alter(monkeypatch, repository)
     assert (cli(*ADD).status, level(cli)) == (0, ("ran", True))
     job = selection.resolve(Selection("tiny"))
-    evidence.record_run(job, evidence.of(job).facts | {"code_hash": bundle.digest(job.code_files)})
-    assert (cli(*ADD).status, level(cli)) == (1, ("ran", False))
-
-
-def test_a_run_and_a_trace_are_both_kept(cli, folder, tmp_path_factory, monkeypatch):
-    job, phase = selection.resolve(Selection("tiny")), Phase("rollout", {"weights": GIB})
-    usage = Usage(method="traced", limit_gib=2, phases=(phase,), rollout_weights=1, kv_bytes_per_token=1)
-    evidence.record_memory(job, usage)
-    assert cli(*ADD).status == 0
-    evidence.record_memory(job, usage)
-    assert list(map(str, evidence.every(job))) == ["ran", "traced"]
-    change_trainer_code(tmp_path_factory, monkeypatch)
-    assert list(map(str, evidence.every(job))) == ["traced", "ran (stale)"]
+    evidence.record(job, replace(evidence.of(job).entry, conditions_hash=conditions.digest(job)))
+    assert (cli(*ADD).status, level(cli)) == (1, ("ran", False))  # It replaces nothing that is current.
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_ends(cli, folder, repository):

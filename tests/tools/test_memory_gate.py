@@ -87,7 +87,7 @@ def test_only_code_that_the_probe_runs_counts(cli, probe, trainer_code, file, ma
         source.write("CHANGED = True\n")
     assert cli(*GATE).status == 0
     assert len(probe.calls) == 2 * matters
-    assert evidence(cli)["l4x1"] == ("traced", matters)
+    assert evidence(cli)["l4x1"] == ("traced", False)  # The gate probes again, so evidence outlasts code.
 
 
 @pytest.mark.parametrize(("size", "status"), [(4, 0), (5.049, 0), (5.051, 1)])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rl_recipes.base import leaks
+from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, Refused, has_errors, show
 from rl_recipes.checks import data_rules, own_files
 from rl_recipes.estimates import verdict
@@ -18,6 +19,7 @@ def check(job: Job) -> list[Problem]:
     """Needs no trainer environment and downloads nothing. Errors come first."""
     settings = check_settings(job)
     problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data(job)]
+    problems += _untested_versions(job)
     problems += reward_packages.problems(job) if job.recipe else []
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
 
@@ -59,6 +61,24 @@ def secrets_in_settings(job: Job) -> Iterator[Problem]:
                 f"With verl, '{key}=${{oc.env:NAME}}' does the same."
             )
             yield job.declared.problem(key, message, fix)
+
+
+def _untested_versions(job: Job) -> Iterator[Problem]:
+    """Refuse a release that the trainer side was not tested on. A fork's lock gives no version to judge."""
+    for package, tested in frameworks.load(job.framework).TESTED_VERSIONS.items():
+        locked = job.image.packages.get(package, tested)
+        if locked.partition("+")[0] != tested:  # What follows a + names a build of that version.
+            is_fork = "://" in locked
+            yield Problem(
+                key="image",
+                origin=short(job.image.requirements),
+                message=f"{job.image} has {'a fork of ' + package if is_fork else f'{package} {locked}'}, "
+                f"and the trainer's patches were tested only on {package} {tested}.",
+                fix=f"Base the fork on {tested}, and try it with `recipe doctor`. See docs/upgrading.md."
+                if is_fork
+                else f"Pin {package}=={tested} and run `recipe lock`, or follow docs/upgrading.md.",
+                severity="warning" if is_fork else "error",
+            )
 
 
 def _conflicts(job: Job) -> Iterator[Problem]:

@@ -8,11 +8,11 @@ from rl_recipes import images
 from rl_recipes.base import catalog, console
 from rl_recipes.base.catalog import Entry
 from rl_recipes.base.documents import short
-from rl_recipes.base.problems import Problem, Refused, refusal
+from rl_recipes.base.problems import Problem, Refused, has_errors, refusal
 from rl_recipes.cli import options
 from rl_recipes.images import generated
 from rl_recipes.jobs import recipe
-from rl_recipes.tools import locks
+from rl_recipes.tools import locks, releases
 from rl_recipes.tools.evidence import table
 
 
@@ -20,8 +20,9 @@ from rl_recipes.tools.evidence import table
 @click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
 @click.option("--check", "verify", is_flag=True, help="Write nothing, and fail if a generated file is stale.")
 @click.option("--release", is_flag=True, help="Also freeze the named versions in recipes/released.lock.")
+@click.option("--amend", metavar="REASON", help="Take a bug fix that changes released versions' settings.")
 @options.json_option
-def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> int:
+def lock(names: tuple[str, ...], verify: bool, release: bool, amend: str | None, as_json: bool) -> int:
     """Generate each image's lock, schema and Dockerfile, each recipe's fingerprints, and the evidence tables.
 
     It takes the named recipes and images, or all of those in ./recipes and ./images.
@@ -29,31 +30,33 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, as_json: bool) -> 
     recipes, image_entries = _select(names)
     if release and (verify or not names or not recipes):
         raise refusal("--release", "It takes the names of recipes, and no --check.", "Name what to freeze.")
+    if amend is not None and (verify or not amend.strip()):
+        raise refusal("--amend", "It takes a reason, and no --check.", "Say which bug the change fixes.")
     if not (recipes or image_entries) or not (
         verify or all(entry.is_local for entry in recipes + image_entries)
     ):
         message = "Only what is in ./recipes and ./images can be locked."
         raise refusal("recipe", message, "Run this beside those folders.")
-    problems = [] if names else list(locks.withdrawn())
+    problems = [] if names else list(releases.withdrawn())
     if verify:
         problems += dict.fromkeys(_verify(recipes, image_entries))
         # A table has every recipe, and follows from the locks.
-        problems += [] if names or problems else table.verify()
+        problems += [] if names or has_errors(problems) else table.verify()
     else:
-        _write(recipes, image_entries, release)
+        _write(recipes, image_entries, release, amend)
         for path in table.write():
             console.say(f"Wrote the table of evidence in {short(path)}.")
     if as_json:
         options.emit(options.problems_json(problems))
-    elif problems:
-        console.report(problems, err=False)
     else:
-        click.echo("The locks are up to date.")
-    return 1 if problems else 0
+        console.report(problems, err=False)
+        if not has_errors(problems):
+            click.echo("The locks are up to date.")
+    return int(has_errors(problems))
 
 
 def _select(names: tuple[str, ...]) -> tuple[list[Entry], list[Entry]]:
-    """Recipes and images. What is named brings along the working folder's images that it rests on."""
+    """Return the recipes and the images to lock. A name brings along the own images that it rests on."""
     own_images = [entry for entry in catalog.entries("image") if entry.is_local]
     if not names:
         return [entry for entry in catalog.entries("recipe") if entry.is_local], own_images
@@ -78,23 +81,25 @@ def _verify(recipes: list[Entry], image_entries: list[Entry]) -> Iterator[Proble
         try:
             if entry in image_entries:
                 loaded = images.load(str(entry))
-                yield from generated.verify(loaded, locks.released_with(loaded.requirements))
+                yield from generated.verify(loaded, releases.recipes_using(loaded.requirements))
             else:
                 yield from locks.verify(entry)
         except Refused as refused:
             yield from refused.problems
 
 
-def _write(recipes: list[Entry], image_entries: list[Entry], release: bool) -> None:
+def _write(recipes: list[Entry], image_entries: list[Entry], release: bool, amend: str | None) -> None:
     # An image starts from the pins of the one that it extends, and a recipe's fingerprint covers its image.
     for loaded in sorted(
         (images.load(str(entry)) for entry in image_entries), key=lambda each: len(each.lineage)
     ):
-        for path in generated.write(loaded, locks.released_with(loaded.requirements)):
+        for path in generated.write(loaded, releases.recipes_using(loaded.requirements)):
             console.say(f"Wrote {short(path)}.")
     for entry in recipes:
+        for change in releases.amend(entry, amend) if amend else ():
+            console.say(f"Amended {entry}. {change}.")
         if locks.write(entry):
             console.say(f"Locked {entry}.")
         if release:
-            locks.release(entry)
+            releases.freeze(entry)
             console.say(f"Released {entry}.")

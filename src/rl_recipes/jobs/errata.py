@@ -7,7 +7,7 @@ FILE = catalog.SHIPPED / "recipes/errata.yaml"
 
 
 def announce(job: Job) -> None:
-    """One line for the recipe, or else for the shared task that it uses."""
+    """Print the known fault of the job's recipe, or else that of the shared task which it uses."""
     shipped = FILE.parent
     if job.recipe is None:
         return

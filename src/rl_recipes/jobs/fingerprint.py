@@ -14,7 +14,7 @@ def of(job: Job) -> str:
 
 
 def parts(job: Job) -> dict[str, Any]:
-    """Kept apart so that a refusal can name the part that changed."""
+    """Return the fingerprint's inputs by name, so that a refusal can say which of them changed."""
     task_files = job.recipe.task_files if job.recipe else {}
     return {
         "framework": job.framework,
@@ -28,6 +28,7 @@ def parts(job: Job) -> dict[str, Any]:
 
 
 def of_model(model: Model) -> dict[str, Any]:
+    """Identify a hub model by its id and revision, and a folder by the hashes of its files."""
     if model.folder is None:
         return {"id": model.id, "revision": model.revision}
     # Wherever the folder is, it is the same model. Large weights are sampled, so that this stays instant.

@@ -74,6 +74,10 @@ class Framework(Protocol):
     """The sections that belong to one reward, which a copy of a recipe drops when it takes another."""
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
+    INERT_SETTINGS: tuple[str, ...]
+    """Patterns for the keys and `$VARIABLES` that a release does not freeze, as they alter no training."""
+    TESTED_VERSIONS: Mapping[str, str]
+    """Package -> the version that the trainer side was tested on. docs/upgrading.md says how to move it."""
 
     def configured_io(self, job: Job) -> ConfiguredIO:
         """From `job.declared`, before any check."""
@@ -104,6 +108,9 @@ class Framework(Protocol):
 
     def sandbox(self, job: Job) -> str | None:
         """The provider that runs the policy's commands, if the job has any."""
+
+    def trainer_settings(self, job: Job) -> Mapping[str, Any]:
+        """Return all that the command sets, over the defaults that are this project's own."""
 
     def command(self, job: Job) -> list[str]:
         """The trainer's command, beginning with `python`. It runs in the run's folder."""

@@ -13,7 +13,7 @@ from rl_recipes import launchers
 from rl_recipes.base import hashing
 from rl_recipes.base.problems import refusal, show
 from rl_recipes.images import bundle
-from rl_recipes.jobs import fingerprint, frameworks
+from rl_recipes.jobs import conditions, fingerprint, frameworks
 from rl_recipes.jobs.job import Job
 from rl_recipes.runs import buckets
 from rl_trainer import supervise
@@ -64,6 +64,8 @@ class Plan:
     """A folder, or a bucket's URI."""
     folder: Path
     """Where the trainer writes: the output, or a local folder that stands in for the bucket."""
+    conditions_hash: str | None = None
+    """Of the effective settings and the reference curve that the whole run had, if that is known."""
     tags: dict[str, str] = field(default_factory=dict)
     image_environment: dict[str, str] = field(default_factory=dict)
     """The image's variables as its container has them, for a launcher that runs none."""
@@ -123,6 +125,7 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         fingerprint=hashing.of_value(parts),
         fingerprint_parts=parts,
         commit=_commit(job.recipe.entry.folder),
+        conditions_hash=conditions.digest(job),
         code_hash=bundle.digest(job.code_files),
         hardware=job.hardware.name,
         nodes=job.hardware.nodes,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from rl_recipes.base import schema
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.problems import Problem
@@ -18,6 +19,8 @@ DATA_KEYS = ()
 REWARD_KEY = None
 REWARD_SECTIONS = ("reward_kwargs",)
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
+INERT_SETTINGS = (MODEL_KEY, "$TPU_*", "$TRANSFORMERS_NO_ADVISORY_WARNINGS")
+TESTED_VERSIONS = {"google-tunix": "0.1.8"}
 
 
 def configured_io(job: Job) -> ConfiguredIO:
@@ -72,6 +75,11 @@ def algorithm_path(job: Job) -> str:
 
 def sandbox(job: Job) -> None:
     return None
+
+
+def trainer_settings(job: Job) -> Mapping[str, Any]:
+    """The schema's defaults count, since `rl_trainer.tunix` applies them and no lock fixes them."""
+    return {**schema.defaults(job.image.schema), **job.settings}
 
 
 def command(job: Job) -> list[str]:

@@ -22,17 +22,19 @@ from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINE
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, configured_io
 from rl_recipes.frameworks.verl.references import UnknownValue
-from rl_recipes.frameworks.verl.runner_defaults import environment
+from rl_recipes.frameworks.verl.runner_defaults import INERT_SETTINGS, environment
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.jobs.frameworks import DataLimits
 from rl_recipes.jobs.job import Job
 
 __all__ = [
     "DATA_KEYS",
+    "INERT_SETTINGS",
     "MODEL_KEY",
     "REWARD_KEY",
     "REWARD_SECTIONS",
     "SAVE_KEY",
+    "TESTED_VERSIONS",
     "algorithm_path",
     "check",
     "check_rows",
@@ -45,11 +47,13 @@ __all__ = [
     "machine_settings",
     "sandbox",
     "saved_bytes_per_weight",
+    "trainer_settings",
 ]
 
 MODEL_KEY = f"{MODEL}.path"
 REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
 RUNNER = "the runner"
+TESTED_VERSIONS = {"verl": "0.9.1", "vllm": "0.24.0"}
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
 # These references carry them to the keys that the critic's engine does read.
@@ -132,6 +136,11 @@ def algorithm_path(job: Job) -> str:
     estimator = str(job.settings.get("algorithm.adv_estimator", "gae"))
     algorithm = "ppo" if estimator == "gae" else estimator
     return f"{algorithm}-multi-turn" if agents.applies(job) else algorithm
+
+
+def trainer_settings(job: Job) -> dict[str, Any]:
+    """verl's own defaults are left out, since the image's lock fixes them."""
+    return {**agents.default_settings(job), **_wired(job)}
 
 
 def command(job: Job) -> list[str]:

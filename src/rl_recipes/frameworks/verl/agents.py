@@ -85,6 +85,23 @@ def wiring(job: Job) -> dict[str, Any]:
     }
 
 
+def default_settings(job: Job) -> dict[str, Any]:
+    """Return the defaults under `environment` that the task inherits from this project's classes."""
+    task = tasks.load(job.recipe.task_files) if job.recipe and applies(job) else None
+    return dict(_inherited_defaults(getattr(getattr(task, "Environment", None), "Settings", None), SECTION))
+
+
+def _inherited_defaults(kind: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        return
+    ours = [each for base in kind.__mro__ if base.__module__.startswith(_PACKAGE) for each in fields(base)]
+    for each in fields(kind):
+        if is_dataclass(section := each.default_factory if each.default is MISSING else type(each.default)):
+            yield from _inherited_defaults(section, f"{prefix}.{each.name}")
+        elif each in ours and each.default is not MISSING:
+            yield f"{prefix}.{each.name}", each.default
+
+
 def check(job: Job, config: Config) -> Iterator[Problem]:
     if job.recipe is None:
         return

@@ -74,6 +74,17 @@ CPU_VARIABLES = {
     "TQ_NUM_THREADS": "1",  # verl's queue would take 8 from the trainer, or warn at every copy.
 }
 
+INERT_SETTINGS = (
+    # The runner's own paths. The fingerprint covers the model, the data and the task that they lead to.
+    *("*.model.path", "data.*_files", "data.prompt_key", "reward.custom_reward_function.path"),
+    *("trainer.default_local_dir", "hydra.*"),
+    # The names of the plugin's code. The reference curves cover what that code does.
+    *("*.agent_loop_manager_class", "*.agent_loop_config_path", "*.custom_sampler.*", "$VERL_USE_EXTERNAL_*"),
+    # Processes, networks, reports, and the speed of threads and of the allocator.
+    *("$RAY_*", "$*_SOCKET_IFNAME", "$VLLM_HOST_IP", "$VLLM_NO_USAGE_STATS", "$LITELLM_*"),
+    *("$GOMP_SPINCOUNT", "$TQ_NUM_THREADS", "$MALLOC_*", "$THP_*"),
+)
+
 
 def machine_settings(job: Job) -> dict[str, Any]:
     return {**SETTINGS, **(CPU_SETTINGS if job.hardware.kind == "cpu" else GPU_SETTINGS)}

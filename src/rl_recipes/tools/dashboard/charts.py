@@ -9,6 +9,7 @@ from rl_recipes.tools.bench import gate
 from rl_recipes.tools.bench.gate import Verdict
 from rl_recipes.tools.bench.results import FIGURES, Result
 from rl_recipes.tools.dashboard.targets import TargetSummary
+from rl_recipes.tools.evidence import RunEntry
 
 Chart = dict[str, Any]
 
@@ -53,12 +54,9 @@ def phases(result: Result) -> Chart:
 
 
 def reward(target: TargetSummary) -> Chart:
-    assert target.run
-    facts = target.run.facts
-    curves = {
-        "training": facts.get("curve", {}).get("reward", {}),
-        "validation": facts.get("validation", {}).get("reward", {}),
-    }
+    run = target.run and target.run.entry
+    assert isinstance(run, RunEntry)
+    curves = {"training": run.curve.get("reward", {}), "validation": run.validation.get("reward", {})}
     traces = [
         {
             "x": list(map(int, curve)),

@@ -57,7 +57,7 @@ class TargetSummary:
         figure = "device_gib" if self.limit_gib else "host_gib"
         gib = result.figures[figure] if (result := self.latest("training", figure)) else None
         if gib is None and self.run and not self.run.stale:
-            gib = self.run.facts.get("peak_gib" if self.limit_gib else "host_gib")
+            gib = self.run.peak_gib(of_device=bool(self.limit_gib))
         return Peak(gib, "measured") if gib else None
 
     @property

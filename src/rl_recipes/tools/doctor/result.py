@@ -26,6 +26,7 @@ class Result:
     target: str
     launcher: str
     fingerprint: str
+    conditions_hash: str | None = None
     code_hash: str
     commit: str | None
     date: str

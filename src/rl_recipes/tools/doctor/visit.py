@@ -51,6 +51,7 @@ def examine(
         target=planned.target,
         launcher=launcher,
         fingerprint=planned.fingerprint,
+        conditions_hash=planned.conditions_hash,
         code_hash=planned.code_hash,
         commit=planned.commit,
         date=record.now()[:10],

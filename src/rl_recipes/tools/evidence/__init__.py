@@ -1,43 +1,94 @@
 """What is known to work, for each target of a recipe. `evidence.json` holds what goes beyond the checks.
 
-In that file, `runs` has the targets that trained, `doctor` those whose hardware passed `recipe doctor`, and
-`targets` those that were traced or compiled. A target can be in all three.
-
-ran       turns a finished run into evidence
-examined  turns a doctor's result into evidence
-table     the recipe × target table in a README
+`ran` turns a finished run into evidence, `examined` does so for a doctor's result, and `table` writes the
+table of evidence in a README.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rl_recipes import formats
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import refusal
 from rl_recipes.estimates import exact
 from rl_recipes.estimates.usage import Usage, gib
-from rl_recipes.images import bundle
-from rl_recipes.jobs import fingerprint
+from rl_recipes.jobs import conditions, fingerprint
 from rl_recipes.jobs.job import Job
 from rl_recipes.tools import locks
 from rl_trainer.metrics import write_atomically
 
 _FIX = "Restore it from git, or delete it and run `recipe bench --memory --accept` and `recipe evidence add`."
-_SECTIONS = ("targets", "doctor", "runs")
+
+Curves = dict[str, dict[str, float]]
+"""Figure -> step -> value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A level of evidence, and what it was gathered under."""
+
+    level: str
+    fingerprint: str
+    conditions_hash: str | None = None
+    """Older runners recorded none. Nothing shows what their entries ran under, so those are stale."""
+    code_hash: str
+    """Kept for the record. It does not decide whether the entry is stale."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryEntry(Entry):
+    peak_gib: float
+    limit_gib: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorEntry(Entry):
+    commit: str | None
+    date: str
+    launcher: str
+    seconds: int
+    passed: dict[str, str]
+    """Check -> its figure."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEntry(Entry):
+    commit: str | None
+    date: str
+    launcher: str
+    steps: int
+    seconds: int
+    rollout_tokens_per_s: float
+    peak_gib: float | None
+    host_gib: float | None
+    curve: Curves
+    validation: Curves
+
+
+@dataclass(frozen=True)
+class EvidenceFile:
+    """Each section is by target, and a target can be in all three."""
+
+    targets: dict[str, MemoryEntry] = field(default_factory=dict)
+    doctor: dict[str, DoctorEntry] = field(default_factory=dict)
+    runs: dict[str, RunEntry] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Evidence:
     level: str
     stale: bool = False
-    """The target, or the code that trains it, has changed since the evidence was gathered."""
-    facts: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """Its entry in `evidence.json`."""
+    """Whether the target's fingerprint, effective settings or reference curve have changed since."""
+    entry: Entry | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.level} (stale)" if self.stale else self.level
+
+    def peak_gib(self, *, of_device: bool) -> float | None:
+        """Return the recorded peak of one device's memory, or else of the host's."""
+        if isinstance(self.entry, RunEntry):
+            return self.entry.peak_gib if of_device else self.entry.host_gib
+        return self.entry.peak_gib if of_device and isinstance(self.entry, MemoryEntry) else None
 
 
 def of(job: Job) -> Evidence:
@@ -45,48 +96,41 @@ def of(job: Job) -> Evidence:
 
 
 def every(job: Job) -> list[Evidence]:
-    """Best first, and what is current before what is stale.
+    """Return the target's evidence: what is current before what is stale, and then the best first.
 
     `recipe lock` takes only a recipe that passes its checks, so a lock is the evidence for `checked`.
     """
     assert job.recipe and job.target
-    sections, now, found = _read(job), fingerprint.of(job), []
-    for section in reversed(_SECTIONS):
-        if entry := sections[section].get(job.target):
-            # Any of the trainer's code can alter a run, and only some of it a probe.
-            code = exact.code_hash(job.framework) if section == "targets" else bundle.digest(job.code_files)
-            stale = (entry.get("fingerprint"), entry.get("code_hash")) != (now, code)
-            found.append(Evidence(entry["level"], stale, entry))
+    stored, now, found = _read(job), fingerprint.of(job), []
+    for section in (stored.runs, stored.doctor, stored.targets):
+        if entry := section.get(job.target):
+            stale = entry.fingerprint != now or entry.conditions_hash != conditions.digest(job)
+            found.append(Evidence(entry.level, stale, entry))
     if found:
         return sorted(found, key=lambda each: each.stale)
-    locked = locks.locked(job.recipe.entry).get(job.target)
+    locked = locks.read(job.recipe.entry).targets.get(job.target)
     return [Evidence("checked", locked != now) if locked else Evidence("none")]
 
 
 def record_memory(job: Job, usage: Usage) -> None:
     """Record that the target's real step was traced or compiled, and fits."""
-    subject = {"fingerprint": fingerprint.of(job), "code_hash": exact.code_hash(job.framework)}
-    figures = {"peak_gib": gib(usage.peak.total), "limit_gib": usage.limit_gib}
-    _write(job, "targets", {"level": usage.method, **subject, **figures})
+    entry = MemoryEntry(
+        level=usage.method,
+        fingerprint=fingerprint.of(job),
+        conditions_hash=conditions.digest(job),
+        code_hash=exact.code_hash(job.framework),
+        peak_gib=gib(usage.peak.total),
+        limit_gib=usage.limit_gib,
+    )
+    record(job, entry)
 
 
-def record_run(job: Job, facts: Mapping[str, Any]) -> None:
-    _write(job, "runs", {"level": "ran", **facts})
-
-
-def record_doctor(job: Job, facts: Mapping[str, Any]) -> None:
-    _write(job, "doctor", {"level": "examined", **facts})
-
-
-def path(job: Job) -> Path:
-    assert job.recipe
-    return job.recipe.entry.folder / "evidence.json"
-
-
-def _write(job: Job, section: str, entry: dict[str, Any]) -> None:
+def record(job: Job, entry: Entry) -> None:
+    """Store the entry in place of the target's last of that kind, and drop the targets that are gone."""
     assert job.recipe and job.target
-    sections = _read(job)
-    sections[section][job.target] = entry
+    sections = asdict(_read(job))
+    section = {MemoryEntry: "targets", DoctorEntry: "doctor", RunEntry: "runs"}[type(entry)]
+    sections[section][job.target] = asdict(entry)
     kept = {
         name: {target: entries[target] for target in job.recipe.targets if target in entries}
         for name, entries in sections.items()
@@ -95,17 +139,15 @@ def _write(job: Job, section: str, entry: dict[str, Any]) -> None:
     write_atomically(path(job), formats.to_json(kept))
 
 
-def _read(job: Job) -> dict[str, dict[str, dict[str, Any]]]:
+def path(job: Job) -> Path:
+    assert job.recipe
+    return job.recipe.entry.folder / "evidence.json"
+
+
+def _read(job: Job) -> EvidenceFile:
     if not path(job).exists():
-        return {name: {} for name in _SECTIONS}
-    tree = formats.read_json(path(job), _FIX)
-    sections = {name: tree.get(name, {}) for name in _SECTIONS}
-    if not tree.keys() & sections.keys() or not all(map(_gives_levels, sections.values())):
-        raise refusal(short(path(job)), "It does not give each target a level.", _FIX)
-    return sections
-
-
-def _gives_levels(section: object) -> bool:
-    return isinstance(section, dict) and all(
-        isinstance(entry, dict) and "level" in entry for entry in section.values()
-    )
+        return EvidenceFile()
+    stored = formats.parse(EvidenceFile, formats.read_json(path(job), _FIX), short(path(job)), _FIX)
+    if stored == EvidenceFile():
+        raise refusal(short(path(job)), "It holds no evidence.", _FIX)
+    return stored

@@ -1,8 +1,7 @@
 """Turns a doctor's result into `examined` evidence, if it is of the target and the trainer passed."""
 
-from rl_recipes.base.problems import Problem, has_errors, refusal
-from rl_recipes.images import bundle
-from rl_recipes.jobs import fingerprint
+from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.jobs import conditions, fingerprint
 from rl_recipes.jobs.job import Job
 from rl_recipes.tools import evidence
 from rl_recipes.tools.doctor.result import Result
@@ -14,6 +13,7 @@ _WITH_PATHS = ("disk", "compiler", "Python.h")
 
 
 def target_of(result: Result) -> Job:
+    """Return the target that the doctor examined, and refuse a result of anything else."""
     job = ran.own_target(result.recipe, result.target)
     if result.fingerprint != fingerprint.of(job):
         message = f"The doctor did not examine {job} as the recipe has it now."
@@ -22,7 +22,7 @@ def target_of(result: Result) -> Job:
 
 
 def add(job: Job, result: Result) -> list[Problem]:
-    """Records the result unless one of the problems returned is an error."""
+    """Record the result and return nothing, or return the problems that keep it from being evidence."""
     problems = [
         Problem(key=each.name, message=each.figure, fix=each.fix or "") for each in result.those("failed")
     ]
@@ -30,12 +30,13 @@ def add(job: Job, result: Result) -> list[Problem]:
     if not problems and not figures.keys() & {"checkpoint", *sample.SYNCS.values()}:
         message = "No model was trained: the doctor skipped those checks."
         problems.append(Problem(key="doctor", message=message, fix="Record a run of the target instead."))
-    if result.code_hash != bundle.digest(job.code_files):
-        message = "The trainer-side code has changed since this result."
-        problems.append(Problem(key="code", message=message, fix="Run the doctor again."))
-    if not has_errors(problems):
-        names = ("fingerprint", "code_hash", "commit", "date", "launcher", "seconds")
-        evidence.record_doctor(job, {name: getattr(result, name) for name in names} | {"passed": figures})
+    if result.conditions_hash != conditions.digest(job):
+        message = "This result was not made under today's effective settings and reference curve."
+        problems.append(Problem(key="conditions", message=message, fix="Run the doctor again."))
+    if not problems:
+        names = ("fingerprint", "conditions_hash", "code_hash", "commit", "date", "launcher", "seconds")
+        copied = {name: getattr(result, name) for name in names}
+        evidence.record(job, evidence.DoctorEntry(level="examined", passed=figures, **copied))
     return problems
 
 

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from datetime import datetime
 from statistics import median
-from typing import Any
 
 from rl_recipes.base import console
 from rl_recipes.base.curves import Curve
 from rl_recipes.base.problems import Problem, choose_from, has_errors, refusal
-from rl_recipes.jobs import recipe, selection
+from rl_recipes.jobs import conditions, recipe, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.recipe_file import Expectation
 from rl_recipes.runner import outputs
@@ -23,7 +22,7 @@ CURVE_POINTS = 60
 
 
 def target_of(run: Record) -> Job:
-    """The target as the working folder's recipe has it. A run of anything else is refused."""
+    """Return the run's target as the working folder's recipe has it, and refuse a run of anything else."""
     if run.state != "succeeded":
         fix = f"Wait for it, or finish it with `recipe resume {run.plan.id}`."
         raise refusal("run", f"Only a run that succeeded is evidence, and this one is {run.state}.", fix)
@@ -35,6 +34,7 @@ def target_of(run: Record) -> Job:
 
 
 def own_target(name: str, target: str) -> Job:
+    """Return the job of a target, and refuse one whose recipe is not the working folder's own."""
     loaded = recipe.load(name)
     if not loaded.entry.is_local:
         fix = "Run this in the repository that holds the recipe."
@@ -47,76 +47,80 @@ def own_target(name: str, target: str) -> Job:
 
 
 def add(job: Job, run: Record) -> list[Problem]:
-    """Records the run unless one of the problems returned is an error."""
+    """Return the run's problems, and record it as evidence unless one of them is an error."""
     assert job.recipe and job.target
     past = history.of_run(run)
     problems = list(_shortfalls(job, past, job.recipe.targets[job.target].expect))
-    if run.plan.code_hash != plan.make(job).code_hash:
+    if run.plan.conditions_hash != conditions.digest(job):
         would_replace = evidence.Evidence("ran") in evidence.every(job)
         problems.append(
             Problem(
-                key="code",
-                message="The trainer-side code has changed since this run, so its evidence is stale.",
+                key="conditions",
+                message="This run is stale: it was not made under today's settings and reference curve.",
                 fix="The current evidence is kept." if would_replace else "Run the target again to renew it.",
                 severity="error" if would_replace else "warning",
             )
         )
     if not has_errors(problems):
-        evidence.record_run(job, _facts(run, past))
+        evidence.record(job, _entry(run, past))
     return problems
 
 
 def _shortfalls(job: Job, run: History, expect: Expectation | None) -> Iterator[Problem]:
-    def short_of(key: str, message: str, fix: str = "Find the cause, or correct `expect`.") -> Problem:
+    """Yield each way in which the run fell short of the recipe's expectation or the target's hardware."""
+
+    def shortfall(key: str, message: str, fix: str = "Find the cause, or correct `expect`.") -> Problem:
         return Problem(key=key, origin=str(job), message=message, fix=fix)
 
     needed = max(1, run.total_steps or 0, (expect and expect.steps) or 0)
     if len(run.steps) < needed:
-        yield short_of("expect.steps", f"{metrics.METRICS} has {len(run.steps)} of {needed} steps.")
+        yield shortfall("expect.steps", f"{metrics.METRICS} has {len(run.steps)} of {needed} steps.")
     for finding in health.judge(run).findings:
         if finding.health == "diverged":
-            yield short_of("health", f"The run diverged. {finding.evidence}", finding.fix or "Read its log.")
+            yield shortfall("health", f"The run diverged. {finding.evidence}", finding.fix or "Read its log.")
     limit, peak = job.hardware.device.memory_gib, _peak_gib(run)
     if limit and peak and peak > limit:
         message = f"It used {peak:.1f} GiB of a device, and one {job.hardware.device.name} has {limit}."
-        yield short_of("hardware", message, f"Run it on {job.hardware}.")
+        yield shortfall("hardware", message, f"Run it on {job.hardware}.")
     if expect and expect.metric and expect.at_least is not None:
         last = run.validations.last
         if expect.metric not in last or last["step"] != run.steps.last.get("step"):
-            yield short_of("expect.metric", f"No validation gave {expect.metric} after the last step.")
+            yield shortfall("expect.metric", f"No validation gave {expect.metric} after the last step.")
         elif not last[expect.metric] >= expect.at_least:
             reached = f"{expect.metric} ended at {last[expect.metric]:.4g}"
-            yield short_of("expect.at_least", f"{reached}, and the recipe expects {expect.at_least}.")
+            yield shortfall("expect.at_least", f"{reached}, and the recipe expects {expect.at_least}.")
 
 
-def _facts(run: Record, past: History) -> dict[str, Any]:
+def _entry(run: Record, past: History) -> evidence.RunEntry:
     ended = [(each.started, each.ended) for each in run.attempts if each.ended]
     seconds = sum((datetime.fromisoformat(b) - datetime.fromisoformat(a)).total_seconds() for a, b in ended)
     points = past.steps.points
     rates = [point["rollout_tokens_per_s"] for point in points[1:] or points]  # The first step warms up.
-    return {
-        "fingerprint": run.plan.fingerprint,
-        "code_hash": run.plan.code_hash,
-        "commit": run.plan.commit,
-        "date": (ended[-1][1] if ended else run.created)[:10],
-        "launcher": run.plan.launcher,
-        "steps": len(past.steps),
-        "seconds": round(seconds),
-        "rollout_tokens_per_s": round(median(rates), 1),
-        "peak_gib": _peak_gib(past),
-        "host_gib": max((each.peak_host_memory_gib or 0 for each in run.attempts), default=0) or None,
-        "curve": _thinned(past.steps, ["reward"]),
-        "validation": _thinned(past.validations, [name for name in past.validations.last if name != "step"]),
-    }
+    return evidence.RunEntry(
+        level="ran",
+        fingerprint=run.plan.fingerprint,
+        conditions_hash=run.plan.conditions_hash,
+        code_hash=run.plan.code_hash,
+        commit=run.plan.commit,
+        date=(ended[-1][1] if ended else run.created)[:10],
+        launcher=run.plan.launcher,
+        steps=len(past.steps),
+        seconds=round(seconds),
+        rollout_tokens_per_s=round(median(rates), 1),
+        peak_gib=_peak_gib(past),
+        host_gib=max((each.peak_host_memory_gib or 0 for each in run.attempts), default=0) or None,
+        curve=_thinned(past.steps, ["reward"]),
+        validation=_thinned(past.validations, [name for name in past.validations.last if name != "step"]),
+    )
 
 
 def _peak_gib(run: History) -> float | None:
-    """Both frameworks report the peak since the process began, so thinning a long curve loses none."""
+    # Both frameworks report the peak since the process began, so thinning a long curve loses none.
     return round(max((point.get("peak_memory_gib", 0) for point in run.steps.points), default=0), 3) or None
 
 
-def _thinned(curve: Curve, names: list[str]) -> dict[str, dict[str, float]]:
-    """Figure -> step -> value, at even intervals and always at the last step."""
+def _thinned(curve: Curve, names: list[str]) -> evidence.Curves:
+    """Sample the named figures at even intervals, and always at the last step."""
     stride = max(1, math.ceil(len(curve.points) / CURVE_POINTS))
     points = [*curve.points[::stride], *curve.points[-1:]]
     return {
@@ -130,9 +134,7 @@ def _thinned(curve: Curve, names: list[str]) -> dict[str, dict[str, float]]:
 
 
 def summary(job: Job) -> str:
-    facts = next(each.facts for each in evidence.every(job) if each.level == "ran")
-    peaks = {"on a device": facts["peak_gib"], "on the host": facts["host_gib"]}
-    if job.hardware.kind == "cpu":
-        del peaks["on a device"]
+    run = next(each.entry for each in evidence.every(job) if isinstance(each.entry, evidence.RunEntry))
+    peaks = {"on a device": job.hardware.kind != "cpu" and run.peak_gib, "on the host": run.host_gib}
     memory = "".join(f", {size:.1f} GiB {where}" for where, size in peaks.items() if size)
-    return f"{job} ran: {facts['steps']} steps in {console.duration(facts['seconds'])}{memory}."
+    return f"{job} ran: {run.steps} steps in {console.duration(run.seconds)}{memory}."

@@ -1,4 +1,4 @@
-"""The table of evidence between markers: in README.md of the newest versions, in a recipe's of all."""
+"""Writes the tables of evidence. ./README.md gets the newest versions, and a recipe's README all its own."""
 
 import re
 from collections.abc import Iterator
@@ -17,20 +17,20 @@ _MARKER = re.compile(rb"^(<!-- /?evidence -->)[ \t]*(?=\r?$)", re.MULTILINE)
 
 
 def write() -> list[Path]:
-    """Returns the files that changed."""
-    changed = dict(_stale())
+    """Bring every table up to date, and return the files that changed."""
+    changed = dict(_updated_pages())
     for path, content in changed.items():
         path.write_bytes(content)
     return list(changed)
 
 
 def verify() -> Iterator[Problem]:
-    for path, _ in _stale():
+    for path, _ in _updated_pages():
         yield Problem(key=short(path), message="Its table of evidence is stale.", fix="Run `recipe lock`.")
 
 
-def _stale() -> Iterator[tuple[Path, bytes]]:
-    """In bytes, so that the rest of a README stays exactly as it was saved."""
+def _updated_pages() -> Iterator[tuple[Path, bytes]]:
+    """Yield each README whose table is stale, with new content. Bytes keep the rest exactly as it was."""
     own = [entry for entry in catalog.entries("recipe") if entry.is_local]
     pages = {Path.cwd() / "README.md": list({entry.name: entry for entry in own}.values())}
     for entry in own:
@@ -43,31 +43,32 @@ def _stale() -> Iterator[tuple[Path, bytes]]:
             fix = f"Keep one line with {BEGIN}, and below it one with {END}."
             raise refusal(short(path), "The markers of its table of evidence do not pair up.", fix)
         newline = "\r\n" if b"\r\n" in before else "\n"
-        table = newline.join(["", "", *_lines(entries, path.parent), "", ""]).encode()
+        table = newline.join(["", "", *_table_rows(entries, path.parent), "", ""]).encode()
         if (after := before[: markers[0].end()] + table + before[markers[1].start() :]) != before:
             yield path, after
 
 
-def _lines(entries: list[Entry], beside: Path) -> Iterator[str]:
+def _table_rows(entries: list[Entry], page_folder: Path) -> Iterator[str]:
     yield "| Recipe | Target | Model | Evidence | Peak memory |"
     yield "|---|---|---|---|---|"
     for entry in entries:
         loaded, readme = recipe.load(str(entry)), entry.folder.parent / "README.md"
         name = f"`{entry if sum(each.name == entry.name for each in entries) > 1 else entry.name}`"
-        if readme.is_file() and readme.parent != beside:
-            name = f"[{name}]({readme.relative_to(beside).as_posix().replace(' ', '%20')})"
+        if readme.is_file() and readme.parent != page_folder:
+            name = f"[{name}]({readme.relative_to(page_folder).as_posix().replace(' ', '%20')})"
         for target in loaded.targets.values():
             job = selection.of_target(loaded, target)
-            known = evidence.every(job)
+            levels = evidence.every(job)
             model = job.model.name.rpartition("/")[2]
-            peak = next(filter(None, (_peak(each, job.hardware.device.memory_gib) for each in known)), "")
-            cells = [name, f"`{target.name}`", model, ", ".join(map(str, known)), peak]
+            peak = next(
+                filter(None, (_peak_cell(each, job.hardware.device.memory_gib) for each in levels)), ""
+            )
+            cells = [name, f"`{target.name}`", model, ", ".join(map(str, levels)), peak]
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
             name = ""
 
 
-def _peak(known: evidence.Evidence, limit_gib: float | None) -> str:
-    peak = known.facts.get("peak_gib" if limit_gib else "host_gib")
-    if not isinstance(peak, int | float):
+def _peak_cell(level: evidence.Evidence, limit_gib: float | None) -> str:
+    if (peak := level.peak_gib(of_device=bool(limit_gib))) is None:
         return ""
     return f"{peak:.1f} of {limit_gib:g} GiB" if limit_gib else f"{peak:.1f} GiB of RAM"
