@@ -8,16 +8,14 @@ from typing import Any
 
 from rl_recipes import launchers
 from rl_recipes.base import console
-from rl_recipes.base.problems import Problem, choose_from, refusal, refuse_errors
+from rl_recipes.base.problems import Problem, choose_from, refusal
 from rl_recipes.base.problems import Refused as Refused
-from rl_recipes.checks import check
-from rl_recipes.estimates import verdict
 from rl_recipes.formats.site import FLAGS
 from rl_recipes.jobs import errata, selection
 from rl_recipes.jobs.job import Job
-from rl_recipes.runner import launch, lookup
-from rl_recipes.runner import preview as cluster_preview
-from rl_recipes.runs import health, plan, record
+from rl_recipes.launchers.cluster import preview
+from rl_recipes.runner import cancelling, launch, lookup, resuming
+from rl_recipes.runs import health, plan
 from rl_trainer import metrics, supervise
 
 _POLL_S = 2
@@ -31,7 +29,7 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         """Its run.json, with the state that it has now."""
-        return record.find(self.output).to_json()
+        return lookup.find(self.output).to_json()
 
     def status(self) -> dict[str, Any]:
         """As `recipe status --json`."""
@@ -39,25 +37,26 @@ class Run:
         return health.document(found, health.judge(found))
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(metrics.read(record.find(self.output).folder / metrics.METRICS))
+        return list(metrics.read(lookup.find(self.output).folder / metrics.METRICS))
 
     def logs(self) -> str:
-        log = record.find(self.output).folder / supervise.LOG
+        log = lookup.find(self.output).folder / supervise.LOG
         return log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
 
     def wait(self, timeout_s: float = float("inf")) -> str:
         """Its state once it has ended, or `running` after the timeout."""
         deadline = time.monotonic() + timeout_s
-        while (state := record.find(self.output).state) == "running" and time.monotonic() < deadline:
+        while (state := lookup.find(self.output).state) == "running" and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         return state
 
     def cancel(self) -> str:
-        found = record.find(self.output)
-        return (launch.cancel(found) if found.state in ("running", "interrupted") else found).state
+        return cancelling.cancel(lookup.find(self.output)).state
 
     def resume(self, *, step: int | None = None, force: bool = False, **site: Any) -> "Run":
-        launch.resume(record.find(self.output), step=step, force=force, detach=True, site_flags=_known(site))
+        resuming.resume(
+            lookup.find(self.output), step=step, force=force, detach=True, site_flags=_site_flags(site)
+        )
         return self
 
 
@@ -70,16 +69,15 @@ def submit(recipe: str, *overrides: str, force: bool = False, **options: Any) ->
 def dry_run(recipe: str, *overrides: str, **options: Any) -> dict[str, Any]:
     """`recipe RECIPE OVERRIDES… --dry-run --json`. Each flag is an option, and `tags` is a mapping."""
     job, planned, warnings = _planned(recipe, overrides, **options)
-    submission, unready = cluster_preview.of(job, planned)
-    console.report([*warnings, *unready])
-    return planned.to_json() | submission
+    console.report([*warnings, *preview.warnings(job, planned)])
+    return preview.document(planned)
 
 
 def _planned(
     recipe: str,
     overrides: Sequence[str],
     *,
-    on: str = "local",
+    on: str = plan.DEFAULT_LAUNCHER,
     target: str | None = None,
     hardware: str | None = None,
     nodes: int | None = None,
@@ -108,15 +106,19 @@ def _planned(
     )
     job = selection.resolve(chosen)
     errata.announce(job)
-    warnings = refuse_errors(verdict.with_memory_as_warning(check(job)) if force else check(job))
-    labels = plan.parse_tags(f"{key}={value}" for key, value in (tags or {}).items())
-    planned, of_site = launch.make_plan(
-        job, on, str(output) if output else None, retries, labels, _known(site)
+    planned, warnings = launch.check_and_plan(
+        job,
+        on,
+        output=str(output) if output else None,
+        retries=retries,
+        tags=plan.parse_tags(f"{key}={value}" for key, value in (tags or {}).items()),
+        site_flags=_site_flags(site),
+        force=force,
     )
-    return job, planned, warnings + of_site
+    return job, planned, warnings
 
 
-def _known(site: dict[str, Any]) -> dict[str, Any]:
+def _site_flags(site: dict[str, Any]) -> dict[str, Any]:
     for name in site.keys() - set(FLAGS):
         raise refusal(name, "There is no such option.", choose_from(name, FLAGS))
     return site

@@ -9,8 +9,8 @@ from kinetic.constants import zone_to_ar_location
 from kubernetes.client import ApiClient
 
 from rl_recipes.formats.site import Site
-from rl_recipes.launchers import kinetic as launcher
-from rl_recipes.runs import record
+from rl_recipes.launchers.kinetic import ACCELERATORS, LAUNCHER
+from rl_recipes.runner import lookup
 
 
 def holds(ours, theirs):
@@ -21,22 +21,24 @@ def holds(ours, theirs):
     return ours == theirs
 
 
-run = record.find(sys.argv[1])
-site, job = run.plan.site, run.attempts[-1].handle["job"]
-listed = kinetic.list_jobs(**{name: site[name] for name in ("project", "zone", "cluster", "namespace")})
+run = lookup.find(sys.argv[1])
+site, job = run.plan.site, run.attempts[-1].handle.job
+listed = kinetic.list_jobs(
+    **{name: getattr(site, name) for name in ("project", "zone", "cluster", "namespace")}
+)
 (handle,) = (each for each in listed if each.job_id == job)
 assert handle.status().name == "PENDING"
 
-for hardware, accelerator in launcher.ACCELERATORS.items():
+for hardware, accelerator in ACCELERATORS.items():
     devices = k8s_utils.parse_accelerator(accelerator)
     own = gke_client._create_job_spec(
-        handle.k8s_name, handle.image_uri, devices, job, handle.bucket_name, site["namespace"]
+        handle.k8s_name, handle.image_uri, devices, job, handle.bucket_name, site.namespace
     )
     theirs = ApiClient().sanitize_for_serialization(own)
     del theirs["spec"]["ttlSecondsAfterFinished"]
     del theirs["spec"]["template"]["spec"]["containers"][0]["env"][:2]  # Keras's backend and JAX's platform.
-    assert holds(launcher.manifest(replace(run.plan, hardware=hardware), job), theirs), (hardware, theirs)
+    assert holds(LAUNCHER.manifest(replace(run.plan, hardware=hardware), job), theirs), (hardware, theirs)
 
 for zone in ("us-east5-b", "asia-northeast1-a", "me-west1-c"):
-    registry = launcher.settle(Site(project="p", zone=zone, cluster="c")).registry
+    registry = LAUNCHER.settle(Site(project="p", zone=zone, cluster="c")).registry
     assert registry == f"{zone_to_ar_location(zone)}-docker.pkg.dev/p/kn-c"

@@ -10,13 +10,19 @@ import pytest
 from rl_recipes.images import bundle
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.selection import Selection
-from rl_recipes.launchers import docker as launcher
+from rl_recipes.launchers import Status
+from rl_recipes.launchers.docker import LAUNCHER
 from rl_recipes.runs import plan
 from support import own_images, real, tiny
 from support.containers import HPARAMS, recipe_image
 from support.stand_in import wait_for
 
 pytestmark = pytest.mark.usefixtures("engine")
+
+
+def ended(handle):
+    wait_for(lambda: not LAUNCHER.status(handle).is_live)
+    return LAUNCHER.status(handle)
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +39,11 @@ def test_a_container_that_lacks_the_jobs_sandbox_fails_the_quick_checks(small, m
     repository, built = small
     monkeypatch.chdir(repository)
     job = selection.resolve(Selection("tiny"))
-    planned = replace(plan.make(job, "docker"), image={"reference": built["reference"]})
-    assert launcher.inspect(job, planned) == []
+    planned = plan.make(job, "docker")
+    planned = replace(planned, image=replace(planned.image, reference=built["reference"]))
+    assert LAUNCHER.inspect(planned, job) == []
     monkeypatch.setattr("rl_recipes.frameworks.tunix.sandbox", lambda job: "bubblewrap")
-    assert [problem.key for problem in launcher.inspect(job, planned)] == ["sandbox"]
+    assert [problem.key for problem in LAUNCHER.inspect(planned, job)] == ["sandbox"]
 
 
 @pytest.fixture
@@ -44,7 +51,7 @@ def submit(small, engine, tmp_path, monkeypatch):
     """Starts a Python program as a run's trainer, for a caller who is not root."""
     monkeypatch.chdir(small[0])
     job = selection.resolve(Selection("tiny"))
-    planned = launcher.prepare(job, plan.make(job, "docker", tmp_path / "run"))
+    planned = LAUNCHER.prepare(plan.make(job, "docker", tmp_path / "run"), job)
     bundle.write(job.code_files, planned.folder / plan.CODE)
     # As in a hub cache, the model's files are links that lead out of its folder.
     for folder in ["blobs", "snapshot"]:
@@ -59,12 +66,14 @@ def submit(small, engine, tmp_path, monkeypatch):
     handles = []
 
     def start(program, **changes):
-        handles.append(launcher.submit(replace(planned, command=["python", "-c", program], **changes)))
+        handles.append(
+            LAUNCHER.submit(replace(planned, command=["python", "-c", program], **changes), planned.id)
+        )
         return handles[-1], planned.folder
 
     yield start
     for handle in handles:
-        launcher.cancel(handle)
+        LAUNCHER.cancel(handle)
     assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={planned.id}"}) == []
 
 
@@ -85,7 +94,7 @@ def test_a_trainer_sees_its_model_and_named_secrets_and_writes_as_the_caller(sub
     monkeypatch.setenv("NAMED", "canary-of-the-run")
     monkeypatch.setenv("UNNAMED", "1")
     handle, run = submit(LOOK_AROUND, secrets=["NAMED"])
-    assert wait_for(lambda: launcher.status(handle)).code == 0
+    assert ended(handle).exit_code == 0
     assert json.loads((run / "seen.json").read_text()) == {
         "weights": "weights",
         "model is writable": False,
@@ -95,7 +104,7 @@ def test_a_trainer_sees_its_model_and_named_secrets_and_writes_as_the_caller(sub
     }
     assert (run / "seen.json").stat().st_uid == 4321
     assert (run / "train.log").read_text() == "<NAMED>\n"
-    assert "canary" not in json.dumps(engine.containers.get(handle["container"]).attrs)
+    assert "canary" not in json.dumps(engine.containers.get(handle.container).attrs)
 
 
 def test_a_cancelled_trainer_is_asked_to_stop(submit):
@@ -104,23 +113,23 @@ def test_a_cancelled_trainer_is_asked_to_stop(submit):
     )
     handle, run = submit(program)
     wait_for((run / "ready").exists)
-    assert launcher.status(handle) is None
-    launcher.cancel(handle)
+    assert LAUNCHER.status(handle).is_live
+    LAUNCHER.cancel(handle)
     assert (run / "asked").exists()
-    assert launcher.status(handle).code == -15
+    assert LAUNCHER.status(handle).exit_code == -15
 
 
 def test_a_killed_container_is_not_taken_for_an_oom(submit, engine):
     handle, _ = submit("import signal; signal.pause()")
-    engine.containers.get(handle["container"]).kill()
-    assert wait_for(lambda: launcher.status(handle)) == launcher.Exit(-9, oom_killed=False)
+    engine.containers.get(handle.container).kill()
+    assert ended(handle) == Status.of_exit(-9)
 
 
 def test_a_supervisor_that_cannot_start_leaves_its_reason_in_the_log(submit, tmp_path):
     (tmp_path / "run" / plan.CODE / "rl_trainer/supervise.py").write_text("import a_missing_module")
     handle, run = submit("")
-    assert wait_for(lambda: launcher.status(handle)).code == 1
-    launcher.cancel(handle)
+    assert ended(handle).exit_code == 1
+    LAUNCHER.cancel(handle)
     assert "a_missing_module" in (run / "train.log").read_text()
 
 

@@ -103,7 +103,7 @@ def test_iris_restarts_a_preempted_task_with_no_runner_watching(lab, install, re
     install(HOLD.format(gate=str(repository / "gate")))
     run = lab.json("tiny", "--on", "iris", "--detach")
     for process in lab.processes():
-        if "rl_recipes.runner.remote" in process.cmdline():
+        if "rl_recipes.runner.loop" in process.cmdline():
             process.kill()
     uri = run["plan"]["output"]
     wait_for(lambda: 2 in clusters.complete_steps(lab, uri))

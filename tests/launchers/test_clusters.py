@@ -13,15 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from rl_recipes import api, images
+from rl_recipes import api, images, launchers
 from rl_recipes.base.problems import Refused
 from rl_recipes.formats import site
 from rl_recipes.jobs import recipe, selection
 from rl_recipes.jobs.selection import Selection
-from rl_recipes.launchers import CLUSTERS, cluster, kuberay, ray
-from rl_recipes.launchers.cluster import Seen, kube, planning, pods
+from rl_recipes.launchers import Status, cluster, kuberay, ray
+from rl_recipes.launchers.cluster import kube, placement, pods
 from rl_recipes.runs import plan
-from rl_recipes.runs.plan import Plan, parse_tags
+from rl_recipes.runs.plan import Plan, PlannedImage, Resources, parse_tags
 from support import git, kubernetes, stand_in, tiny
 
 CANARY = "canary-0f3e9b12d4"
@@ -142,7 +142,7 @@ def test_a_run_that_moves_leaves_its_address_and_its_leave_for_plain_secrets_beh
 
 def test_a_rayjob_is_looked_for_in_the_context_that_it_was_submitted_to(monkeypatch):
     monkeypatch.setattr(kube, "contexts", lambda: ["a", "b"])
-    planned = kuberay.settle(site.Site(namespace="team"))
+    planned = kuberay.LAUNCHER.settle(site.Site(namespace="team"))
     for theirs, expected in [(["b", "a"], "a"), (["a-colleagues-name"], None)]:
         monkeypatch.setattr(kube, "contexts", lambda theirs=theirs: theirs)
         assert kuberay._server(planned).context == expected
@@ -167,7 +167,7 @@ def test_an_output_cannot_climb_out_of_its_mount(write_site):
     assert "would be lost" in refusal("tiny", on="kuberay", output="/mnt/all/../run")
 
 
-@pytest.mark.parametrize("launcher", CLUSTERS)
+@pytest.mark.parametrize("launcher", launchers.remote_names())
 def test_a_dry_run_shows_the_job_and_its_manifest_and_only_names_of_secrets(
     write_site, cli, monkeypatch, launcher
 ):
@@ -220,7 +220,7 @@ def plan_on_gpus(repository, image_name, nodes, on="kuberay"):
     targets = {"gpus": {"hardware": "h100x1", "nodes": nodes, "image": image_name}}
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS, targets=targets)
     job = selection.resolve(Selection("tiny", target="gpus"))
-    planned, warnings = planning.place(job, plan.make(job, on), site.load({}), None)
+    planned, warnings = placement.place(job, plan.make(job, on), site.load({}), None)
     return planned, [warning.key for warning in warnings if "TCP" in warning.message]
 
 
@@ -239,7 +239,7 @@ def test_only_pods_that_can_use_rdma_ask_for_ipc_lock(
 ):
     write_site(resources=resources)
     planned, warned = plan_on_gpus(repository, image_name, nodes)
-    rayjob = kuberay.manifest(planned, "job")
+    rayjob = kuberay.LAUNCHER.manifest(planned, "job")
     context = worker(rayjob)["spec"]["containers"][0].get("securityContext")
     assert context == ({"capabilities": {"add": ["IPC_LOCK"]}} if asks else None)
     assert json.dumps(rayjob).count("IPC_LOCK") == asks
@@ -250,7 +250,7 @@ def test_only_pods_that_can_use_rdma_ask_for_ipc_lock(
 def test_nodes_that_share_an_environment_get_its_images_variables(write_site, repository):
     write_site(environments="/mnt/envs")
     planned, _ = plan_on_gpus(repository, "verl-cuda@v2", 2, on="ray")
-    assert planned.environment["CUDA_HOME"] == f"{planned.image['environment']}/cuda"
+    assert planned.environment["CUDA_HOME"] == f"{planned.image.environment}/cuda"
     assert images.load("verl-cuda@v2").container.environment.keys() - planned.environment.keys() == {
         "LD_LIBRARY_PATH",
         "LIBRARY_PATH",
@@ -296,7 +296,9 @@ def test_a_launch_needs_a_commit_and_a_pushed_image(write_site, repository, cli)
 
 def planned(**fields):
     empty = dict.fromkeys(Plan.__dataclass_fields__, "")
-    return Plan(**empty | {"hardware": "cpu", "nodes": 1, "image": {}, "resources": {"cpu": 1}} | fields)
+    image = PlannedImage(name="", python="", lock_hash="")
+    resources = Resources(cpu=1, memory_gib=1, disk_gib=1, checkpoint_gib=0)
+    return Plan(**empty | {"hardware": "cpu", "nodes": 1, "image": image, "resources": resources} | fields)
 
 
 @given(st.text("aZ9-_.@é "), st.text("ab/"), st.integers(1, 99999))
@@ -325,7 +327,8 @@ def test_pods_tell_why_a_job_waits_or_died():
         return {"status": {"containerStatuses": [{"state": state}]}}
 
     assert (
-        pods.refine(Seen("waiting"), [pod({"waiting": {"reason": "ErrImagePull"}})]).message == "ErrImagePull"
+        pods.refine(Status("waiting"), [pod({"waiting": {"reason": "ErrImagePull"}})]).message
+        == "ErrImagePull"
     )
-    assert pods.refine(Seen("failed"), [pod({"terminated": {"reason": "OOMKilled"}})]).oom_killed
-    assert not pods.refine(Seen("failed"), [pod({"terminated": {"reason": "Error"}})]).oom_killed
+    assert pods.refine(Status("failed"), [pod({"terminated": {"reason": "OOMKilled"}})]).oom_killed
+    assert not pods.refine(Status("failed"), [pod({"terminated": {"reason": "Error"}})]).oom_killed

@@ -15,9 +15,8 @@ from huggingface_hub import constants
 from rl_recipes import api
 from rl_recipes.base.problems import refusal
 from rl_recipes.images import presence
-from rl_recipes.launchers import cluster, ray
-from rl_recipes.launchers.cluster import Seen
-from rl_recipes.runner import remote
+from rl_recipes.launchers import Status, cluster, ray
+from rl_recipes.runner import loop, remote_attempts
 from rl_trainer import machine
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.remote import files
@@ -54,20 +53,18 @@ def jobs(site, repository, monkeypatch):
         variables = os.environ | {"RECIPE_SCRATCH": str(repository / "cache/scratch")}
         started[job] = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
 
-    def status(_, job):
-        if job not in started:
-            return Seen("absent")
-        return Seen({None: "running", 0: "succeeded"}.get(started[job].poll(), "failed"))
+    def status(handle):
+        if (job := handle.job) not in started:
+            return Status("absent")
+        return Status({None: "running", 0: "succeeded"}.get(started[job].poll(), "failed"))
 
-    monkeypatch.setattr(ray, "submit", submit)
-    monkeypatch.setattr(ray, "status", status)
-    monkeypatch.setattr(ray, "preflight", lambda _: [])
-    monkeypatch.setattr(ray, "logs", lambda *_: "python3: not found")
-    monkeypatch.setattr(ray, "cancel", lambda _, job: started[job].terminate())
-    monkeypatch.setattr(remote, "_POLL_S", 0.05)
-    monkeypatch.setattr(
-        remote.driver, "detach", lambda current, *_: current
-    )  # So no runner is left watching.
+    monkeypatch.setattr(ray.LAUNCHER, "submit", submit)
+    monkeypatch.setattr(ray.LAUNCHER, "status", status)
+    monkeypatch.setattr(ray.LAUNCHER, "preflight", lambda *_: [])
+    monkeypatch.setattr(ray.LAUNCHER, "logs", lambda *_: "python3: not found")
+    monkeypatch.setattr(ray.LAUNCHER, "cancel", lambda handle: started[handle.job].terminate())
+    monkeypatch.setattr(remote_attempts, "POLL_S", 0.05)
+    monkeypatch.setattr(loop, "detach", lambda run, _: run)  # So no runner is left watching.
     yield started
     for process in started.values():
         process.kill()
@@ -116,14 +113,14 @@ def test_a_job_on_a_cluster_that_is_gone_is_given_up_only_by_force(jobs, cli, re
     wait_for(lambda: run.record()["checkpoint"] == "checkpoints/global_step_2")
     assert "is on a cluster" in cli("tiny", "--output", run.output).err
     next(iter(jobs.values())).kill()
-    reachable = ray.status
+    reachable = ray.LAUNCHER.status
 
-    def status(site, job):
-        if site.address.endswith(":1"):
+    def status(handle):
+        if handle.site.address.endswith(":1"):
             raise refusal("cluster", "It is down.", "Wait.")
-        return reachable(site, job)
+        return reachable(handle)
 
-    monkeypatch.setattr(ray, "status", status)
+    monkeypatch.setattr(ray.LAUNCHER, "status", status)
     elsewhere = ("resume", run.output, "--address", "http://127.0.0.1:2")
     assert "--force gives its job up" in cli(*elsewhere).err
     resumed = cli(*elsewhere, "--force", "--json").json
@@ -206,7 +203,7 @@ def test_an_unreachable_cluster_is_refused_and_nothing_is_written(site, cli, rep
 
 def test_a_client_that_hangs_is_given_up_on():
     with pytest.raises(TimeoutError):
-        cluster.within(0.01, lambda: time.sleep(1))
+        cluster.call_with_timeout(0.01, lambda: time.sleep(1))
 
 
 def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this_one(tmp_path):
@@ -290,7 +287,9 @@ def test_the_doctor_reports_a_nodes_checks_and_leaves_nothing_in_the_output(cli,
 
 
 def test_a_doctor_that_never_starts_says_why(cli, jobs, monkeypatch):
-    monkeypatch.setattr(ray, "submit", lambda _, job: jobs.update({job: subprocess.Popen(["false"])}))
+    monkeypatch.setattr(
+        ray.LAUNCHER, "submit", lambda _, job: jobs.update({job: subprocess.Popen(["false"])})
+    )
     (check,) = cli("doctor", "tiny", "--on", "ray", "--json").json["checks"]
     assert check["state"] == "failed"
     assert "python3: not found" in check["figure"]

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from rl_recipes import launchers
-from rl_recipes.base.problems import Problem, either
+from rl_recipes.base.problems import Problem
 from rl_recipes.estimates import verdict
 from rl_recipes.estimates.memory import Unmodelled
 from rl_recipes.estimates.usage import GIB
@@ -24,7 +23,7 @@ _KEYS = {quick.DEVICES: "hardware", "free GPUs": "gpus", "RAM": "host-memory"}
 
 
 def needs(job: Job) -> quick.Needs:
-    """The job's settings must be valid."""
+    """Estimate what the job asks of each node. Its settings must be valid."""
     hardware, framework, of_image = job.hardware, frameworks.load(job.framework), job.image.needs
     checkpoint_gib = _weights(job) * framework.saved_bytes_per_weight(job) / GIB / hardware.nodes
     memory_gib = checkpoint_gib if hardware.kind == "cpu" else 0  # All that is saved is held there first.
@@ -45,7 +44,7 @@ def needs(job: Job) -> quick.Needs:
 
 
 def model_gib(job: Job) -> float:
-    """The size of the model as it is published."""
+    """Return the size of the model as it is published."""
     return _weights(job) * _BYTES_PER_WEIGHT / GIB
 
 
@@ -53,12 +52,14 @@ def _weights(job: Job) -> int:
     return job.model.shape.parameters if job.model.shape else 0
 
 
-def credentials(job: Job) -> Iterator[Problem]:
-    for name in job.recipe.secrets if job.recipe else ():
+def unset_secrets(names: Iterable[str]) -> Iterator[Problem]:
+    for name in names:
         if not os.environ.get(name):
-            yield Problem(
-                key=name, message="The recipe needs this secret, and it is not set.", fix="Export it."
-            )
+            yield Problem(key=name, message="The run needs this secret, and it is not set.", fix="Export it.")
+
+
+def credentials(job: Job) -> Iterator[Problem]:
+    yield from unset_secrets(job.recipe.secrets if job.recipe else ())
     model = job.model
     if model.gated and not hub.has_token() and not hub.cached_model(model.id, model.revision):
         fix = f"Accept its licence at https://huggingface.co/{model.id} and export HF_TOKEN, or use --model."
@@ -66,7 +67,7 @@ def credentials(job: Job) -> Iterator[Problem]:
 
 
 def disk(job: Job, downloads: Mapping[str, tuple[Path, float]], output: Path | None) -> Iterator[Problem]:
-    """`downloads` is what the launcher will write, as what -> (where, GiB). Writes to one disk add up."""
+    """Find each disk that cannot take the launcher's downloads, the model and one checkpoint together."""
     writes = dict(downloads)
     if not job.model.folder and not hub.cached_model(job.model.id, job.model.revision):
         writes["the model"] = hub.cache(), model_gib(job)
@@ -87,24 +88,16 @@ def short_of_room(writes: Mapping[str, tuple[Path, float]]) -> Iterator[Problem]
             yield Problem(key="disk", message=f"{path} has {free:.1f} GiB free, and needs {sum_}.", fix=fix)
 
 
-def one_machine(job: Job) -> Iterator[Problem]:
-    if (wanted := job.hardware).nodes > 1:
-        message = f"{wanted} spans {wanted.nodes} machines, and this launcher uses one."
-        fix = f"Name a cluster with --on {either(launchers.CLUSTERS)}, or choose a target with one node."
-        yield Problem(key="hardware", message=message, fix=fix)
-
-
 def host(job: Job) -> Iterator[Problem]:
-    """Memory and accelerators, for a launcher that trains on this machine."""
+    """Check this machine's memory and accelerators."""
     if sys.platform != "linux":
         message = f"The trainers' locks are for Linux, and this is {sys.platform}."
         yield Problem(key="platform", message=message, fix="Use a Linux machine, a container or WSL.")
-    yield from one_machine(job)
     yield from as_problems(quick.hardware(needs(job)))
 
 
 def local_tools(job: Job) -> Iterator[Problem]:
-    """What a container would bring along."""
+    """Check the programs and libraries that a container would have brought along."""
     python = environments.interpreter(job.image.python) if job.hardware.kind == "gpu" else None
     return as_problems(quick.software(needs(job), python))
 

@@ -6,7 +6,7 @@ from rl_recipes.base import console
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import has_errors
 from rl_recipes.cli import options
-from rl_recipes.runs import record
+from rl_recipes.runner import lookup
 from rl_recipes.tools import evidence
 from rl_recipes.tools.doctor import result
 from rl_recipes.tools.evidence import examined, ran, table
@@ -26,7 +26,7 @@ def add(run: str, as_json: bool) -> int:
         job = examined.target_of(of_doctor)
         problems = examined.add(job, of_doctor)
     else:
-        found = record.find(run)
+        found = lookup.find(run)
         job = ran.target_of(found)
         problems = ran.add(job, found)
     written = [] if has_errors(problems) else [short(path) for path in (evidence.path(job), *table.write())]

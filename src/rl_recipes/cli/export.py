@@ -6,7 +6,7 @@ import click
 
 from rl_recipes.base.documents import short
 from rl_recipes.cli import options
-from rl_recipes.runs import record
+from rl_recipes.runner import lookup
 from rl_recipes.tools import export
 
 
@@ -29,7 +29,7 @@ def export_command(
     run: str, output: Path | None, step: int | None, merge: bool, dtype: str | None, as_json: bool
 ) -> None:
     """Turn a run's checkpoint into a Hugging Face model folder, or a PEFT adapter if it trained LoRA."""
-    done = export.export(record.find(run, checkpoint=True), output, step, merge=merge, dtype=dtype)
+    done = export.export(lookup.find(run, checkpoint=True), output, step, merge=merge, dtype=dtype)
     if as_json:
         options.emit({"output": str(done.folder), "step": done.step, "kind": done.kind})
     else:

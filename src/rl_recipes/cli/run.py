@@ -7,12 +7,10 @@ import click
 
 from rl_recipes import launchers
 from rl_recipes.base import console
-from rl_recipes.base.problems import refuse_errors
-from rl_recipes.checks import check
 from rl_recipes.cli import options
-from rl_recipes.estimates import verdict
 from rl_recipes.jobs.selection import Selection
-from rl_recipes.runner import launch, preview
+from rl_recipes.launchers.cluster import preview
+from rl_recipes.runner import launch
 from rl_recipes.runs import plan, progress
 from rl_recipes.runs.plan import Plan
 from rl_recipes.runs.record import Record
@@ -60,15 +58,18 @@ def run(
     """Check a recipe, then train it. `recipe NAME` does the same."""
     launchers.load(launcher)
     job = options.recipe_job(selection)
-    warnings = refuse_errors(verdict.with_memory_as_warning(check(job)) if force else check(job))
-    planned, of_site = launch.make_plan(job, launcher, output, retries, plan.parse_tags(tags), site_flags)
-    warnings += of_site
+    planned, warnings = launch.check_and_plan(
+        job,
+        launcher,
+        output=output,
+        retries=retries,
+        tags=plan.parse_tags(tags),
+        site_flags=site_flags,
+        force=force,
+    )
     if dry_run:
-        submission, unready = preview.of(job, planned)
-        console.report([*warnings, *unready])
-        options.emit(planned.to_json() | submission) if as_json else click.echo(
-            _describe(planned, submission)
-        )
+        console.report([*warnings, *preview.warnings(job, planned)])
+        options.emit(preview.document(planned)) if as_json else click.echo(_describe(planned))
         return 0
     return conclude(launch.run(job, planned, warnings, force=force, detach=detach), as_json)
 
@@ -93,13 +94,13 @@ def prepare(selection: Selection, launcher: str, as_json: bool) -> None:
     options.emit(options.problems_json([])) if as_json else click.echo(f"{job} is ready to run offline.")
 
 
-def _describe(planned: Plan, submission: dict[str, Any]) -> str:
+def _describe(planned: Plan) -> str:
     facts = {
         "recipe": f"{planned.recipe} --target {planned.target}",
         "fingerprint": planned.fingerprint,
         "commit": planned.commit or "none",
         "hardware": f"{planned.hardware}, {planned.nodes} node(s), on {planned.launcher}",
-        "image": f"{planned.image['name']} (lock {planned.image['lock_hash'][:16]})",
+        "image": f"{planned.image.name} (lock {planned.image.lock_hash[:16]})",
         "model": planned.model,
         "data": planned.data,
         "secrets": ", ".join(planned.secrets) or "none",
@@ -108,11 +109,12 @@ def _describe(planned: Plan, submission: dict[str, Any]) -> str:
     }
     if planned.tags:
         facts["tags"] = " ".join(f"{key}={value}".rstrip("=") for key, value in planned.tags.items())
-    facts |= preview.facts(planned, submission)
+    facts |= preview.facts(planned) if planned.is_remote else {}
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(planned.environment.items())]
     words = [
         *variables,
         shlex.join(planned.command[:3]),
         *(f"  {shlex.quote(word)}" for word in planned.command[3:]),
     ]
-    return console.table(facts.items()) + "\n\n" + " \\\n".join(words) + preview.manifest_text(submission)
+    manifest = [preview.manifest_yaml(planned)] if planned.is_remote else []
+    return "\n\n".join([console.table(facts.items()), " \\\n".join(words), *manifest])

@@ -11,8 +11,7 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Refused, refusal
 from rl_recipes.cli import options
 from rl_recipes.cli.run import conclude, detach_option, force_option, output_option
-from rl_recipes.launchers import CLUSTERS
-from rl_recipes.runner import launch
+from rl_recipes.runner import cancelling, lookup, resuming
 from rl_recipes.runs import buckets, record
 from rl_recipes.runs.plan import parse_tags
 from rl_recipes.runs.record import Record
@@ -33,7 +32,7 @@ def runs(tags: tuple[str, ...], as_json: bool) -> None:
         try:
             has = record.load(path.parent).plan.tags
             if all(key in has and value in ("", has[key]) for key, value in wanted.items()):
-                each = record.find(str(path.parent))
+                each = lookup.find(str(path.parent))
                 found[each.folder] = _overview(each)
         except Refused as refused:
             console.report(refused.problems)
@@ -77,7 +76,7 @@ def logs(run: str, follow: bool) -> None:
     """Print the trainer's output."""
     offset = 0
     while True:
-        found = record.find(run)  # Before reading, so that the last lines are not missed.
+        found = lookup.find(run)  # Before reading, so that the last lines are not missed.
         if (found.folder / LOG).exists():
             with (found.folder / LOG).open("rb") as log:
                 log.seek(offset)
@@ -86,8 +85,8 @@ def logs(run: str, follow: bool) -> None:
                 offset = log.tell()
         if not follow or found.state != "running":
             return
-        is_far = buckets.is_uri(run) or found.plan.launcher in CLUSTERS
-        time.sleep(_FOLLOW_BUCKET_S if is_far else _FOLLOW_S)
+        is_elsewhere = buckets.is_uri(run) or found.plan.is_remote
+        time.sleep(_FOLLOW_BUCKET_S if is_elsewhere else _FOLLOW_S)
 
 
 @click.command()
@@ -96,9 +95,7 @@ def logs(run: str, follow: bool) -> None:
 @options.json_option
 def cancel(run: str, yes: bool, as_json: bool) -> None:
     """Stop a run. Its checkpoints stay, and `recipe resume` goes on from them."""
-    found = record.find(run)
-    if found.state in ("running", "interrupted"):
-        found = launch.cancel(found, (lambda _: None) if yes else _confirm)
+    found = cancelling.cancel(lookup.find(run), (lambda _: None) if yes else _confirm)
     options.emit(found.to_json()) if as_json else click.echo(f"{found.plan.id}: {found.state}.")
 
 
@@ -123,7 +120,7 @@ def resume(
     run: str, step: int | None, force: bool, detach: bool, site_flags: dict[str, Any], as_json: bool
 ) -> int:
     """Go on with a run from its newest sound checkpoint."""
-    found = launch.resume(record.find(run), step=step, force=force, detach=detach, site_flags=site_flags)
+    found = resuming.resume(lookup.find(run), step=step, force=force, detach=detach, site_flags=site_flags)
     return conclude(found, as_json)
 
 
@@ -134,4 +131,4 @@ def resume(
 @options.json_option
 def rerun(run: str, output: str | None, detach: bool, as_json: bool) -> int:
     """Start a new run with the plan, code and data that a run recorded."""
-    return conclude(launch.rerun(record.find(run, checkpoint=True), output, detach=detach), as_json)
+    return conclude(resuming.rerun(lookup.find(run, checkpoint=True), output, detach=detach), as_json)

@@ -1,57 +1,112 @@
-"""The interface between the runner and a place where trainers run. Each module here implements it.
+"""Where a plan runs. Each module here defines one `Launcher`, as its `LAUNCHER`, and `--on` takes its name.
 
-A launcher knows no framework. It starts the plan's command in the run's folder under
-`rl_trainer.supervise`, which writes the log and the exit status there.
+A launcher knows no framework, and only starts, finds and stops a job. On this machine, the job is the plan's
+command under `rl_trainer.supervise`. On a cluster it is `rl_trainer.remote`, and all that it produces comes
+back through the run's output.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from rl_recipes.base.problems import Problem, choose_from, refusal
-from rl_recipes.runs.causes import Exit
+from rl_recipes.formats.site import Site
+from rl_recipes.images import Image
+from rl_recipes.jobs.job import Job
+from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.record import Handle
 
-if TYPE_CHECKING:
-    from rl_recipes.jobs.job import Job
-    from rl_recipes.runs.plan import Plan
-
-CLUSTERS = ("iris", "kinetic", "kuberay", "ray")
-"""These train on other machines, and implement `rl_recipes.cluster.Cluster` instead."""
-
-Handle = dict[str, Any]
-"""What finds a submitted trainer again, from any process. The run record stores it as JSON."""
+HandleT = TypeVar("HandleT", bound=Handle)
 
 
-class Launcher(Protocol):
-    def downloads(self, job: "Job") -> dict[str, tuple[Path, float]]:
-        """What `prepare` has yet to write: what -> (where, GiB)."""
+@dataclass(frozen=True)
+class Status:
+    """A job as its launcher sees it. `stopped` is somebody's decision, and `failed` is any other bad end."""
 
-    def preflight(self, job: "Job") -> Iterable[Problem]:
-        """Why the job could not run there, found without downloading anything."""
+    state: Literal["absent", "waiting", "running", "succeeded", "failed", "stopped"]
+    message: str = ""
+    oom_killed: bool = False
+    exit_code: int | None = None
+    """Negative for a signal. A cluster leaves it out, because its nodes report their own."""
 
-    def prepare(self, job: "Job", plan: "Plan") -> "Plan":
-        """Build what the trainer runs in. The plan comes back with whatever that pinned."""
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("waiting", "running")
 
-    def inspect(self, job: "Job", plan: "Plan") -> Iterable[Problem]:
-        """The rest of the preflight, which needs what `prepare` built."""
+    @classmethod
+    def of_exit(cls, code: int, oom_killed: bool = False) -> "Status":
+        return cls("failed" if code else "succeeded", oom_killed=oom_killed, exit_code=code)
 
-    def submit(self, plan: "Plan") -> Handle:
-        """Start the trainer, from the plan and the run's folder alone."""
 
-    def status(self, handle: Handle) -> Exit | None:
-        """None while it runs."""
+class Launcher(ABC, Generic[HandleT]):
+    """The methods are in the order of a launch. A launcher overrides those that apply to it."""
 
-    def cancel(self, handle: Handle) -> None:
-        """Return once nothing of it is left. Also called after it has ended by itself."""
+    is_remote: ClassVar[bool] = False
+    """Whether the job runs on other machines, and so outlives the runner."""
+    helpers: ClassVar[Mapping[str, Mapping[str, str]]] = {}
+    """The `cpu` and `memory` of each process that the job needs besides its trainers, for a dry run."""
+
+    def settle(self, site: Site) -> Site:
+        """Return the site settings that it uses, with their defaults. Refuse a site that lacks one."""
+        return Site()
+
+    def variant(self, site: Site, image: Image) -> str | None:
+        """Name the variant of the image that a cluster pulls: "" for the image itself, None for no image."""
+        return None
+
+    def check(self, plan: Plan) -> Iterable[Problem]:
+        """Find why it cannot run the plan, with no network."""
+        return ()
+
+    def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
+        """Build what `submit` sends to a cluster, with no network, no SDK and no secret's value."""
+        return {}
+
+    def downloads(self, job: Job) -> dict[str, tuple[Path, float]]:
+        """List what `prepare` has yet to write, as description -> (folder, GiB)."""
+        return {}
+
+    def preflight(self, plan: Plan, job: Job | None) -> Iterable[Problem]:
+        """Ask the machine or cluster whether the plan can run there. `job` is None if its recipe is gone."""
+        return ()
+
+    def prepare(self, plan: Plan, job: Job) -> Plan:
+        """Build what the trainer runs in, and return the plan with whatever that pinned."""
+        return plan
+
+    def inspect(self, plan: Plan, job: Job) -> Iterable[Problem]:
+        """Make the checks that need what `prepare` built."""
+        return ()
+
+    @abstractmethod
+    def submit(self, plan: Plan, job_name: str) -> HandleT:
+        """Start the job, from the plan and the run's folder alone. A cluster refuses a name that it has."""
+
+    @abstractmethod
+    def status(self, handle: HandleT) -> Status: ...
+
+    def logs(self, handle: HandleT) -> str:
+        """Fetch the end of the cluster's own log, for a job that failed before it reached the output."""
+        return ""
+
+    @abstractmethod
+    def cancel(self, handle: HandleT) -> None:
+        """Stop the job if it is live. On this machine, return only once nothing of it is left."""
 
 
 def names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
 
 
-def load(name: str) -> Launcher:
+def remote_names() -> list[str]:
+    return [name for name in names() if load(name).is_remote]
+
+
+def load(name: str) -> Launcher[Any]:
     if name not in names():
         raise refusal("--on", f"There is no launcher called {name}.", choose_from(name, names()))
-    return cast(Launcher, importlib.import_module(f"{__name__}.{name}"))
+    return cast(Launcher[Any], importlib.import_module(f"{__name__}.{name}").LAUNCHER)

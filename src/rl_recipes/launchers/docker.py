@@ -23,12 +23,13 @@ from rl_recipes.base import hardware
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.checks import preflight as checks
+from rl_recipes.formats.site import Site
 from rl_recipes.images import build, build_site, engine, registry
 from rl_recipes.inputs import hub
 from rl_recipes.jobs.job import Job
-from rl_recipes.launchers import Handle
-from rl_recipes.runs.causes import Exit
+from rl_recipes.launchers import Launcher, Status
 from rl_recipes.runs.plan import MODEL, Plan
+from rl_recipes.runs.record import Container
 from rl_trainer import machine, supervise
 from rl_trainer.doctor import Check, quick
 
@@ -40,102 +41,106 @@ _READ_SECRETS = (
 )
 
 
-def downloads(job: Job) -> dict[str, tuple[Path, float]]:
-    here = build_site.load()
-    with engine.connect() as api:
-        reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
-        root = Path(api.info()["DockerRootDir"])
-        # Only root may look into the engine's folder, but the one above is nearly always on the same disk.
-        return (
-            {} if engine.inspect(api, reference) else {"the image": (root.parent, job.image.needs.disk_gib)}
-        )
+class Docker(Launcher[Container]):
+    def settle(self, site: Site) -> Site:
+        return Site(registry=site.registry)
 
+    def downloads(self, job: Job) -> dict[str, tuple[Path, float]]:
+        here = build_site.load()
+        with engine.connect() as api:
+            reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
+            root = Path(api.info()["DockerRootDir"])
+            # Only root may look into the engine's folder, but its parent is nearly always on the same disk.
+            return (
+                {}
+                if engine.inspect(api, reference)
+                else {"the image": (root.parent, job.image.needs.disk_gib)}
+            )
 
-def preflight(job: Job) -> list[Problem]:
-    _memory_limit(), _extra_mounts()  # A wrong setting is refused before anything is built.
-    with engine.connect():
-        return list(checks.host(job))
+    def preflight(self, plan: Plan, job: Job | None) -> list[Problem]:
+        _memory_limit(), _extra_mounts()  # A wrong setting is refused before anything is built.
+        with engine.connect():
+            return list(checks.host(job)) if job else []
 
+    def prepare(self, plan: Plan, job: Job) -> Plan:
+        here = build_site.load(registry=plan.site.registry)
+        with engine.connect() as api:
+            return replace(plan, image=replace(plan.image, reference=registry.obtain(api, job.image, here)))
 
-def prepare(job: Job, plan: Plan) -> Plan:
-    here = build_site.load(registry=plan.site.get("registry"))
-    with engine.connect() as api:
-        return replace(plan, image=plan.image | {"reference": registry.obtain(api, job.image, here)})
-
-
-def inspect(job: Job, plan: Plan) -> list[Problem]:
-    """The quick checks of what the image brings along, in a container like the trainer's."""
-    needs, code = checks.needs(job), Path(supervise.__file__).resolve().parent
-    if needs.kind != "gpu" and needs.sandbox is None:
-        return []
-    mounts = [Mount(f"/checks/{code.name}", str(code), "bind", read_only=True)]
-    with engine.connect() as api:
-        container = api.create_container(
-            plan.image["reference"],
-            entrypoint=["python3", "-m", quick.__name__, json.dumps(asdict(needs))],
-            user=_user(api),
-            environment={"PYTHONPATH": "/checks"},
-            host_config=api.create_host_config(mounts=mounts, network_mode="none", **_resources(plan)),
-        )["Id"]
-        try:
-            api.start(container)
-            status, printed = api.wait(container)["StatusCode"], api.logs(container, stderr=False)
-        finally:
-            api.remove_container(container, force=True)
-    # If its Python does not even start, the run itself says why.
-    return [] if status else list(checks.as_problems(Check(**each) for each in json.loads(printed)))
-
-
-def submit(plan: Plan) -> Handle:
-    reference = plan.image["reference"]
-    with engine.connect() as api:
-        if "@" in reference:
-            registry.pull(api, reference)
-        container = api.create_container(
-            reference,
-            entrypoint=["python3", "-c", _READ_SECRETS, *supervise.arguments(plan.command, plan.secrets)],
-            stdin_open=True,
-            working_dir=str(plan.folder),
-            user=_user(api),
-            environment=_environment(plan),
-            labels={"rl-recipes.run": plan.id},
-            host_config=api.create_host_config(**host_config(plan)),
-        )["Id"]
-        try:
-            with api.attach_socket(container, {"stdin": 1, "stream": 1}) as stdin:
+    def inspect(self, plan: Plan, job: Job) -> list[Problem]:
+        """Make the quick checks of what the image brings along, in a container like the trainer's."""
+        needs, code = checks.needs(job), Path(supervise.__file__).resolve().parent
+        if needs.kind != "gpu" and needs.sandbox is None:
+            return []
+        mounts = [Mount(f"/checks/{code.name}", str(code), "bind", read_only=True)]
+        with engine.connect() as api:
+            container = api.create_container(
+                str(plan.image.reference),
+                entrypoint=["python3", "-m", quick.__name__, json.dumps(asdict(needs))],
+                user=_user(api),
+                environment={"PYTHONPATH": "/checks"},
+                host_config=api.create_host_config(mounts=mounts, network_mode="none", **_resources(plan)),
+            )["Id"]
+            try:
                 api.start(container)
-                secrets = {name: os.environ[name] for name in plan.secrets if name in os.environ}
-                # Over a Unix socket or plain TCP, the SDK gives a file that is open only for reading.
-                getattr(stdin, "_sock", stdin).sendall(json.dumps(secrets).encode() + b"\n")
-        except BaseException:
-            api.remove_container(container, force=True)
-            raise
-    return {"container": container, "folder": str(plan.folder)}
+                status, printed = api.wait(container)["StatusCode"], api.logs(container, stderr=False)
+            finally:
+                api.remove_container(container, force=True)
+        # If its Python does not even start, the run itself says why.
+        return [] if status else list(checks.as_problems(Check(**each) for each in json.loads(printed)))
+
+    def submit(self, plan: Plan, job_name: str) -> Container:
+        reference = plan.image.reference
+        assert reference, "`prepare` pins it"
+        with engine.connect() as api:
+            if "@" in reference:
+                registry.pull(api, reference)
+            container = api.create_container(
+                reference,
+                entrypoint=["python3", "-c", _READ_SECRETS, *supervise.arguments(plan.command, plan.secrets)],
+                stdin_open=True,
+                working_dir=str(plan.folder),
+                user=_user(api),
+                environment=_environment(plan),
+                labels={"rl-recipes.run": plan.id},
+                host_config=api.create_host_config(**host_config(plan)),
+            )["Id"]
+            try:
+                with api.attach_socket(container, {"stdin": 1, "stream": 1}) as stdin:
+                    api.start(container)
+                    secrets = {name: os.environ[name] for name in plan.secrets if name in os.environ}
+                    # Over a Unix socket or plain TCP, the SDK gives a file that is open only for reading.
+                    getattr(stdin, "_sock", stdin).sendall(json.dumps(secrets).encode() + b"\n")
+            except BaseException:
+                api.remove_container(container, force=True)
+                raise
+        return Container(container, str(plan.folder))
+
+    def status(self, handle: Container) -> Status:
+        with engine.connect() as api:
+            try:
+                state = api.inspect_container(handle.container)["State"]
+            except NotFound:
+                state = {"Running": False, "OOMKilled": False, "ExitCode": 128 + signal.SIGKILL}
+        if state["Running"]:
+            return Status("running")
+        report = supervise.read_report(Path(handle.folder))
+        code = report.exit_code
+        if code is None:  # The supervisor itself was killed, or never started.
+            code = -signal.SIGKILL if state["ExitCode"] == 128 + signal.SIGKILL else state["ExitCode"] or 1
+        return Status.of_exit(code, bool(code) and (report.oom_killed or state["OOMKilled"]))
+
+    def cancel(self, handle: Container) -> None:
+        with engine.connect() as api, suppress(NotFound):
+            api.stop(handle.container, timeout=3 * supervise.GRACE_S)
+            # The trainer's output is already in the log. This is the supervisor's, should that have failed.
+            output = api.logs(handle.container)
+            api.remove_container(handle.container, force=True)
+            with suppress(OSError), Path(handle.folder, supervise.LOG).open("ab") as log:
+                log.write(output)
 
 
-def status(handle: Handle) -> Exit | None:
-    with engine.connect() as api:
-        try:
-            state = api.inspect_container(handle["container"])["State"]
-        except NotFound:
-            state = {"Running": False, "OOMKilled": False, "ExitCode": 128 + signal.SIGKILL}
-    if state["Running"]:
-        return None
-    report = supervise.read_report(Path(handle["folder"]))
-    code = report.exit_code
-    if code is None:  # The supervisor itself was killed, or never started.
-        code = -signal.SIGKILL if state["ExitCode"] == 128 + signal.SIGKILL else state["ExitCode"] or 1
-    return Exit(code, bool(code) and (report.oom_killed or state["OOMKilled"]))
-
-
-def cancel(handle: Handle) -> None:
-    with engine.connect() as api, suppress(NotFound):
-        api.stop(handle["container"], timeout=3 * supervise.GRACE_S)
-        # The trainer's output is already in the log. This is the supervisor's, should that have failed.
-        output = api.logs(handle["container"])
-        api.remove_container(handle["container"], force=True)
-        with suppress(OSError), Path(handle["folder"], supervise.LOG).open("ab") as log:
-            log.write(output)
+LAUNCHER = Docker()
 
 
 def host_config(plan: Plan) -> dict[str, Any]:

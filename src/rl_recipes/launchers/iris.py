@@ -6,7 +6,7 @@ import getpass
 import logging
 import os
 import re
-import secrets as random
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,11 +15,13 @@ from urllib.parse import urlsplit
 
 from rl_recipes.base import hardware
 from rl_recipes.base.problems import Problem, Refused, refusal
+from rl_recipes.checks.preflight import unset_secrets
 from rl_recipes.formats.site import Site, missing
 from rl_recipes.images import Image
-from rl_recipes.launchers import cluster
-from rl_recipes.launchers.cluster import Seen, secrets
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Launcher, Status, cluster
 from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.record import ClusterJob
 from rl_trainer import masking, remote
 
 T = TypeVar("T")
@@ -34,156 +36,171 @@ _STATES: dict[str, Any] = {
 }
 
 
-def settle(site: Site) -> Site:
-    if not site.address and not site.cluster:
-        raise Refused(missing("address", "--on iris needs it, or a --cluster that `iris cluster list` shows"))
-    return replace(site, user=site.user or os.environ.get("IRIS_USER") or getpass.getuser())
+class Iris(Launcher[ClusterJob]):
+    is_remote = True
 
+    def settle(self, site: Site) -> Site:
+        if not site.address and not site.cluster:
+            raise Refused(
+                missing("address", "--on iris needs it, or a --cluster that `iris cluster list` shows")
+            )
+        return replace(site, user=site.user or os.environ.get("IRIS_USER") or getpass.getuser())
 
-def container(site: Site, image: Image) -> str | None:
-    return None if site.environments else ""
+    def variant(self, site: Site, image: Image) -> str | None:
+        return None if site.environments else ""
 
+    def check(self, plan: Plan) -> Iterator[Problem]:
+        site = plan.site
+        url = urlsplit(site.address or "")
+        is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
+        if (names := self.manifest(plan, "")["secrets"]) and is_open and not site.plain_secrets:
+            message = f"{', '.join(names)} would travel to {site.address} unencrypted."
+            yield Problem(
+                key="secrets",
+                message=message,
+                fix="Use https, a tunnel or --cluster, or pass --plain-secrets.",
+            )
+        if site.address and site.cluster:
+            message = f"The job goes to the address {site.address}, and not to the cluster {site.cluster}."
+            yield Problem(key="--cluster", message=message, fix="Give only one of them.", severity="warning")
+        yield from cluster.unused_settings(plan, *cluster.KUBERNETES_SETTINGS)
 
-def check(plan: Plan) -> Iterator[Problem]:
-    site = cluster.site_of(plan)
-    url = urlsplit(site.address or "")
-    is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
-    if (names := manifest(plan, "")["secrets"]) and is_open and not site.plain_secrets:
-        message = f"{', '.join(names)} would travel to {site.address} unencrypted."
-        yield Problem(
-            key="secrets", message=message, fix="Use https, a tunnel or --cluster, or pass --plain-secrets."
-        )
-    if site.address and site.cluster:
-        message = f"The job goes to the address {site.address}, and not to the cluster {site.cluster}."
-        yield Problem(key="--cluster", message=message, fix="Give only one of them.", severity="warning")
-    yield from cluster.unused(plan, *cluster.OF_KUBERNETES)
-
-
-def manifest(plan: Plan, job: str) -> dict[str, Any]:
-    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
-    device: dict[str, Any] = {}
-    if wanted.kind == "gpu":
-        device = {
-            "kind": "gpu",
-            "variant": wanted.device.name.partition("-")[0].upper(),
-            "count": wanted.per_node,
-        }
-    elif wanted.kind == "tpu":
-        device = {"kind": "tpu", "variant": wanted.name.replace("v5e", "v5litepod"), "count": wanted.per_node}
-    own = {"PYTHONPATH": f"{_WORKDIR}/{_CODE}", remote.SCRATCH: site.scratch or f"{_WORKDIR}/scratch"}
-    return {
-        "name": job,
-        "command": [cluster.python(plan), "-m", "rl_trainer.remote.on_iris", plan.output, job],
-        "task_image": cluster.image(plan),
-        "replicas": plan.nodes,
-        "resources": {
-            "cpu": plan.resources["cpu"],
-            "memory": plan.resources["memory_gib"] * 2**30,  # Iris gives /dev/shm as much.
-            "disk": plan.resources["disk_gib"] * 2**30,
-        },
-        "device": device or None,
-        "env_vars": site.environment | own,
-        "secrets": [*plan.secrets, *([remote.TOKEN] if plan.nodes > 1 else [])],
-        # Iris restarts a preempted task even with no runner watching. It would retry an OOM too, if asked to.
-        "max_retries_preemption": plan.retries,
-        "max_retries_failure": 0,
-    }
-
-
-def preflight(plan: Plan) -> Iterator[Problem]:
-    workers = _ask(cluster.site_of(plan), lambda client: client.list_workers())
-    yield from secrets.absent(plan)
-    wanted = manifest(plan, "")
-
-    def fits(worker: Any) -> bool:
-        has = worker.metadata
-        if device := wanted["device"]:
-            own = getattr(has.device, device["kind"])
-            if device["variant"].lower() not in own.variant.lower() or own.count < device["count"]:
-                return False
-        return bool(
-            worker.healthy
-            and has.memory_bytes >= wanted["resources"]["memory"]
-            and has.disk_bytes >= wanted["resources"]["disk"]
-        )
-
-    if (fitting := sum(map(fits, workers))) < plan.nodes:
-        yield cluster.short_of_nodes(plan, fitting)
-
-
-def submit(plan: Plan, job: str) -> None:
-    wanted, values = manifest(plan, job), secrets.values(plan)
-    if remote.TOKEN in wanted["secrets"]:
-        values[remote.TOKEN] = random.token_hex(32)
-
-    def send(client: Any) -> None:
-        from iris.cli.job import resolve_multinode_defaults
-        from iris.cluster import types
-        from iris.rpc import job_pb2
-        from rigging.provenance import LAUNCH_PROVENANCE_ENV
-        from rigging.secrets import SecretBehavior
-
-        # Two of Iris's defaults. The first holds the git remote's URL, and so any token in that.
-        unset = dict.fromkeys([LAUNCH_PROVENANCE_ENV, "HF_DATASETS_TRUST_REMOTE_CODE"])
-        device, gang = None, None
-        if asked := wanted["device"]:
-            device = getattr(types, f"{asked['kind']}_device")(asked["variant"], asked["count"])
-            if asked["kind"] == "gpu":
-                gang = resolve_multinode_defaults(None, f"{asked['variant']}x{asked['count']}", plan.nodes)[1]
-        client.submit(
-            types.Entrypoint(command=wanted["command"], workdir_files={_CODE: cluster.code_archive(plan)}),
-            job,
-            types.ResourceSpec(**wanted["resources"], device=device),
-            # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
-            types.EnvironmentSpec(
-                env_vars=wanted["env_vars"] | unset,
-                secrets=values,
-                secret_behavior=SecretBehavior.ISOLATE,
-                setup_scripts=[],
-            ),
-            coscheduling=gang,
-            user=plan.site["user"],
-            existing_job_policy=job_pb2.EXISTING_JOB_POLICY_ERROR,
-            **{
-                key: wanted[key]
-                for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")
+    def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
+        site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
+        device: dict[str, Any] = {}
+        if wanted.kind == "gpu":
+            device = {
+                "kind": "gpu",
+                "variant": wanted.device.name.partition("-")[0].upper(),
+                "count": wanted.per_node,
+            }
+        elif wanted.kind == "tpu":
+            device = {
+                "kind": "tpu",
+                "variant": wanted.name.replace("v5e", "v5litepod"),
+                "count": wanted.per_node,
+            }
+        own = {"PYTHONPATH": f"{_WORKDIR}/{_CODE}", remote.SCRATCH: site.scratch or f"{_WORKDIR}/scratch"}
+        return {
+            "name": job_name,
+            "command": [cluster.python(plan), "-m", "rl_trainer.remote.on_iris", plan.output, job_name],
+            "task_image": plan.image.container,
+            "replicas": plan.nodes,
+            "resources": {
+                "cpu": plan.per_node.cpu,
+                "memory": plan.per_node.memory_gib * 2**30,  # Iris gives /dev/shm as much.
+                "disk": plan.per_node.disk_gib * 2**30,
             },
-        )
+            "device": device or None,
+            "env_vars": site.environment | own,
+            "secrets": [*plan.secrets, *([remote.TOKEN] if plan.nodes > 1 else [])],
+            # Iris restarts a preempted task with no runner watching. If asked, it would retry an OOM too.
+            "max_retries_preemption": plan.retries,
+            "max_retries_failure": 0,
+        }
 
-    _ask(cluster.site_of(plan), send, plan.secrets)
+    def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
+        workers = _ask(plan.site, lambda client: client.list_workers())
+        yield from unset_secrets(plan.secrets)
+        wanted = self.manifest(plan, "")
+
+        def fits(worker: Any) -> bool:
+            has = worker.metadata
+            if device := wanted["device"]:
+                own = getattr(has.device, device["kind"])
+                if device["variant"].lower() not in own.variant.lower() or own.count < device["count"]:
+                    return False
+            return bool(
+                worker.healthy
+                and has.memory_bytes >= wanted["resources"]["memory"]
+                and has.disk_bytes >= wanted["resources"]["disk"]
+            )
+
+        if (fitting := sum(map(fits, workers))) < plan.nodes:
+            yield cluster.short_of_nodes(plan, fitting)
+
+    def submit(self, plan: Plan, job_name: str) -> ClusterJob:
+        wanted, values = self.manifest(plan, job_name), cluster.secret_values(plan)
+        if remote.TOKEN in wanted["secrets"]:
+            values[remote.TOKEN] = secrets.token_hex(32)
+
+        def send(client: Any) -> None:
+            from iris.cli.job import resolve_multinode_defaults
+            from iris.cluster import types
+            from iris.rpc import job_pb2
+            from rigging.provenance import LAUNCH_PROVENANCE_ENV
+            from rigging.secrets import SecretBehavior
+
+            # Two of Iris's defaults. The first holds the git remote's URL, and so any token in that.
+            unset = dict.fromkeys([LAUNCH_PROVENANCE_ENV, "HF_DATASETS_TRUST_REMOTE_CODE"])
+            device, gang = None, None
+            if asked := wanted["device"]:
+                device = getattr(types, f"{asked['kind']}_device")(asked["variant"], asked["count"])
+                if asked["kind"] == "gpu":
+                    gang = resolve_multinode_defaults(
+                        None, f"{asked['variant']}x{asked['count']}", plan.nodes
+                    )[1]
+            client.submit(
+                types.Entrypoint(
+                    command=wanted["command"], workdir_files={_CODE: cluster.code_archive(plan)}
+                ),
+                job_name,
+                types.ResourceSpec(**wanted["resources"], device=device),
+                # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
+                types.EnvironmentSpec(
+                    env_vars=wanted["env_vars"] | unset,
+                    secrets=values,
+                    secret_behavior=SecretBehavior.ISOLATE,
+                    setup_scripts=[],
+                ),
+                coscheduling=gang,
+                user=plan.site.user,
+                existing_job_policy=job_pb2.EXISTING_JOB_POLICY_ERROR,
+                **{
+                    key: wanted[key]
+                    for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")
+                },
+            )
+
+        _ask(plan.site, send, plan.secrets)
+        return ClusterJob(job_name, plan.site)
+
+    def status(self, handle: ClusterJob) -> Status:
+        def query(client: Any) -> Status:
+            if (found := _find(client, handle)) is None:
+                return Status("absent")
+            state, message = _STATES.get(found.state, "waiting"), found.error_message or found.pending_reason
+            # The job's exit code is 0 however it failed, and only a task's error tells of an OOM.
+            errors = (
+                [task.error_message for task in client.list_tasks(found.job_id)] if state == "failed" else []
+            )
+            return Status(
+                state, message, oom_killed=any(re.search("OOM ?[Kk]illed", error) for error in errors)
+            )
+
+        return _ask(handle.site, query)
+
+    def logs(self, handle: ClusterJob) -> str:
+        entries = _ask(handle.site, lambda client: client.job(_id(handle)).logs(max_lines=50, tail=True))
+        return "\n".join(entry.data for entry in entries)
+
+    def cancel(self, handle: ClusterJob) -> None:
+        if self.status(handle).is_live:
+            _ask(handle.site, lambda client: client.cancel_job(_id(handle)))
 
 
-def status(site: Site, job: str) -> Seen:
-    def look(client: Any) -> Seen:
-        if (found := _find(client, site, job)) is None:
-            return Seen("absent")
-        state, message = _STATES.get(found.state, "waiting"), found.error_message or found.pending_reason
-        # The job's own exit code is 0 however it failed, and the kernel's verdict is only in a task's error.
-        errors = [task.error_message for task in client.list_tasks(found.job_id)] if state == "failed" else []
-        return Seen(state, message, oom_killed=any(re.search("OOM ?[Kk]illed", error) for error in errors))
-
-    return _ask(site, look)
+LAUNCHER = Iris()
 
 
-def logs(site: Site, job: str) -> str:
-    entries = _ask(site, lambda client: client.job(_id(site, job)).logs(max_lines=50, tail=True))
-    return "\n".join(entry.data for entry in entries)
-
-
-def cancel(site: Site, job: str) -> None:
-    if status(site, job).is_live:
-        _ask(site, lambda client: client.cancel_job(_id(site, job)))
-
-
-def _find(client: Any, site: Site, job: str) -> Any:
-    wanted = _id(site, job)
+def _find(client: Any, handle: ClusterJob) -> Any:
+    wanted = _id(handle)
     return next((each for each in client.list_jobs(prefix=wanted.to_wire()) if each.job_id == wanted), None)
 
 
-def _id(site: Site, job: str) -> Any:
+def _id(handle: ClusterJob) -> Any:
     from iris.cluster.types import JobName
 
-    return JobName.root(site.user, job)
+    return JobName.root(handle.site.user, handle.job)
 
 
 def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = None) -> T:
@@ -192,7 +209,9 @@ def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = No
     except ImportError:
         raise cluster.no_sdk("iris", ", on Python 3.12 or 3.13") from None
     try:
-        return cluster.within(cluster.PATIENCE_S, lambda: question(_client(site.address, site.cluster)))
+        return cluster.call_with_timeout(
+            cluster.PATIENCE_S, lambda: question(_client(site.address, site.cluster))
+        )
     except TimeoutError:
         reason = f"it gave no answer in {cluster.PATIENCE_S} s"
     except Exception as error:  # The SDK raises those of Connect, Click and the cloud's clients.

@@ -13,9 +13,11 @@ from rl_recipes.base import hardware
 from rl_recipes.base.problems import Problem, Refused, either, refusal
 from rl_recipes.formats.site import FILE, Site
 from rl_recipes.images import Image
-from rl_recipes.launchers import cluster
-from rl_recipes.launchers.cluster import Seen, kube, pods
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Launcher, Status, cluster
+from rl_recipes.launchers.cluster import kube, pods
 from rl_recipes.runs.plan import CODE, Plan
+from rl_recipes.runs.record import ClusterJob
 from rl_trainer.remote import on_kinetic
 
 JOB = kube.Kind("batch", "v1", "jobs")
@@ -39,142 +41,151 @@ ACCELERATORS = {
 }
 
 
-def settle(site: Site) -> Site:
-    """Kinetic names a cluster's registry after it. Its buckets are no default, as it empties them."""
-    site.require("kinetic", "project", "zone", "cluster")
-    region = str(site.zone).rpartition("-")[0]
-    location = area if (area := region.partition("-")[0]) in ("us", "asia", "europe") else region
-    return replace(
-        site,
-        namespace=site.namespace or os.environ.get("KINETIC_NAMESPACE") or "default",
-        registry=site.registry or f"{location}-docker.pkg.dev/{site.project}/kn-{site.cluster}",
-        service_account=site.service_account or "kinetic",
-    )
+class Kinetic(Launcher[ClusterJob]):
+    is_remote = True
 
-
-def container(site: Site, image: Image) -> str:
-    if image.prebuilt:
-        raise refusal(
-            "image", f"{image} is prebuilt, and lacks Kinetic's runner.", "Use an image with a lock."
+    def settle(self, site: Site) -> Site:
+        """Kinetic names a cluster's registry after it. Its buckets are no default, as it empties them."""
+        site.require("kinetic", "project", "zone", "cluster")
+        region = str(site.zone).rpartition("-")[0]
+        location = area if (area := region.partition("-")[0]) in ("us", "asia", "europe") else region
+        return replace(
+            site,
+            namespace=site.namespace or os.environ.get("KINETIC_NAMESPACE") or "default",
+            registry=site.registry or f"{location}-docker.pkg.dev/{site.project}/kn-{site.cluster}",
+            service_account=site.service_account or "kinetic",
         )
-    return "kinetic"
+
+    def variant(self, site: Site, image: Image) -> str:
+        if image.prebuilt:
+            raise refusal(
+                "image", f"{image} is prebuilt, and lacks Kinetic's runner.", "Use an image with a lock."
+            )
+        return "kinetic"
+
+    def check(self, plan: Plan) -> Iterator[Problem]:
+        if plan.nodes > 1 or plan.hardware not in ACCELERATORS:
+            wanted = hardware.parse(plan.hardware, plan.nodes)
+            message = f"Kinetic has no single machine of {wanted}, and a job uses one."
+            fix = f"Take a target with one node of {either([*_GPUS, *_TPUS])}, or use another launcher."
+            yield Problem(key="hardware", message=message, fix=fix)
+            return
+        yield from pods.check(plan)
+        yield from cluster.unused_settings(plan, "queue")
+        for fault in dict.fromkeys(pods.faults(self.manifest(plan, "job")["spec"]["template"])):
+            yield Problem(key="manifest", message=f"The Job could not run: {fault}.", fix=f"Correct {FILE}.")
+        if plan.output.startswith(f"gs://{_jobs_bucket(plan.site)}/"):
+            message = "Kinetic deletes what is in this bucket after 30 days, and with the cluster."
+            fix = "Export the model before then, or name a bucket of your own with --bucket."
+            yield Problem(key="--output", message=message, fix=fix, severity="warning")
+
+    def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
+        """At submission, the hashes of the two uploaded files are added to the runner's arguments."""
+        site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
+        bucket, own = _jobs_bucket(site), {"app": "kinetic", "job-id": job_name}
+        pod = pods.trainer(
+            plan,
+            job_name,
+            "kinetic-worker",
+            own_variables={"JOB_ID": job_name, "GCS_BUCKET": bucket},
+            sized=False,
+        )
+        pod["metadata"]["labels"] |= own | {"job-name": _name(job_name)}
+        if wanted.kind == "gpu":
+            pod["spec"]["nodeSelector"] = {
+                "cloud.google.com/gke-accelerator": _GPUS[wanted.device.name][1]
+            } | site.node_selector
+        files = {"context": "context.zip", "payload": "payload.pkl", "result": "result.pkl"}
+        pod["spec"]["containers"][0] |= {
+            "command": ["python3", "-u", "/app/remote_runner.py"],
+            "args": [
+                word
+                for kind, name in files.items()
+                for word in (f"--{kind}-gcs", f"gs://{bucket}/{job_name}/{name}")
+            ],
+        }
+        metadata = {"labels": pods.labels(plan, job_name) | own, "annotations": pods.annotations(plan)}
+        return {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": _name(job_name), "namespace": site.namespace, **metadata},
+            # Kinetic's ten minutes would be too short to learn, the next morning, why a pod was killed.
+            "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 7 * 24 * 3600, "template": pod},
+        }
+
+    def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
+        body = self.manifest(plan, cluster.job_name(plan, 1))
+        yield from _server(plan.site).confirm(plan, JOB, body, body["spec"]["template"])
+
+    def submit(self, plan: Plan, job_name: str) -> ClusterJob:
+        os.environ.setdefault("KINETIC_LOG_LEVEL", "ERROR")
+        try:
+            from kinetic.backend import execution
+        except ImportError:
+            raise cluster.no_sdk("kinetic") from None
+        site, body = plan.site, self.manifest(plan, job_name)
+
+        class Backend(execution.GKEBackend):  # type: ignore[misc]
+            def submit_job(self, context: Any) -> None:
+                hashes = [
+                    "--payload-sha256",
+                    context.payload_sha256,
+                    "--context-sha256",
+                    context.context_sha256,
+                ]
+                body["spec"]["template"]["spec"]["containers"][0]["args"] += hashes
+                _server(site).create(JOB, body)
+
+        context = execution.JobContext(
+            func=on_kinetic.train,
+            args=(plan.output, job_name),
+            kwargs={},
+            env_vars={},  # Kinetic would store them in plain text.
+            working_dir=str(
+                plan.folder / CODE
+            ),  # It uploads this whole folder, so not the user's, with its .env.
+            job_id=job_name,
+            accelerator=ACCELERATORS[plan.hardware],
+            container_image=plan.image.container,
+            project=site.project,
+            zone=site.zone,
+            cluster_name=site.cluster,
+            output_dir=plan.output,
+        )
+        try:
+            execution.submit_remote(context, Backend(site.cluster, site.namespace))
+        except Refused:
+            raise
+        except Exception as error:  # Of gcloud, or of Google's clients.
+            raise refusal(
+                "cluster", f"Kinetic could not submit the job: {error}", "`kinetic doctor` checks its setup."
+            ) from None
+        return ClusterJob(job_name, plan.site)
+
+    def status(self, handle: ClusterJob) -> Status:
+        if (found := _server(handle.site).get(JOB, _name(handle.job))) is None:
+            return Status("absent")
+        report = found.get("status", {})
+        if "deletionTimestamp" in found["metadata"]:
+            return Status("stopped")
+        if report.get("succeeded") or report.get("ready"):
+            return Status("succeeded" if report.get("succeeded") else "running")
+        status = Status("failed") if report.get("failed") else Status("waiting", "its pod is starting")
+        return pods.refine(status, _server(handle.site).pods(f"{pods.JOB_LABEL}={handle.job}"))
+
+    def logs(self, handle: ClusterJob) -> str:
+        return _server(handle.site).log(f"{pods.JOB_LABEL}={handle.job}")
+
+    def cancel(self, handle: ClusterJob) -> None:
+        if self.status(handle).is_live:
+            _server(handle.site).delete(JOB, _name(handle.job))
 
 
-def check(plan: Plan) -> Iterator[Problem]:
-    if plan.nodes > 1 or plan.hardware not in ACCELERATORS:
-        wanted = hardware.parse(plan.hardware, plan.nodes)
-        message = f"Kinetic has no single machine of {wanted}, and a job uses one."
-        fix = f"Take a target with one node of {either([*_GPUS, *_TPUS])}, or use --on kuberay."
-        yield Problem(key="hardware", message=message, fix=fix)
-        return
-    yield from pods.check(plan)
-    yield from cluster.unused(plan, "queue")
-    for fault in dict.fromkeys(pods.faults(manifest(plan, "job")["spec"]["template"])):
-        yield Problem(key="manifest", message=f"The Job could not run: {fault}.", fix=f"Correct {FILE}.")
-    if plan.output.startswith(f"gs://{_jobs_bucket(cluster.site_of(plan))}/"):
-        message = "Kinetic deletes what is in this bucket after 30 days, and with the cluster."
-        fix = "Export the model before then, or name a bucket of your own with --bucket."
-        yield Problem(key="--output", message=message, fix=fix, severity="warning")
+LAUNCHER = Kinetic()
 
 
-def manifest(plan: Plan, job: str) -> dict[str, Any]:
-    """At submission, the hashes of the two uploaded files are added to the runner's arguments."""
-    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
-    bucket, own = _jobs_bucket(site), {"app": "kinetic", "job-id": job}
-    pod = pods.trainer(
-        plan, job, "kinetic-worker", own_variables={"JOB_ID": job, "GCS_BUCKET": bucket}, sized=False
-    )
-    pod["metadata"]["labels"] |= own | {"job-name": _name(job)}
-    if wanted.kind == "gpu":
-        pod["spec"]["nodeSelector"] = {
-            "cloud.google.com/gke-accelerator": _GPUS[wanted.device.name][1]
-        } | site.node_selector
-    files = {"context": "context.zip", "payload": "payload.pkl", "result": "result.pkl"}
-    pod["spec"]["containers"][0] |= {
-        "command": ["python3", "-u", "/app/remote_runner.py"],
-        "args": [
-            word for kind, name in files.items() for word in (f"--{kind}-gcs", f"gs://{bucket}/{job}/{name}")
-        ],
-    }
-    metadata = {"labels": pods.labels(plan, job) | own, "annotations": pods.annotations(plan)}
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"name": _name(job), "namespace": site.namespace, **metadata},
-        # Kinetic's ten minutes would be too short to learn, the next morning, why a pod was killed.
-        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 7 * 24 * 3600, "template": pod},
-    }
-
-
-def preflight(plan: Plan) -> Iterator[Problem]:
-    job = manifest(plan, cluster.job_name(plan, 1))
-    yield from _server(cluster.site_of(plan)).confirm(plan, JOB, job, job["spec"]["template"])
-
-
-def submit(plan: Plan, job: str) -> None:
-    os.environ.setdefault("KINETIC_LOG_LEVEL", "ERROR")
-    try:
-        from kinetic.backend import execution
-    except ImportError:
-        raise cluster.no_sdk("kinetic") from None
-    site = cluster.site_of(plan)
-
-    class Backend(execution.GKEBackend):  # type: ignore[misc]
-        def submit_job(self, context: Any) -> None:
-            body = manifest(plan, job)
-            hashes = ["--payload-sha256", context.payload_sha256, "--context-sha256", context.context_sha256]
-            body["spec"]["template"]["spec"]["containers"][0]["args"] += hashes
-            _server(site).create(JOB, body)
-
-    context = execution.JobContext(
-        func=on_kinetic.train,
-        args=(plan.output, job),
-        kwargs={},
-        env_vars={},  # Kinetic would store them in plain text.
-        working_dir=str(
-            plan.folder / CODE
-        ),  # It uploads this whole folder, so not the user's, with its .env.
-        job_id=job,
-        accelerator=ACCELERATORS[plan.hardware],
-        container_image=cluster.image(plan),
-        project=site.project,
-        zone=site.zone,
-        cluster_name=site.cluster,
-        output_dir=plan.output,
-    )
-    try:
-        execution.submit_remote(context, Backend(site.cluster, site.namespace))
-    except Refused:
-        raise
-    except Exception as error:  # Of gcloud, or of Google's clients.
-        raise refusal(
-            "cluster", f"Kinetic could not submit the job: {error}", "`kinetic doctor` checks its setup."
-        ) from None
-
-
-def status(site: Site, job: str) -> Seen:
-    if (found := _server(site).get(JOB, _name(job))) is None:
-        return Seen("absent")
-    report = found.get("status", {})
-    if "deletionTimestamp" in found["metadata"]:
-        return Seen("stopped")
-    if report.get("succeeded") or report.get("ready"):
-        return Seen("succeeded" if report.get("succeeded") else "running")
-    seen = Seen("failed") if report.get("failed") else Seen("waiting", "its pod is starting")
-    return pods.refine(seen, _server(site).pods(f"{pods.JOB_LABEL}={job}"))
-
-
-def logs(site: Site, job: str) -> str:
-    return _server(site).log(f"{pods.JOB_LABEL}={job}")
-
-
-def cancel(site: Site, job: str) -> None:
-    if status(site, job).is_live:
-        _server(site).delete(JOB, _name(job))
-
-
-def _name(job: str) -> str:
-    return f"kinetic-{job}"
+def _name(job_name: str) -> str:
+    return f"kinetic-{job_name}"
 
 
 def _jobs_bucket(site: Site) -> str:

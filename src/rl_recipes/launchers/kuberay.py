@@ -12,9 +12,11 @@ from ruamel.yaml.error import YAMLError
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.formats.site import FILE, Site
 from rl_recipes.images import Image, dockerfile
-from rl_recipes.launchers import cluster, ray
-from rl_recipes.launchers.cluster import Seen, kube, pods
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Launcher, Status, cluster, ray
+from rl_recipes.launchers.cluster import kube, pods
 from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.record import ClusterJob
 
 RAY_JOB = kube.Kind("ray.io", "v1", "rayjobs")
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -36,86 +38,141 @@ _ALIVE = {
 _PROBES = {"readinessProbe": _ALIVE, "livenessProbe": _ALIVE | {"failureThreshold": 60}}
 
 
-def settle(site: Site) -> Site:
-    site.require("kuberay", "namespace")
-    return (
-        site if site.cluster else replace(site, context=_context(site) or next(iter(kube.contexts()), None))
-    )
+class KubeRay(Launcher[ClusterJob]):
+    is_remote = True
+    helpers = HELPERS
 
-
-def container(site: Site, image: Image) -> str:
-    if image.prebuilt:
-        message = (
-            f"{image} is prebuilt, and a RayJob's entry point is part of the images that are built here."
+    def settle(self, site: Site) -> Site:
+        site.require("kuberay", "namespace")
+        return (
+            site
+            if site.cluster
+            else replace(site, context=_context(site) or next(iter(kube.contexts()), None))
         )
-        raise refusal("image", message, "Use an image with a lock.")
-    return "" if "ray" in image.packages else "kuberay"
 
+    def variant(self, site: Site, image: Image) -> str:
+        if image.prebuilt:
+            message = (
+                f"{image} is prebuilt, and a RayJob's entry point is part of the images that are built here."
+            )
+            raise refusal("image", message, "Use an image with a lock.")
+        return "" if "ray" in image.packages else "kuberay"
 
-def check(plan: Plan) -> Iterator[Problem]:
-    yield from pods.check(plan)
-    for fault in dict.fromkeys(faults(manifest(plan, cluster.job_name(plan, 1)))):
-        yield Problem(key="manifest", message=f"The RayJob could not run: {fault}.", fix=f"Correct {FILE}.")
+    def check(self, plan: Plan) -> Iterator[Problem]:
+        yield from pods.check(plan)
+        for fault in dict.fromkeys(faults(self.manifest(plan, cluster.job_name(plan, 1)))):
+            yield Problem(
+                key="manifest", message=f"The RayJob could not run: {fault}.", fix=f"Correct {FILE}."
+            )
 
+    def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
+        site, labels = plan.site, pods.labels(plan, job_name)
+        worker = pods.trainer(plan, job_name, "ray-worker", own_variables=_QUIET)
+        worker["spec"]["containers"][0] |= _PROBES
+        gpus = worker["spec"]["containers"][0]["resources"]["limits"].get(pods.DEVICES["gpu"], "0")
 
-def manifest(plan: Plan, job: str) -> dict[str, Any]:
-    site, labels = cluster.site_of(plan), pods.labels(plan, job)
-    worker = pods.trainer(plan, job, "ray-worker", own_variables=_QUIET)
-    worker["spec"]["containers"][0] |= _PROBES
-    gpus = worker["spec"]["containers"][0]["resources"]["limits"].get(pods.DEVICES["gpu"], "0")
+        def helper(name: str, **more: Any) -> dict[str, Any]:
+            amounts = HELPERS[name]
+            own = {
+                "name": name,
+                "image": plan.image.container,
+                "resources": {"requests": amounts, "limits": amounts},
+            }
+            variables = [{"name": name, "value": value} for name, value in _QUIET.items()]
+            return {
+                "metadata": {"labels": labels},
+                "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
+            }
 
-    def helper(name: str, **more: Any) -> dict[str, Any]:
-        amounts = HELPERS[name]
-        own = {
-            "name": name,
-            "image": cluster.image(plan),
-            "resources": {"requests": amounts, "limits": amounts},
-        }
-        variables = [{"name": name, "value": value} for name, value in _QUIET.items()]
         return {
-            "metadata": {"labels": labels},
-            "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
+            "apiVersion": "ray.io/v1",
+            "kind": "RayJob",
+            "metadata": {
+                "name": job_name,
+                "namespace": site.namespace,
+                "labels": labels | ({QUEUE_LABEL: site.queue} if site.queue else {}),
+                "annotations": pods.annotations(plan),
+            },
+            "spec": {
+                "entrypoint": ray.entrypoint(
+                    plan,
+                    job_name,
+                    _LAYER_PYTHON if plan.image.variant else "python3",
+                    trainer=dockerfile.WITH_IPC_LOCK if plan.per_node.ipc_lock else None,
+                ),
+                "runtimeEnvYAML": 'env_vars: {RAY_DEDUP_LOGS: "0"}\n',
+                "submissionMode": "K8sJobMode",
+                "suspend": bool(site.queue),
+                "shutdownAfterJobFinishes": True,
+                "backoffLimit": 0,  # The operator would retry an OOM too, so the runner does the retrying.
+                "submitterPodTemplate": helper("ray-job-submitter"),
+                "rayClusterSpec": {
+                    "headGroupSpec": {
+                        "rayStartParams": _START
+                        | {"dashboard-host": "0.0.0.0", "num-cpus": "0", "num-gpus": "0"},
+                        "template": helper("ray-head", **_PROBES),
+                    },
+                    "workerGroupSpecs": [
+                        {
+                            "groupName": "trainers",
+                            **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), plan.nodes),
+                            "rayStartParams": _START | {"num-cpus": str(plan.per_node.cpu), "num-gpus": gpus},
+                            "template": worker,
+                        }
+                    ],
+                },
+            },
         }
 
-    return {
-        "apiVersion": "ray.io/v1",
-        "kind": "RayJob",
-        "metadata": {
-            "name": job,
-            "namespace": site.namespace,
-            "labels": labels | ({QUEUE_LABEL: site.queue} if site.queue else {}),
-            "annotations": pods.annotations(plan),
-        },
-        "spec": {
-            "entrypoint": ray.entrypoint(
-                plan,
-                job,
-                _LAYER_PYTHON if plan.image.get("variant") else "python3",
-                trainer=dockerfile.WITH_IPC_LOCK if plan.resources.get("ipc_lock") else None,
-            ),
-            "runtimeEnvYAML": 'env_vars: {RAY_DEDUP_LOGS: "0"}\n',
-            "submissionMode": "K8sJobMode",
-            "suspend": bool(site.queue),
-            "shutdownAfterJobFinishes": True,
-            "backoffLimit": 0,  # The operator would retry an OOM too. The runner retries what is worth it.
-            "submitterPodTemplate": helper("ray-job-submitter"),
-            "rayClusterSpec": {
-                "headGroupSpec": {
-                    "rayStartParams": _START
-                    | {"dashboard-host": "0.0.0.0", "num-cpus": "0", "num-gpus": "0"},
-                    "template": helper("ray-head", **_PROBES),
-                },
-                "workerGroupSpecs": [
-                    {
-                        "groupName": "trainers",
-                        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), plan.nodes),
-                        "rayStartParams": _START | {"num-cpus": str(plan.resources["cpu"]), "num-gpus": gpus},
-                        "template": worker,
-                    }
-                ],
-            },
-        },
-    }
+    def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
+        site, rayjob = plan.site, self.manifest(plan, cluster.job_name(plan, 1))
+        worker = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]
+        yield from _server(site).confirm(plan, RAY_JOB, rayjob, worker)
+        with suppress(kube.Denied):  # A user need not be allowed to read queues.
+            if site.queue and not any(_server(site).get(kind, site.queue) for kind in _QUEUES):
+                message = f"{site.namespace} has no LocalQueue {site.queue}, so the job would wait for ever."
+                yield Problem(key="--queue", message=message, fix="`kubectl get localqueues` lists them.")
+
+    def submit(self, plan: Plan, job_name: str) -> ClusterJob:
+        _server(plan.site).create(RAY_JOB, self.manifest(plan, job_name))
+        return ClusterJob(job_name, plan.site)
+
+    def status(self, handle: ClusterJob) -> Status:
+        if (found := _server(handle.site).get(RAY_JOB, handle.job)) is None:
+            return Status("absent")
+        report = found.get("status", {})
+        phase, message = report.get("jobDeploymentStatus"), report.get("message", "")
+        if "deletionTimestamp" in found["metadata"] or report.get("jobStatus") == "STOPPED":
+            return Status("stopped")
+        if phase == "Running":
+            return Status("running")
+        if phase == "Complete" and report.get("jobStatus") == "SUCCEEDED":
+            return Status("succeeded")
+        if phase in ("Complete", "Failed", "ValidationFailed"):
+            status = Status("failed", message)
+        elif found["spec"].get("suspend"):
+            status = Status(
+                "waiting",
+                f"the queue {handle.site.queue} has not admitted it"
+                if handle.site.queue
+                else "it is suspended",
+            )
+        else:
+            status = Status("waiting", "its Ray cluster is starting")
+        return pods.refine(status, _server(handle.site).pods(f"{pods.JOB_LABEL}={handle.job}"))
+
+    def logs(self, handle: ClusterJob) -> str:
+        return _server(handle.site).log(
+            f"job-name={handle.job}"
+        )  # The submitter's, which outlasts the Ray cluster.
+
+    def cancel(self, handle: ClusterJob) -> None:
+        """By deleting it, since Kueue would resume a job that was only suspended."""
+        if self.status(handle).is_live:
+            _server(handle.site).delete(RAY_JOB, handle.job)
+
+
+LAUNCHER = KubeRay()
 
 
 def faults(rayjob: dict[str, Any]) -> Iterator[str]:
@@ -138,52 +195,6 @@ def faults(rayjob: dict[str, Any]) -> Iterator[str]:
         mounts = group["template"]["spec"]["containers"][0]["volumeMounts"]
         if "/dev/shm" not in (mount["mountPath"] for mount in mounts):
             yield "a trainer has no /dev/shm"
-
-
-def preflight(plan: Plan) -> Iterator[Problem]:
-    site, rayjob = cluster.site_of(plan), manifest(plan, cluster.job_name(plan, 1))
-    worker = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]
-    yield from _server(site).confirm(plan, RAY_JOB, rayjob, worker)
-    with suppress(kube.Denied):  # A user need not be allowed to read queues.
-        if site.queue and not any(_server(site).get(kind, site.queue) for kind in _QUEUES):
-            message = f"{site.namespace} has no LocalQueue {site.queue}, so the job would wait for ever."
-            yield Problem(key="--queue", message=message, fix="`kubectl get localqueues` lists them.")
-
-
-def submit(plan: Plan, job: str) -> None:
-    _server(cluster.site_of(plan)).create(RAY_JOB, manifest(plan, job))
-
-
-def status(site: Site, job: str) -> Seen:
-    if (found := _server(site).get(RAY_JOB, job)) is None:
-        return Seen("absent")
-    report = found.get("status", {})
-    phase, message = report.get("jobDeploymentStatus"), report.get("message", "")
-    if "deletionTimestamp" in found["metadata"] or report.get("jobStatus") == "STOPPED":
-        return Seen("stopped")
-    if phase == "Running":
-        return Seen("running")
-    if phase == "Complete" and report.get("jobStatus") == "SUCCEEDED":
-        return Seen("succeeded")
-    if phase in ("Complete", "Failed", "ValidationFailed"):
-        seen = Seen("failed", message)
-    elif found["spec"].get("suspend"):
-        seen = Seen(
-            "waiting", f"the queue {site.queue} has not admitted it" if site.queue else "it is suspended"
-        )
-    else:
-        seen = Seen("waiting", "its Ray cluster is starting")
-    return pods.refine(seen, _server(site).pods(f"{pods.JOB_LABEL}={job}"))
-
-
-def logs(site: Site, job: str) -> str:
-    return _server(site).log(f"job-name={job}")  # The submitter's, which outlasts the Ray cluster.
-
-
-def cancel(site: Site, job: str) -> None:
-    """By deleting it, since Kueue would resume a job that was only suspended."""
-    if status(site, job).is_live:
-        _server(site).delete(RAY_JOB, job)
 
 
 def _server(site: Site) -> kube.Server:

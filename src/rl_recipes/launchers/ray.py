@@ -12,11 +12,12 @@ import requests
 from rl_recipes.base import hardware
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.problems import Problem, refusal
+from rl_recipes.checks.preflight import unset_secrets
 from rl_recipes.formats.site import Site
-from rl_recipes.images import Image
-from rl_recipes.launchers import cluster
-from rl_recipes.launchers.cluster import Seen, secrets
+from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import Launcher, Status, cluster
 from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.record import ClusterJob
 from rl_trainer import masking, remote
 
 _STATES: dict[str, Any] = {
@@ -27,20 +28,81 @@ _STATES: dict[str, Any] = {
 }
 
 
-def settle(site: Site) -> Site:
-    site.require("ray", "address")
-    return site
+class Ray(Launcher[ClusterJob]):
+    is_remote = True
+
+    def settle(self, site: Site) -> Site:
+        site.require("ray", "address")
+        return site
+
+    def check(self, plan: Plan) -> Iterator[Problem]:
+        return cluster.unused_settings(plan, *cluster.KUBERNETES_SETTINGS)
+
+    def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
+        site = plan.site
+        variables = (
+            site.environment
+            | {"RAY_DEDUP_LOGS": "0"}
+            | ({remote.SCRATCH: site.scratch} if site.scratch else {})
+        )
+        if site.plain_secrets:
+            variables |= {name: f"<{name}>" for name in plan.secrets}
+        return {
+            "submission_id": job_name,
+            "entrypoint": entrypoint(plan, job_name),
+            "runtime_env": {
+                "working_dir": f"gcs://_ray_pkg_{plan.code_hash[:16]}.zip",
+                "env_vars": variables,
+            },
+            "metadata": {"recipe": plan.recipe, "output": plan.output}
+            | {f"tag:{k}": v for k, v in plan.tags.items()},
+        }
+
+    def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
+        site = plan.site
+        _call(site, "GET", "/api/version")
+        if site.plain_secrets:
+            yield from unset_secrets(plan.secrets)
+        # A cluster may serve the Jobs API alone.
+        if listing := _call(site, "GET", "/api/v0/nodes?limit=10000", optional=True):
+            nodes = [
+                node["resources_total"]
+                for node in listing["data"]["result"]["result"]
+                if node["state"] == "ALIVE"
+            ]
+            fitting = sum(
+                all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes
+            )
+            if fitting < plan.nodes:
+                yield cluster.short_of_nodes(plan, fitting)
+
+    def submit(self, plan: Plan, job_name: str) -> ClusterJob:
+        site, request = plan.site, self.manifest(plan, job_name)
+        if site.plain_secrets:
+            request["runtime_env"]["env_vars"] |= cluster.secret_values(plan)
+        package = request["runtime_env"]["working_dir"].replace("://", "/")
+        # Asking for a package also keeps Ray from deleting it with the previous job that used it.
+        if _call(site, "GET", f"/api/packages/{package}", optional=True) is None:
+            _call(site, "PUT", f"/api/packages/{package}", data=cluster.code_archive(plan))
+        _call(site, "POST", "/api/jobs/", hidden=plan.secrets, json=request)
+        return ClusterJob(job_name, plan.site)
+
+    def status(self, handle: ClusterJob) -> Status:
+        if (found := _call(handle.site, "GET", f"/api/jobs/{handle.job}", optional=True)) is None:
+            return Status("absent")
+        return Status(_STATES.get(found["status"], "failed"), found.get("message") or "")
+
+    def logs(self, handle: ClusterJob) -> str:
+        return str(_call(handle.site, "GET", f"/api/jobs/{handle.job}/logs")["logs"])
+
+    def cancel(self, handle: ClusterJob) -> None:
+        _call(handle.site, "POST", f"/api/jobs/{handle.job}/stop", optional=True)
 
 
-def container(site: Site, image: Image) -> None:
-    """The cluster is already running, in whatever it runs in."""
+LAUNCHER = Ray()
 
 
-def check(plan: Plan) -> Iterator[Problem]:
-    return cluster.unused(plan, *cluster.OF_KUBERNETES)
-
-
-def entrypoint(plan: Plan, job: str, python: str = "python3", trainer: str | None = None) -> str:
+def entrypoint(plan: Plan, job_name: str, python: str = "python3", trainer: str | None = None) -> str:
     """`python` is the one that has the cluster's Ray, and `trainer` replaces the plan's for the trainer.
 
     KubeRay passes this through two shells, so paths are escaped as in a URL, and nothing in it needs quoting.
@@ -48,7 +110,7 @@ def entrypoint(plan: Plan, job: str, python: str = "python3", trainer: str | Non
     bundle = ",".join(f"{name}={amount}" for name, amount in _bundle(plan).items())
     trainer = _escaped(trainer or cluster.python(plan))
     options = [f"--nodes={plan.nodes}", f"--bundle={bundle}", f"--python={trainer}"]
-    return " ".join([python, "-m", "rl_trainer.remote.on_ray", _escaped(plan.output), job, *options])
+    return " ".join([python, "-m", "rl_trainer.remote.on_ray", _escaped(plan.output), job_name, *options])
 
 
 def _escaped(path: str) -> str:
@@ -57,69 +119,9 @@ def _escaped(path: str) -> str:
 
 def _bundle(plan: Plan) -> dict[str, int]:
     wanted = hardware.parse(plan.hardware, plan.nodes)
-    return {"CPU": plan.resources["cpu"]} | (
+    return {"CPU": plan.per_node.cpu} | (
         {} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node}
     )
-
-
-def manifest(plan: Plan, job: str) -> dict[str, Any]:
-    site = cluster.site_of(plan)
-    variables = (
-        site.environment | {"RAY_DEDUP_LOGS": "0"} | ({remote.SCRATCH: site.scratch} if site.scratch else {})
-    )
-    if site.plain_secrets:
-        variables |= {name: f"<{name}>" for name in plan.secrets}
-    return {
-        "submission_id": job,
-        "entrypoint": entrypoint(plan, job),
-        "runtime_env": {"working_dir": f"gcs://_ray_pkg_{plan.code_hash[:16]}.zip", "env_vars": variables},
-        "metadata": {"recipe": plan.recipe, "output": plan.output}
-        | {f"tag:{k}": v for k, v in plan.tags.items()},
-    }
-
-
-def preflight(plan: Plan) -> Iterator[Problem]:
-    site = cluster.site_of(plan)
-    _call(site, "GET", "/api/version")
-    if site.plain_secrets:
-        yield from secrets.absent(plan)
-    # A cluster may serve the Jobs API alone.
-    if listing := _call(site, "GET", "/api/v0/nodes?limit=10000", optional=True):
-        nodes = [
-            node["resources_total"]
-            for node in listing["data"]["result"]["result"]
-            if node["state"] == "ALIVE"
-        ]
-        fitting = sum(
-            all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes
-        )
-        if fitting < plan.nodes:
-            yield cluster.short_of_nodes(plan, fitting)
-
-
-def submit(plan: Plan, job: str) -> None:
-    site, request = cluster.site_of(plan), manifest(plan, job)
-    if site.plain_secrets:
-        request["runtime_env"]["env_vars"] |= secrets.values(plan)
-    package = request["runtime_env"]["working_dir"].replace("://", "/")
-    # Asking for a package also keeps Ray from deleting it with the previous job that used it.
-    if _call(site, "GET", f"/api/packages/{package}", optional=True) is None:
-        _call(site, "PUT", f"/api/packages/{package}", data=cluster.code_archive(plan))
-    _call(site, "POST", "/api/jobs/", hidden=plan.secrets, json=request)
-
-
-def status(site: Site, job: str) -> Seen:
-    if (found := _call(site, "GET", f"/api/jobs/{job}", optional=True)) is None:
-        return Seen("absent")
-    return Seen(_STATES.get(found["status"], "failed"), found.get("message") or "")
-
-
-def logs(site: Site, job: str) -> str:
-    return str(_call(site, "GET", f"/api/jobs/{job}/logs")["logs"])
-
-
-def cancel(site: Site, job: str) -> None:
-    _call(site, "POST", f"/api/jobs/{job}/stop", optional=True)
 
 
 def _call(

@@ -1,10 +1,8 @@
 """Fetches what a job reads, and lays it out under `inputs/` in the run's folder."""
 
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rl_recipes import checks
 from rl_recipes.base import console, hashing
@@ -19,7 +17,7 @@ from rl_recipes.inputs.models import Model, require_shape, shape_in
 from rl_recipes.jobs import fingerprint, frameworks
 from rl_recipes.jobs.job import Job
 from rl_recipes.runs.plan import CODE, MODEL, REQUIREMENTS
-from rl_recipes.runs.record import Record
+from rl_recipes.runs.record import Record, StagedInputs, StagedRows
 
 _SPLITS = ("train", "validation")
 
@@ -33,7 +31,7 @@ class Inputs:
 
 
 def fetch(job: Job, *, weights: bool = True, rows: bool = True) -> Inputs:
-    """The small files come first, so that data which breaks a rule is refused before the weights arrive."""
+    """Download the model and load the rows. Rows that break a rule are refused before the weights arrive."""
     assert job.recipe and job.data
     refuse_errors(own_files.missing_files(job))
     model = job.model
@@ -52,20 +50,18 @@ def fetch(job: Job, *, weights: bool = True, rows: bool = True) -> Inputs:
 
 
 def report(job: Job, static_warnings: list[Problem], fetched: Inputs) -> None:
-    """What was said of the data before the download gives way to what the real rows show."""
+    """Print the warnings. Those that the real rows give replace those that were guessed before."""
     limits = frameworks.load(job.framework).data_limits(job)
     superseded = ("data", limits.prompt_key) if limits else ()
     console.report([*(each for each in static_warnings if each.key not in superseded), *fetched.warnings])
 
 
-def stage(
-    job: Job, inputs: Inputs, folder: Path, recorded: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Returns what the run record keeps about them. A run that goes on keeps the rows that it began with."""
+def stage(job: Job, inputs: Inputs, folder: Path, recorded: StagedInputs | None = None) -> StagedInputs:
+    """Write the code, the model's link and the rows. A run that goes on keeps the rows that it began with."""
     assert job.recipe and job.data
     stage_code(job, folder)
-    _link(folder, inputs.model)
-    facts: dict[str, Any] = {"model_revision": None if job.model.folder else inputs.model.name}
+    _link_model(folder, inputs.model)
+    revision = None if job.model.folder else inputs.model.name
     copies = job.data.copies if isinstance(job.data, ConfiguredFiles) else {}
 
     def hashes(split: str) -> str | list[str] | None:
@@ -73,36 +69,35 @@ def stage(
         found = [hashing.of_file(path) for path in paths if path.is_file()]
         return found if copies else next(iter(found), None)
 
-    if recorded and all(hashes(split) == recorded[split]["sha256"] for split in _SPLITS):
-        return facts | {split: recorded[split] for split in _SPLITS}
-    loaded = inputs.examples or examples.load(job.data, job.recipe.task_files)
+    if recorded and all(hashes(split) == getattr(recorded, split).sha256 for split in _SPLITS):
+        return replace(recorded, model_revision=revision)
+    loaded, staged = inputs.examples or examples.load(job.data, job.recipe.task_files), {}
     for split, rows in zip(_SPLITS, (loaded.train, loaded.validation), strict=True):
         for name, file in copies.get(split, {}).items():
             shutil.copyfile(file, folder / name)
         if not copies:
             examples.write(rows, folder / f"inputs/{split}.jsonl")
-        facts[split] = {"rows": len(rows), "sha256": hashes(split)}
-    return facts
+        staged[split] = StagedRows(len(rows), hashes(split))
+    return StagedInputs(model_revision=revision, **staged)
 
 
 def stage_code(job: Job, folder: Path) -> None:
-    """The trainer side, the task, and the lock of the environment that runs them."""
+    """Copy the trainer side, the task, and the lock of the environment that runs them."""
     bundle.write(job.code_files, folder / CODE)
     shutil.copyfile(job.image.requirements, folder / REQUIREMENTS)
 
 
-def link_model(run: Record) -> Record:
-    """For a run with no job: fetch the very model that it recorded."""
-    name = run.plan.model
-    if not name.startswith("/"):
-        _link(run.folder, hub.fetch_model(name.partition("@")[0], run.inputs.get("model_revision")))
+def link_recorded_model(run: Record) -> Record:
+    """Fetch the very model that the run recorded, and link it into the run's folder."""
+    if not (name := run.plan.model).startswith("/"):
+        _link_model(run.folder, hub.fetch_model(name.partition("@")[0], run.model_revision))
     elif Path(name).is_dir() and fingerprint.of_model(Model(name)) == run.plan.fingerprint_parts["model"]:
-        _link(run.folder, Path(name))
+        _link_model(run.folder, Path(name))
     else:
         raise refusal("model", f"{name} is gone, or has changed since the run began.", "Restore that folder.")
     return run
 
 
-def _link(folder: Path, model: Path) -> None:
+def _link_model(folder: Path, model: Path) -> None:
     (folder / MODEL).unlink(missing_ok=True)
     (folder / MODEL).symlink_to(model)

@@ -14,6 +14,7 @@ from rl_recipes.runs.plan import Plan
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import Store, step_of
 
+STAGING = ".uploading"
 _POLL_S = 1
 _RESULTS_EVERY_S = 30
 
@@ -73,7 +74,7 @@ class Uploader:
         if not store.damage(step):
             return
         # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
-        staging, name = self.plan.folder / ".uploading", checkpoint.relative_to(self.plan.folder)
+        staging, name = self.plan.folder / STAGING, checkpoint.relative_to(self.plan.folder)
         shutil.rmtree(staging, ignore_errors=True)
         try:
             shutil.copytree(

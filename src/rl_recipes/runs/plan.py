@@ -3,26 +3,34 @@
 import re
 import secrets
 import subprocess
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rl_recipes import launchers
-from rl_recipes.base import hashing
+from pydantic import BeforeValidator
+
+from rl_recipes.base import hashing, leaks
 from rl_recipes.base.problems import refusal, show
+from rl_recipes.base.settings import flatten
+from rl_recipes.formats.site import Site
 from rl_recipes.images import bundle
 from rl_recipes.jobs import conditions, fingerprint, frameworks
-from rl_recipes.jobs.job import Job
+from rl_recipes.jobs.job import Job, RecordedSelection
 from rl_recipes.runs import buckets
 from rl_trainer import supervise
+from rl_trainer.doctor.quick import Needs
 
+DEFAULT_LAUNCHER = "local"
 RETRIES = 2
 CODE = supervise.CODE
 """The folder on the trainer's PYTHONPATH, relative to the run's folder like every path in a plan."""
 MODEL = "inputs/model"
 REQUIREMENTS = "inputs/requirements.txt"
+
+EMPTY_IS_NONE = BeforeValidator(lambda value: value or None)
+"""For a field that run.json gives as `{}` while it has no value."""
 
 # The runner has fetched all that a trainer reads, so nothing in it has a reason to call out.
 _QUIET = {
@@ -32,6 +40,42 @@ _QUIET = {
     "HF_HUB_OFFLINE": "1",
     "PYTHONUNBUFFERED": "1",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedImage:
+    name: str
+    python: str
+    lock_hash: str
+    reference: str | None = None
+    """The container that the trainer runs in. On a cluster, it is a digest."""
+    unpushed: str | None = None
+    """The tag that a dry run shows in place of `reference`, for an image that has yet to be pushed."""
+    variant: str | None = None
+    """The launcher's layer on top of the image, or "" for none."""
+    environment: str | None = None
+    """The folder of the environment that a cluster's nodes share, if they run no container of ours."""
+
+    @property
+    def container(self) -> str | None:
+        return self.reference or self.unpushed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What each node of a cluster asks for besides its accelerators."""
+
+    cpu: int
+    memory_gib: int
+    disk_gib: int
+    extra: dict[str, int] = field(default_factory=dict)
+    ipc_lock: bool = False
+    checkpoint_gib: float
+    """The estimated size of one whole checkpoint."""
+    least_disk_gib: float = 0
+    """A resumed run keeps its image, and the node program of some images requires this key."""
+    needs: Needs | None = None
+    """What a node checks before it trains. None after --force."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +91,7 @@ class Plan:
     code_hash: str
     hardware: str
     nodes: int
-    image: dict[str, str]
-    """`name`, `python` and `lock_hash`."""
+    image: PlannedImage
     model: str
     data: str
     hparams: dict[str, Any]
@@ -56,7 +99,7 @@ class Plan:
     environment: dict[str, str]
     secrets: list[str]
     """Names only. A launcher reads the values when it starts the trainer."""
-    selection: dict[str, Any]
+    selection: RecordedSelection
     """What the user typed, and in which `repository`, so that `resume` can see whether it has changed."""
     launcher: str
     retries: int
@@ -69,31 +112,38 @@ class Plan:
     tags: dict[str, str] = field(default_factory=dict)
     image_environment: dict[str, str] = field(default_factory=dict)
     """The image's variables as its container has them, for a launcher that runs none."""
-    site: dict[str, Any] = field(default_factory=dict)
-    """On a cluster: its `site.Site`."""
-    resources: dict[str, Any] = field(default_factory=dict)
-    """On a cluster: what each node asks for besides its accelerators."""
+    site: Site = field(default_factory=Site)
+    """The site settings that the launcher uses."""
+    resources: Annotated[Resources | None, EMPTY_IS_NONE] = None
+    """Only a plan for a cluster has them."""
 
     @property
     def is_remote(self) -> bool:
         """Whether it trains on a cluster, whose job outlives the runner."""
-        return bool(self.resources)
+        return self.resources is not None
+
+    @property
+    def per_node(self) -> Resources:
+        assert self.resources, "only a plan for a cluster has resources"
+        return self.resources
+
+    def without_node_checks(self) -> "Plan":
+        return replace(self, resources=self.resources and replace(self.resources, needs=None))
 
     def at(self, output: str | Path) -> "Plan":
+        """Return the plan with this output, and with the folder that follows from it."""
         output = buckets.normal(output)
         # A cluster run's copy has no checkpoints, so a run on this machine must not take it for its own.
-        purpose = "cluster" if self.launcher in launchers.CLUSTERS else "work"
+        purpose = "cluster" if self.is_remote else "work"
         folder = buckets.local_folder(output, purpose) if buckets.is_uri(output) else Path(output)
         return replace(self, output=output, folder=folder.resolve())
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"folder": str(self.folder)}
-
-    @classmethod
-    def from_json(cls, tree: dict[str, Any]) -> "Plan":
-        known = {each.name: tree[each.name] for each in fields(cls) if each.name in tree}
-        known["folder"] = Path(tree["folder"])
-        return cls(**known)
+        tree: dict[str, Any] = asdict(self) | {"folder": str(self.folder), "site": self.site.to_json()}
+        tree["image"] = {name: value for name, value in tree["image"].items() if value is not None}
+        if not self.is_remote:
+            tree |= {"site": {name: value for name, value in tree["site"].items() if value}, "resources": {}}
+        return tree
 
 
 def new_id(recipe: str) -> str:
@@ -101,7 +151,7 @@ def new_id(recipe: str) -> str:
 
 
 def parse_tags(tags: Iterable[str]) -> dict[str, str]:
-    """Held to the rule of a Kubernetes label, so that they are valid on every launcher."""
+    """Parse each KEY or KEY=VALUE by the rule of a Kubernetes label, so that every launcher takes it."""
     word, parsed = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?", {}
     for tag in tags:
         if not (found := re.fullmatch(rf"({word})(?:=({word})?)?", tag)):
@@ -111,7 +161,14 @@ def parse_tags(tags: Iterable[str]) -> dict[str, str]:
     return parsed
 
 
-def make(job: Job, launcher: str = "local", output: str | Path | None = None, retries: int = RETRIES) -> Plan:
+def make(
+    job: Job,
+    launcher: str = DEFAULT_LAUNCHER,
+    output: str | Path | None = None,
+    retries: int = RETRIES,
+    tags: Mapping[str, str] | None = None,
+) -> Plan:
+    """Plan a job for this machine. The runner completes the plan with its launcher's site."""
     assert job.recipe and job.target, "a bare command line can be checked but not run"
     framework = frameworks.load(job.framework)
     parts = fingerprint.parts(job)
@@ -129,7 +186,7 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         code_hash=bundle.digest(job.code_files),
         hardware=job.hardware.name,
         nodes=job.hardware.nodes,
-        image={"name": str(job.image), "python": job.image.python, "lock_hash": job.image.lock_hash},
+        image=PlannedImage(name=str(job.image), python=job.image.python, lock_hash=job.image.lock_hash),
         model=str(job.model),
         data=str(job.data),
         hparams=job.settings.nested(),
@@ -137,12 +194,31 @@ def make(job: Job, launcher: str = "local", output: str | Path | None = None, re
         environment=_QUIET | dict(framework.environment(job)),
         image_environment=dict(job.image.container.environment),
         secrets=sorted({*job.recipe.secrets, *needs_token}),
-        selection=asdict(job.selection),
+        selection=job.selection,
         launcher=launcher,
         retries=retries,
+        tags=dict(tags or {}),
         output="",
         folder=Path(),
     ).at(output or (framework.configured_io(job).output or Path("runs")) / run_id)
+
+
+def differences(before: Plan, after: Plan) -> Iterator[str]:
+    """Say in words what sets two plans' fingerprints apart."""
+    for part, value in after.fingerprint_parts.items():
+        if before.fingerprint_parts.get(part) == value:
+            continue
+        if part == "hardware":
+            was, now = (f"{plan.nodes} × {plan.hardware}" for plan in (before, after))
+            yield f"the hardware was {was} and is {now} (a checkpoint is sharded for one world size)"
+        elif part == "settings":
+            old, new = dict(flatten(before.hparams)), dict(flatten(after.hparams))
+            keys = [key for key in old | new if old.get(key) != new.get(key)]
+            values = {key: [show(leaks.shown(key, each.get(key))) for each in (old, new)] for key in keys}
+            changed = [f"{key} was {was} and is {now}" for key, (was, now) in values.items()]
+            yield from changed[:3] or ["the settings changed"]
+        else:
+            yield f"the {part} changed"
 
 
 def _commit(folder: Path) -> str | None:

@@ -7,22 +7,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Annotated, Any, Literal
 
 from rl_recipes import formats
-from rl_recipes.base.documents import expanded, short
-from rl_recipes.base.problems import Refused, choose_from, refusal
-from rl_recipes.launchers import CLUSTERS, Handle
+from rl_recipes.base.documents import short
+from rl_recipes.base.problems import refusal
+from rl_recipes.formats.site import Site
 from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
-from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.plan import EMPTY_IS_NONE, Plan
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.metrics import write_atomically
+from rl_trainer.supervise import Report
 
 NAME = buckets.RECORD
 LOCK = ".lock"
+CANCEL = ".cancel"
+"""A file in the run's folder that asks its runner to stop."""
+RUNNER_LOG = "runner.log"
 INDEX = Path("runs")
 """Holds each run started from the working folder, or a link to it."""
 
@@ -32,6 +35,46 @@ State = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    started: float
+    """When the process began, which tells it from a later one with the same id."""
+    folder: str
+
+
+@dataclass(frozen=True)
+class Container:
+    container: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class ClusterJob:
+    job: str
+    site: Site
+
+
+Handle = Process | Container | ClusterJob
+"""What finds a submitted job again, from any process."""
+
+
+@dataclass(frozen=True)
+class StagedRows:
+    rows: int
+    sha256: str | list[str] | None
+    """Of the staged file, or of each file if the settings name their own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedInputs:
+    """What the plan's model and data turned out to be."""
+
+    model_revision: str | None
+    train: StagedRows
+    validation: StagedRows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +99,7 @@ class Record:
     created: str = field(default_factory=now)
     attempts: tuple[Attempt, ...] = ()
     cause: Cause | None = None
-    inputs: dict[str, Any] = field(default_factory=dict)
-    """What the plan's names turned out to be: the model's commit, and the rows' count and hash."""
+    inputs: Annotated[StagedInputs | None, EMPTY_IS_NONE] = None
     checkpoint: str | None = None
     """The newest complete one when the last attempt ended, relative to the run's folder."""
 
@@ -69,13 +111,50 @@ class Record:
     def checkpoint_folder(self) -> CheckpointFolder:
         return CheckpointFolder.of(self.plan.framework, self.folder)
 
+    @property
+    def model_revision(self) -> str | None:
+        return self.inputs.model_revision if self.inputs else None
+
+    @property
+    def open_job(self) -> ClusterJob | None:
+        """The job of the last attempt, if that went to a cluster and has no recorded end."""
+        last = self.attempts[-1] if self.attempts else None
+        return last.handle if last and not last.ended and isinstance(last.handle, ClusterJob) else None
+
+    @property
+    def is_on_cluster(self) -> bool:
+        return self.state == "running" and self.open_job is not None
+
+    def ended(
+        self,
+        process: Report,
+        checkpoint: str | None,
+        cause: Cause | None = None,
+        *,
+        is_cancelled: bool = False,
+    ) -> "Record":
+        """Return the record with its last attempt over. With no cause or cancel, it has succeeded."""
+        peak_gib = process.peak_memory_gib or None
+        last = replace(
+            self.attempts[-1],
+            ended=now(),
+            exit_code=process.exit_code,
+            peak_host_memory_gib=peak_gib,
+            cause=cause,
+        )
+        state: State = "cancelled" if is_cancelled else "failed" if cause else "succeeded"
+        return replace(
+            self, state=state, cause=cause, checkpoint=checkpoint, attempts=(*self.attempts[:-1], last)
+        )
+
     def latest_checkpoint(self) -> str | None:
-        """The one in the run's folder that it would go on from, relative to that folder."""
+        """Return the checkpoint that the run would go on from, relative to its folder."""
         latest = self.checkpoint_folder.latest()
         return latest.relative_to(self.folder).as_posix() if latest else None
 
     def to_json(self) -> dict[str, Any]:
-        tree = {**asdict(self), "plan": self.plan.to_json()}
+        tree = asdict(self)
+        tree |= {"plan": self.plan.to_json(), "inputs": tree["inputs"] or {}}
         return {"format_version": formats.FORMAT_VERSION, "id": self.plan.id, **tree}
 
     def save(self) -> "Record":
@@ -84,96 +163,14 @@ class Record:
 
 
 def load(folder: Path) -> Record:
-    fix = "Restore the file, or use another folder."
-    tree = formats.read_json(folder / NAME, fix)
-    try:
-        # The folder may have been moved, or fetched from a bucket, since the record was written.
-        plan, here = Plan.from_json(tree["plan"]), folder.resolve()
-        if buckets.is_uri(plan.output):
-            is_output = here.name == buckets.local_folder(plan.output).name
-        else:  # A cluster's nodes know it only by the path as it was written.
-            is_output = Path(plan.output).resolve() == here
-        return Record(
-            plan=replace(plan, folder=here, output=plan.output if is_output else str(here)),
-            state=tree["state"],
-            created=tree["created"],
-            attempts=tuple(Attempt(**each | {"cause": _cause(each["cause"])}) for each in tree["attempts"]),
-            cause=_cause(tree["cause"]),
-            inputs=tree["inputs"],
-            checkpoint=tree["checkpoint"],
-        )
-    except (KeyError, TypeError) as error:
-        raise refusal(short(folder / NAME), f"This is not a run record: {error!r}.", fix) from None
-
-
-def _cause(tree: dict[str, Any] | None) -> Cause | None:
-    return Cause(**tree) if tree else None
-
-
-def find(run: str, *, checkpoint: bool = False) -> Record:
-    """By id, folder or URI, with its true state. `checkpoint` fetches a bucket's checkpoint too."""
-    run = run.removeprefix("file://")
-    if buckets.is_uri(run):
-        return _find_in_bucket(buckets.normal(run), checkpoint)
-    by_id = (folder for folder, each in _indexed() if each == run)
-    for folder in chain((expanded(run), INDEX / run), by_id):
-        if (folder / NAME).is_file():
-            plan = load(folder).plan
-            # Any machine may have gone on with a cluster's run, so its bucket knows better than this copy.
-            is_copy = plan.launcher in CLUSTERS and buckets.is_uri(plan.output)
-            return _find_in_bucket(plan.output, checkpoint) if is_copy else _as_it_is(folder)
-    ids = {each for _, each in _indexed()}
-    fix = choose_from(run, sorted(ids)[-5:]) if ids else "Name a run's id, its folder or its URI."
-    raise refusal("run", f"{run} is not a run in ./{INDEX}, or a folder with a {NAME}.", fix)
-
-
-def _indexed() -> Iterator[tuple[Path, str]]:
-    """The folder and the id of each run in the index. `--output runs/a` gives a folder another name."""
-    for path in sorted(INDEX.glob(f"*/{NAME}")):
-        with suppress(Refused):
-            yield path.parent, load(path.parent).plan.id
-
-
-def _as_it_is(folder: Path) -> Record:
-    # In this order, a runner that finishes between the two reads is not taken for a dead one.
-    claimed, found = is_claimed(folder), load(folder)
-    if found.plan.launcher in CLUSTERS:
-        return _observed(found)
-    return replace(found, state="interrupted") if found.state == "running" and not claimed else found
-
-
-def _find_in_bucket(uri: str, checkpoint: bool) -> Record:
-    with buckets.connect(uri) as store:
-        if (stored := buckets.stored_record(store)) is None:
-            raise refusal("run", f"{uri} holds no {NAME}.", "Name the --output of a run.")
-        if buckets.is_current(buckets.local_folder(uri), stored):
-            return _as_it_is(buckets.local_folder(uri))
-        followed = buckets.local_folder(uri, "cluster")
-        # Unless a runner is at work in it, that copy may not know that another has closed the record.
-        is_fresh = is_claimed(followed) or (
-            (followed / NAME).exists() and (followed / NAME).read_bytes() == stored
-        )
-        if not checkpoint and is_fresh and buckets.is_current(followed, stored):
-            return _as_it_is(followed)
-        mirror = buckets.local_folder(uri, "mirror")
-        buckets.pull(store, mirror, stored, checkpoint=checkpoint)
-    found = load(mirror)
-    return _observed(found) if found.plan.launcher in CLUSTERS else found
-
-
-def _observed(found: Record) -> Record:
-    """A cluster's job outlives its runner, so only the cluster knows whether it has ended."""
-    from rl_recipes.runner import cluster_jobs
-
-    return cluster_jobs.observe(found)
-
-
-def index(record: Record) -> None:
-    """Make a run that is kept elsewhere known by its id."""
-    if record.folder.parent != INDEX.resolve():
-        with suppress(OSError):
-            INDEX.mkdir(exist_ok=True)
-            (INDEX / record.plan.id).symlink_to(record.folder)
+    """Read the record in a folder, which may since have been moved, or fetched from a bucket."""
+    fix, here = "Restore the file, or use another folder.", folder.resolve()
+    run = formats.parse(Record, formats.read_json(folder / NAME, fix), short(folder / NAME), fix)
+    if buckets.is_uri(output := run.plan.output):
+        is_output = here.name == buckets.local_folder(output).name
+    else:  # A cluster's nodes know it only by the path as it was written.
+        is_output = Path(output).resolve() == here
+    return replace(run, plan=replace(run.plan, folder=here, output=output if is_output else str(here)))
 
 
 @contextmanager

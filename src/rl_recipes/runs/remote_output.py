@@ -12,14 +12,14 @@ from rl_recipes import formats
 from rl_recipes.base import console
 from rl_recipes.base.problems import refusal
 from rl_recipes.inputs import hub
-from rl_recipes.launchers import CLUSTERS, cluster
-from rl_recipes.launchers.cluster import revision
 from rl_recipes.runs import buckets
 from rl_recipes.runs.plan import MODEL, Plan
-from rl_recipes.runs.record import Record
+from rl_recipes.runs.record import ClusterJob, Record
 from rl_trainer import remote
 from rl_trainer.durable import Store, retried, step_of
 
+DIFF = "uncommitted.diff"
+"""Holds what --allow-dirty let a run add to its commit."""
 _STORED_MODEL = "inputs/stored-model"
 
 
@@ -34,29 +34,30 @@ def connect(plan: Plan) -> Iterator[Store]:
         yield files.connect(plan.output)
 
 
-def put_inputs(store: Store, run: Record, *, with_model: bool = True) -> None:
+def put_inputs(store: Store, run: Record) -> None:
+    """Upload the staged folder, and the list by which the nodes fetch it. The doctor's has no model."""
     folder = run.folder
     paths = (path for path in sorted((folder / "inputs").rglob("*")) if path.is_file())
     names = [path.relative_to(folder).as_posix() for path in paths if "__pycache__" not in path.parts]
     names = [
         name for name in names if not name.startswith((f"{MODEL}/", f"{_STORED_MODEL}/", "inputs/cache/"))
     ]
-    for name in [*names, *([revision.DIFF] if (folder / revision.DIFF).exists() else [])]:
+    for name in [*names, *([DIFF] if (folder / DIFF).exists() else [])]:
         retried(partial(store.fs.put_file, str(folder / name), f"{store.root}/{name}"))
-    model = _model(store, run) if with_model else {"stored": _STORED_MODEL, "files": []}
+    model = _model(store, run) if run.inputs else {"stored": _STORED_MODEL, "files": []}
     store.write(remote.INPUTS, {"format_version": formats.FORMAT_VERSION, "files": names, "model": model})
 
 
 def _model(store: Store, run: Record) -> dict[str, Any]:
-    """The nodes fetch a hub's model themselves, and read a folder in place if they have it."""
+    """Say where the nodes get the model: from the hub, from a mounted folder, or from a copy made here."""
     name = run.plan.model
     if not name.startswith("/"):
         return {
             "id": name.partition("@")[0],
-            "revision": run.inputs["model_revision"],
+            "revision": run.model_revision,
             "patterns": hub.MODEL_FILES,
         }
-    if cluster.site_of(run.plan).mount_of(name):
+    if run.plan.site.mount_of(name):
         return {"path": name}
     if "files" in (stored := (store.read(remote.INPUTS) or {}).get("model", {})):
         return dict(stored)  # The fingerprint has shown that it is the same.
@@ -71,15 +72,15 @@ def _model(store: Store, run: Record) -> dict[str, Any]:
 
 
 def adopt_local_checkpoint(store: Store, run: Record) -> None:
-    """A run that began on this machine, in a shared folder, has a checkpoint but no receipt for it."""
-    if not run.attempts or run.attempts[-1].launcher in CLUSTERS or buckets.is_uri(run.plan.output):
+    """Mark the checkpoint of a run that began on this machine, in a shared folder, as uploaded."""
+    if not run.attempts or isinstance(run.attempts[-1].handle, ClusterJob) or buckets.is_uri(run.plan.output):
         return
     if latest := run.latest_checkpoint():
         store.upload(run.folder, latest, step_of(Path(latest)), attempt="local")
 
 
 def save(store: Store, run: Record, *others: str) -> Record:
-    """The record, and other files of the runner's."""
+    """Save the record, and upload it after the other named files if the output is a bucket."""
     run.save()
     for name in (*others, remote.RECORD) if buckets.is_uri(run.plan.output) else ():
         with suppress(FileNotFoundError):

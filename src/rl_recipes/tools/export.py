@@ -49,8 +49,8 @@ def export(run: Record, output: Path | None, step: int | None, *, merge: bool, d
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise refusal("--output", f"{short(folder)} is not empty.", "Name a new folder.")
     if not (run.folder / MODEL).exists():
-        staging.link_model(run)
-    python = environments.ensure(run.folder / REQUIREMENTS, run.plan.image["python"], run.plan.image["name"])
+        staging.link_recorded_model(run)
+    python = environments.ensure(run.folder / REQUIREMENTS, run.plan.image.python, run.plan.image.name)
 
     console.say(f"Exporting {short(checkpoint)}.")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -120,5 +120,5 @@ def _add_base_files(folder: Path, run: Record) -> None:
     if is_adapter:
         name = run.plan.model if run.plan.model.startswith("/") else run.plan.model.partition("@")[0]
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        config |= {"base_model_name_or_path": name, "revision": run.inputs.get("model_revision")}
+        config |= {"base_model_name_or_path": name, "revision": run.model_revision}
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -91,7 +91,7 @@ class Server:
         yield from self._capacity(plan, pod["spec"])
 
     def _secret(self, plan: Plan) -> Iterator[Problem]:
-        name = plan.site["kubernetes_secret"]
+        name = plan.site.kubernetes_secret
         secret = (
             self._core("read_namespaced_secret", name, self.namespace, absent={}) if plan.secrets else None
         )
@@ -103,7 +103,7 @@ class Server:
             yield Problem(key=missing[0], message=message, fix=fix)
 
     def _claims(self, plan: Plan) -> Iterator[Problem]:
-        site = cluster.site_of(plan)
+        site = plan.site
         for mount in (each for each in site.mounts if each.claim):
             claim = self._core(
                 "read_namespaced_persistent_volume_claim", mount.claim, self.namespace, absent={}
@@ -125,7 +125,7 @@ class Server:
         selector = ",".join(f"{key}={value}" for key, value in pod.get("nodeSelector", {}).items())
         if (nodes := self._core("list_node", label_selector=selector)) is None:
             return
-        needs = {"ephemeral-storage": f"{plan.resources['disk_gib']}Gi"} | pod["containers"][0]["resources"][
+        needs = {"ephemeral-storage": f"{plan.per_node.disk_gib}Gi"} | pod["containers"][0]["resources"][
             "requests"
         ]
         fitting = sum(
@@ -161,7 +161,7 @@ class Server:
         name = f"The cluster {self.context}" if self.context else "The current kubeconfig's cluster"
         try:
             # A credential plugin may hang, where no request's timeout applies.
-            answer = cluster.within(cluster.PATIENCE_S, lambda: request(_connect(self.context)))
+            answer = cluster.call_with_timeout(cluster.PATIENCE_S, lambda: request(_connect(self.context)))
             return (
                 json.loads(answer.data)
                 if "json" in answer.headers.get("Content-Type", "")

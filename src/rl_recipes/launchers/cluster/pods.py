@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from rl_recipes.base import hardware
 from rl_recipes.base.problems import Problem
 from rl_recipes.formats.site import FILE, Mount, Site
-from rl_recipes.launchers import cluster
-from rl_recipes.launchers.cluster import Seen
+from rl_recipes.launchers import Status, cluster
 from rl_recipes.runs.plan import Plan
 from rl_trainer import remote
 
@@ -23,8 +23,8 @@ _NAME = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _QUALIFIED = rf"([a-z0-9]([a-z0-9.-]*[a-z0-9])?/)?{_NAME}"
 
 
-def labels(plan: Plan, job: str) -> dict[str, str]:
-    return {JOB_LABEL: job, **{f"tags.rl-recipes/{key}": value for key, value in plan.tags.items()}}
+def labels(plan: Plan, job_name: str) -> dict[str, str]:
+    return {JOB_LABEL: job_name, **{f"tags.rl-recipes/{key}": value for key, value in plan.tags.items()}}
 
 
 def annotations(plan: Plan) -> dict[str, str]:
@@ -44,14 +44,14 @@ def identity(site: Site) -> dict[str, Any]:
 
 
 def trainer(
-    plan: Plan, job: str, name: str, *, own_variables: dict[str, str], sized: bool = True
+    plan: Plan, job_name: str, name: str, *, own_variables: dict[str, str], sized: bool = True
 ) -> dict[str, Any]:
     """A pod template. Unless it is `sized`, it asks only for the CPUs and memory that the site names."""
-    site, wanted = cluster.site_of(plan), hardware.parse(plan.hardware, plan.nodes)
-    sizes = plan.resources if sized else site.resources
+    site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
+    sizes = asdict(plan.per_node) if sized else site.resources
     units = {"cpu": ("cpu", ""), "memory_gib": ("memory", "Gi")}
     amounts = {resource: f"{sizes[key]}{unit}" for key, (resource, unit) in units.items() if key in sizes}
-    amounts |= {resource: str(count) for resource, count in plan.resources["extra"].items()}
+    amounts |= {resource: str(count) for resource, count in plan.per_node.extra.items()}
     if "disk_gib" in site.resources:  # The default is a guess, too rough to schedule by.
         amounts["ephemeral-storage"] = f"{site.resources['disk_gib']}Gi"
     tolerations, selector = list(site.tolerations), dict(site.node_selector)
@@ -67,17 +67,17 @@ def trainer(
     volumes = _volumes(site)
     container: dict[str, Any] = {
         "name": name,
-        "image": cluster.image(plan),
+        "image": plan.image.container,
         "env": _variables(plan, site, own_variables),
         "resources": {"requests": amounts, "limits": limits},
         "volumeMounts": [mount for mount, _ in volumes],
     }
-    if plan.resources.get("ipc_lock"):  # RDMA pins its buffers, and a pod cannot raise its memlock limit.
+    if plan.per_node.ipc_lock:  # RDMA pins its buffers, and a pod cannot raise its memlock limit.
         container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     spec = identity(site) | {"tolerations": tolerations, "nodeSelector": selector}
     return {
         "metadata": {
-            "labels": labels(plan, job),
+            "labels": labels(plan, job_name),
             **({"annotations": site.annotations} if site.annotations else {}),
         },
         "spec": {
@@ -126,20 +126,20 @@ def _source(mount: Mount) -> dict[str, Any]:
 
 
 def check(plan: Plan) -> Iterator[Problem]:
-    if plan.secrets and not plan.site["kubernetes_secret"]:
+    if plan.secrets and not plan.site.kubernetes_secret:
         message = (
             f"The run needs {', '.join(plan.secrets)}, and a pod gets secrets only by reference to a Secret."
         )
         fix = f"Create one with those keys, and name it as `kubernetes_secret` in {FILE}."
         yield Problem(key="kubernetes_secret", message=message, fix=fix)
-    if plan.resources.get("ipc_lock") and not (plan.resources["extra"] or plan.site["annotations"]):
+    if plan.per_node.ipc_lock and not (plan.per_node.extra or plan.site.annotations):
         message = "The pods ask for no RDMA device, so NCCL joins the nodes by TCP."
         fix = (
             f"Name the cluster's in {FILE}, as in `resources: {{extra: {{rdma/ib: 1}}}}`. "
             "If it has none, write `resources: {ipc_lock: false}`."
         )
         yield Problem(key="resources", message=message, fix=fix, severity="warning")
-    yield from cluster.unused(plan, "environments")
+    yield from cluster.unused_settings(plan, "environments")
 
 
 def faults(template: dict[str, Any]) -> Iterator[str]:
@@ -166,7 +166,7 @@ def faults(template: dict[str, Any]) -> Iterator[str]:
                 yield f"the resource {name} needs a domain, as in rdma/ib"
 
 
-def refine(seen: Seen, pods: list[Any]) -> Seen:
+def refine(job_status: Status, pods: list[Any]) -> Status:
     """Add what only the pods know: why one waits, and whether the kernel killed one."""
     statuses = [pod.get("status", {}) for pod in pods]
     states = [each.get("state", {}) for status in statuses for each in status.get("containerStatuses", ())]
@@ -177,7 +177,7 @@ def refine(seen: Seen, pods: list[Any]) -> Seen:
         for each in status.get("conditions", ())
         if each.get("reason") == "Unschedulable"
     ]
-    if seen.state == "waiting" and waits:
-        return Seen("waiting", ": ".join(filter(None, [waits[0].get("reason"), waits[0].get("message")])))
+    if job_status.state == "waiting" and waits:
+        return Status("waiting", ": ".join(filter(None, [waits[0].get("reason"), waits[0].get("message")])))
     is_oom = any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
-    return Seen(seen.state, seen.message, oom_killed=is_oom)
+    return Status(job_status.state, job_status.message, oom_killed=is_oom)

@@ -8,9 +8,8 @@ from rl_recipes.base import catalog
 from rl_recipes.base.problems import Problem
 from rl_recipes.jobs.job import Job
 from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.remote_output import DIFF
 from rl_trainer import masking
-
-DIFF = "uncommitted.diff"
 
 
 def problems(job: Job, plan: Plan) -> Iterator[Problem]:

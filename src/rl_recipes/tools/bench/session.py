@@ -186,7 +186,7 @@ def _selected_jobs(chosen: Selection) -> list[Job]:
 def _obstacle(job: Job) -> Problem | None:
     """Return why this machine cannot run the job, if it cannot. Missing hardware comes first."""
     try:
-        found = [*local.preflight(job), *preflight.credentials(job)]
+        found = [*local.machine_problems(job), *preflight.credentials(job)]
     except Refused as refused:
         found = list(refused.problems)
     errors = [problem for problem in found if problem.severity == "error"]

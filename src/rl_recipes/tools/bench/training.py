@@ -140,7 +140,8 @@ def _follow_trainer(runner: "subprocess.Popen[bytes]", folder: Path) -> _Timelin
 def _supervisor_and_trainer(folder: Path) -> tuple[psutil.Process, psutil.Process] | None:
     if not (folder / record.NAME).exists() or not (attempts := record.load(folder).attempts):
         return None
-    supervisor = psutil.Process(attempts[-1].handle["pid"])
+    assert isinstance(attempts[-1].handle, record.Process)
+    supervisor = psutil.Process(attempts[-1].handle.pid)
     children = supervisor.children()
     return (supervisor, min(children, key=psutil.Process.create_time)) if children else None
 

@@ -10,8 +10,7 @@ from rl_recipes.base.curves import Curve
 from rl_recipes.base.problems import Problem, choose_from, has_errors, refusal
 from rl_recipes.jobs import conditions, recipe, selection
 from rl_recipes.jobs.job import Job
-from rl_recipes.jobs.recipe_file import Expectation
-from rl_recipes.runner import outputs
+from rl_recipes.jobs.recipe import Expectation
 from rl_recipes.runs import health, history, plan
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record
@@ -27,7 +26,7 @@ def target_of(run: Record) -> Job:
         fix = f"Wait for it, or finish it with `recipe resume {run.plan.id}`."
         raise refusal("run", f"Only a run that succeeded is evidence, and this one is {run.state}.", fix)
     job = own_target(run.plan.recipe, run.plan.target)
-    if changes := list(outputs.differences(run.plan, plan.make(job))):
+    if changes := list(plan.differences(run.plan, plan.make(job))):
         message = f"This is not a run of {job} as the recipe has it: {'; '.join(changes)}."
         raise refusal("fingerprint", message, "Run the target with no overrides, or put them in the recipe.")
     return job

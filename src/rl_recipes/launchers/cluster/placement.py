@@ -1,39 +1,39 @@
-"""Completes a plan for a cluster, and refuses one whose results would be lost. It needs no network."""
+"""Completes a plan for a cluster, and refuses one that could not start or whose results would be lost."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rl_recipes import launchers
 from rl_recipes.base import hashing
 from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.base.settings import flatten
-from rl_recipes.checks import preflight
+from rl_recipes.checks.preflight import model_gib, needs
 from rl_recipes.formats import site
 from rl_recipes.formats.site import Site
 from rl_recipes.images import build_site, environments, variables
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Job
-from rl_recipes.launchers import cluster
-from rl_recipes.launchers.cluster import UNPUSHED, revision
+from rl_recipes.launchers.cluster import revision
 from rl_recipes.runs import buckets
-from rl_recipes.runs.plan import Plan
+from rl_recipes.runs.plan import Plan, PlannedImage, Resources
+from rl_trainer import machine
+from rl_trainer.durable import KEEP
 
 
 def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[Plan, list[Problem]]:
-    """Returns the plan and its warnings."""
-    launcher = cluster.load(plan.launcher)
+    """Return the plan with its site, image, resources and output, and its warnings. It needs no network."""
+    launcher = launchers.load(plan.launcher)
     here = launcher.settle(here)
     plan = replace(
         plan,
-        site=here.to_json(),
+        site=here,
         secrets=sorted({*plan.secrets, *here.secrets}),
         resources=_resources(job, here),
-        image=plan.image | _image(job, here, plan.launcher),
+        image=_image(job, plan, here),
     ).at(output or _default_output(plan, here))
-    if folder := plan.image.get("environment"):
+    if folder := plan.image.environment:
         of_image = variables.on_a_node(plan.image_environment, Path(folder))
         plan = replace(plan, environment=of_image | plan.environment)
     problems = [*durability(plan), *_scratch(plan), *_saving(plan), *_rdma(job, plan), *launcher.check(plan)]
@@ -44,22 +44,39 @@ def place(job: Job, plan: Plan, here: Site, output: str | Path | None) -> tuple[
 
 
 def unready(job: Job, plan: Plan) -> Iterator[Problem]:
-    """What stops a launch, but not a dry run."""
-    if UNPUSHED in plan.image:
-        variant = plan.image["variant"]
-        command = f"recipe image push {job.image} --registry {plan.site['registry']}" + (
-            f" --for {variant}" * bool(variant)
-        )
+    """Find what stops a launch but not a dry run: an image that is not pushed, or uncommitted changes."""
+    if plan.image.unpushed:
+        variant = f" --for {plan.image.variant}" if plan.image.variant else ""
         message = (
-            f"A job takes its image by digest, and images/digests.json has none for {plan.image[UNPUSHED]}."
+            f"A job takes its image by digest, and images/digests.json has none for {plan.image.unpushed}."
         )
-        yield Problem(key="image", message=message, fix=f"Run `{command}`.")
-    if not plan.site["allow_dirty"]:
+        fix = f"Run `recipe image push {job.image} --registry {plan.site.registry}{variant}`."
+        yield Problem(key="image", message=message, fix=fix)
+    if not plan.site.allow_dirty:
         yield from revision.problems(job, plan)
 
 
+def preflight(plan: Plan) -> Iterator[Problem]:
+    """Ask the registry for the image, and a shared folder for its room. A bucket has no size to ask for."""
+    if plan.image.reference:
+        from rl_recipes.images import presence  # It imports Docker's SDK.
+
+        yield from presence.problems(plan.image.reference)
+    if buckets.is_uri(plan.output):
+        return
+    free, each = machine.free_gib(plan.folder), plan.per_node.checkpoint_gib
+    if free < (KEEP + 1) * each:
+        yield Problem(
+            key="disk",
+            message=f"{plan.output} has {free:.1f} GiB free, and holds up to {KEEP + 1} checkpoints "
+            f"of about {each:.1f} GiB.",
+            fix="Free some room, or name another --output.",
+            severity="error" if free < each else "warning",
+        )
+
+
 def _default_output(plan: Plan, here: Site) -> str:
-    """Named after what is trained, so that the same command finds the same run."""
+    """Name the output after what is trained, so that the same command finds the same run."""
     if not here.bucket:
         raise Refused(
             site.missing("bucket", "with no --output the checkpoints would be lost with the node's disk")
@@ -68,47 +85,47 @@ def _default_output(plan: Plan, here: Site) -> str:
     return f"{here.bucket}/{plan.recipe.partition('@')[0]}-{plan.target}-{digest[:8]}"
 
 
-def _image(job: Job, here: Site, launcher: str) -> dict[str, str]:
-    if (variant := cluster.load(launcher).container(here, job.image)) is None:
+def _image(job: Job, plan: Plan, here: Site) -> PlannedImage:
+    if (variant := launchers.load(plan.launcher).variant(here, job.image)) is None:
         if not here.environments:
-            return {}
+            return plan.image
         if job.image.prebuilt:
             raise refusal("environments", f"{job.image} is a prebuilt container, with no lock.", "Unset it.")
         built = environments.folder(job.image.requirements, job.image.python)
-        return {"environment": f"{here.environments}/{built.name}"}
+        return replace(plan.image, environment=f"{here.environments}/{built.name}")
     from rl_recipes.images import variants  # It imports Docker's SDK, which a local run need not wait for.
 
     building = replace(
         build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
     )
     if reference := variants.pinned(job.image, variant, building):
-        return {"reference": reference, "variant": variant}
-    here.require(launcher, "registry")
-    return {UNPUSHED: f"{here.registry}/{variants.tag(job.image, variant, building)}", "variant": variant}
+        return replace(plan.image, reference=reference, variant=variant)
+    here.require(plan.launcher, "registry")
+    return replace(
+        plan.image, unpushed=f"{here.registry}/{variants.tag(job.image, variant, building)}", variant=variant
+    )
 
 
-def _resources(job: Job, here: Site) -> dict[str, Any]:
-    """Of one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
-    hardware, needs = job.hardware, preflight.needs(job)
-    checkpoint_gib = needs.checkpoint_gib * hardware.nodes
-    device_gib = needs.device_gib * hardware.per_node
-    resources = {
-        "cpu": 2 if hardware.kind == "cpu" else 3 * hardware.per_node,
-        "memory_gib": math.ceil(max(needs.memory_gib, 1.5 * device_gib, 2)),
+def _resources(job: Job, here: Site) -> Resources:
+    """Size one node. The defaults are guesses that fit the machines which clouds sell these devices in."""
+    hardware, needed = job.hardware, needs(job)
+    checkpoint_gib = needed.checkpoint_gib * hardware.nodes
+    defaults = Resources(
+        cpu=2 if hardware.kind == "cpu" else 3 * hardware.per_node,
+        memory_gib=math.ceil(max(needed.memory_gib, 1.5 * needed.device_gib * hardware.per_node, 2)),
         # A node restores one checkpoint whole, and holds its share of three more.
-        "disk_gib": math.ceil(preflight.model_gib(job) + checkpoint_gib + 3 * needs.checkpoint_gib) + 5,
-        "extra": {},
-        **here.resources,
+        disk_gib=math.ceil(model_gib(job) + checkpoint_gib + 3 * needed.checkpoint_gib) + 5,
+        ipc_lock=True,
+        checkpoint_gib=round(checkpoint_gib, 2),
+    )
+    chosen = replace(defaults, **here.resources)
+    return replace(
+        chosen,
         # Strict pod policies refuse the capability, so only a job that can use RDMA asks for it.
-        "ipc_lock": _spans_gpu_nodes(job)
-        and job.image.container.rdma
-        and here.resources.get("ipc_lock", True),
-        "checkpoint_gib": round(checkpoint_gib, 2),
-        "least_disk_gib": 0,  # A resumed run keeps its image, whose node program may require this key.
-    }
-    # A site that asks for less memory than the estimate has overruled it.
-    needs = replace(needs, memory_gib=min(needs.memory_gib, resources["memory_gib"]))
-    return resources | {"needs": asdict(needs)}
+        ipc_lock=chosen.ipc_lock and _spans_gpu_nodes(job) and job.image.container.rdma,
+        # A site that asks for less memory than the estimate has overruled it.
+        needs=replace(needed, memory_gib=min(needed.memory_gib, chosen.memory_gib)),
+    )
 
 
 def _spans_gpu_nodes(job: Job) -> bool:
@@ -116,7 +133,7 @@ def _spans_gpu_nodes(job: Job) -> bool:
 
 
 def _rdma(job: Job, plan: Plan) -> Iterator[Problem]:
-    runs_in_image = cluster.image(plan) and not job.image.prebuilt
+    runs_in_image = plan.image.container and not job.image.prebuilt
     if _spans_gpu_nodes(job) and runs_in_image and not job.image.container.rdma:
         message = f"{job.image} does not have `rdma`, and without its libraries NCCL joins the nodes by TCP."
         fix = "Give the target an image that has, such as verl-cuda@v2."
@@ -124,9 +141,9 @@ def _rdma(job: Job, plan: Plan) -> Iterator[Problem]:
 
 
 def durability(plan: Plan) -> Iterator[Problem]:
-    if buckets.is_uri(plan.output) or plan.launcher not in launchers.CLUSTERS:
+    if buckets.is_uri(plan.output):
         return
-    mount = cluster.site_of(plan).mount_of(plan.output)
+    mount = plan.site.mount_of(plan.output)
     if mount is None:
         reason = (
             "is not under any of the site's `mounts`, so on the cluster it is a node's or a pod's own disk"
@@ -145,7 +162,7 @@ def durability(plan: Plan) -> Iterator[Problem]:
 
 
 def _scratch(plan: Plan) -> Iterator[Problem]:
-    here = cluster.site_of(plan)
+    here = plan.site
     mount = here.mount_of(here.scratch) if here.scratch else None
     if mount and (mount.read_only or (plan.nodes > 1 and not mount.host_path)):
         message = (
