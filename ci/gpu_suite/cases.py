@@ -56,7 +56,7 @@ def memory(model: Fields, overrides: list[str]) -> Outcome:
 
 
 def whole_step(model: Fields, overrides: list[str], lengths: Fields, rounds: int) -> Outcome:
-    before = _held()
+    before = _bytes_left_allocated()
     with _configured(model, overrides) as config:
         workers, rollouts = step.Workers.start(config), _rollouts(config, model, lengths)
         figures = _timed(lambda: measure.phases(workers, rollouts), rounds, before)
@@ -64,7 +64,7 @@ def whole_step(model: Fields, overrides: list[str], lengths: Fields, rounds: int
 
 
 def head(model: Fields, overrides: list[str], lengths: Fields, rounds: int) -> Outcome:
-    before = _held()
+    before = _bytes_left_allocated()
     with _configured(model, [*overrides, *as_overrides(ACTOR_ALONE)]) as config:
         if config.actor_rollout_ref.model.fused_kernel_options.impl_backend == "triton" and DEVICE == "cpu":
             importlib.import_module("verl.utils.kernel.linear_cross_entropy")
@@ -95,7 +95,7 @@ def _judged(failure: str) -> Outcome:
 
 @contextmanager
 def _configured(model: Fields, overrides: list[str]) -> Iterator[Any]:
-    """verl's settings, with random weights on disk in bfloat16, as the hub's are."""
+    """Yield verl's settings, with random weights on disk in bfloat16, as the hub's are."""
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         model_config = write_model_config(model, folder)
@@ -106,7 +106,7 @@ def _configured(model: Fields, overrides: list[str]) -> Iterator[Any]:
 
 
 def _rollouts(config: Any, model: Fields, lengths: Fields) -> step.Rollouts:
-    """One step's batch, the same for every case."""
+    """Return one step's batch, which is the same for every case."""
     rows, draw = config.data.train_batch_size * config.actor_rollout_ref.rollout.n, random.Random(0)
     prompts, responses = (
         [round(draw.triangular(*lengths[name])) for _ in range(rows)] for name in ("prompt", "response")
@@ -121,13 +121,13 @@ def _tokens(rollouts: step.Rollouts) -> dict[str, int]:
     return {"rows": len(sequences), "tokens": sum(map(len, sequences)), "response_tokens": sum(responses)}
 
 
-def _held() -> int:
-    """What earlier cases of this process left on the GPU."""
+def _bytes_left_allocated() -> int:
+    """Return the bytes that earlier cases of this process left on the GPU."""
     return 0 if DEVICE == "cpu" else int(torch.cuda.memory_allocated())
 
 
 def _timed(phases: Callable[[], Iterable[step.Phase]], rounds: int, before: int) -> dict[str, Any]:
-    """Medians, after a round that compiles and allocates."""
+    """Return the median times and the peaks, after a round that compiles and allocates."""
     first, _ = _round(phases(), before)
     times, peaks = zip(*(_round(phases(), before) for _ in range(rounds)), strict=True)
     totals = [each.total() for each in times]
@@ -144,7 +144,7 @@ def _timed(phases: Callable[[], Iterable[step.Phase]], rounds: int, before: int)
 
 
 def _round(phases: Iterable[step.Phase], before: int) -> tuple[Counter[str], dict[str, int]]:
-    """Each phase's seconds, and on a GPU its peak."""
+    """Run the phases, and return each one's seconds, and on a GPU its peak."""
     seconds: Counter[str] = Counter()
     peaks: dict[str, int] = {}
     for name, work in phases:

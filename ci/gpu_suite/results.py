@@ -60,15 +60,15 @@ def _summary(cases: Results, runs: Results) -> dict[str, Any]:
     }
 
 
-def _beside(cases: Results, name: str, ours: str) -> tuple[Any, Any] | None:
-    """Two cases' figures, if one run took both: times from different machines do not compare."""
+def _comparable_figures(cases: Results, name: str, ours: str) -> tuple[Any, Any] | None:
+    """Return two cases' figures, if one run took both: times from different machines do not compare."""
     if name in cases and ours in cases and cases[name]["run"] == cases[ours]["run"]:
         return cases[name]["figures"], cases[ours]["figures"]
     return None
 
 
 def _step(cases: Results) -> dict[str, Any]:
-    pair = _beside(cases, "step/quickstart", "step/ours")
+    pair = _comparable_figures(cases, "step/quickstart", "step/ours")
     return (
         {"trainer_speed_over_quickstart": round(pair[0]["seconds"] / pair[1]["seconds"], 2)} if pair else {}
     )
@@ -80,7 +80,7 @@ def _heads(cases: Results) -> dict[str, Any]:
         if (
             name.startswith("heads/")
             and name != "heads/ours"
-            and (pair := _beside(cases, name, "heads/ours"))
+            and (pair := _comparable_figures(cases, name, "heads/ours"))
         ):
             theirs, ours = pair
             keys = [key for key in ("seconds", "peak_bytes") if ours[key]]

@@ -65,7 +65,7 @@ class Worker:
         return {"state": "failed", "reason": f"Its process ended with status {self.process.wait()}."}
 
     def stop(self) -> None:
-        """With the trace and the compilers that it started."""
+        """Kill the worker, with the trace and the compilers that it started."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
@@ -74,9 +74,9 @@ class Worker:
 
 
 def run(names: list[str], output: Path, device: str) -> int:
-    """The exit status is 1 if a case failed, or was left for lack of time."""
+    """Run the named cases. Returns 1 if a case failed, or was left for lack of time."""
     plan = _plan()
-    parts = chosen(plan[device]["parts"], names)
+    parts = select_cases(plan[device]["parts"], names)
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     path = [ROOT / "ci/gpu_suite/stand_ins", _unpacked(), ROOT / "src", ROOT / "ci"]
     variables |= (
@@ -91,22 +91,22 @@ def run(names: list[str], output: Path, device: str) -> int:
             ),  # It would go with a worker's temporary folder.
         }
     )
-    about = {
+    run_details = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "kind": device,
         **{key: plan[key] for key in ("commit", "uncommitted")},
         "edited_since_prepare": plan["code"] != code_hash(),
     }
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
-    unfinished = take(parts, variables, about, output.absolute())
+    unfinished = run_cases(parts, variables, run_details, output.absolute())
     print(results.describe(results.load(output)))
     if unfinished:
         print(f"Not passed: {' '.join(unfinished)}\nThe whole output is in {output.with_suffix('.log')}.")
     return 1 if unfinished else 0
 
 
-def chosen(parts: Mapping[str, list[Case]], names: list[str]) -> dict[str, list[Case]]:
-    """The cases whose whole names begin with one of `names`, or all of them."""
+def select_cases(parts: Mapping[str, list[Case]], names: list[str]) -> dict[str, list[Case]]:
+    """Return the cases whose whole names begin with one of `names`, or all of them."""
     whole = {
         part: [{**case, "name": f"{part}/{case['name']}"} for case in cases] for part, cases in parts.items()
     }
@@ -120,12 +120,12 @@ def chosen(parts: Mapping[str, list[Case]], names: list[str]) -> dict[str, list[
     }
 
 
-def take(
-    parts: Mapping[str, list[Case]], variables: Mapping[str, str], about: dict[str, Any], output: Path
+def run_cases(
+    parts: Mapping[str, list[Case]], variables: Mapping[str, str], run_details: dict[str, Any], output: Path
 ) -> list[str]:
     """Returns the names of the cases that failed or were left."""
     run_id, log, unfinished = secrets.token_hex(4), output.with_suffix(".log"), []
-    results.add(output, {"runs": {run_id: about}, "cases": {}})  # Any refusal comes before the work.
+    results.add(output, {"runs": {run_id: run_details}, "cases": {}})  # Any refusal comes before the work.
     log.touch()
     worker: Worker | None = None
     try:
@@ -145,9 +145,9 @@ def take(
                 if outcome.get("fatal"):
                     _print_tail(log, position)
                     sys.exit(f"No case can run here. {outcome['reason']}")
-                about |= outcome.pop("machine", {})
+                run_details |= outcome.pop("machine", {})
                 outcome |= {"run": run_id, "seconds": round(time.monotonic() - started, 1)}
-                results.add(output, {"runs": {run_id: about}, "cases": {case["name"]: outcome}})
+                results.add(output, {"runs": {run_id: run_details}, "cases": {case["name"]: outcome}})
                 reason = f": {outcome['reason']}" if "reason" in outcome else ""
                 print(f"{outcome['state']:8} {case['name']} [{outcome['seconds']:.0f} s]{reason}", flush=True)
                 if outcome["state"] == "failed":

@@ -7,7 +7,6 @@ import platform
 import shutil
 import subprocess
 import sys
-import traceback
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 import torch.cuda.nccl
 
 from gpu_suite import gpu_tests
+from rl_trainer.doctor import log_error
 
 VERSIONS = ("torch", "triton", "transformers", "verl", "peft", "accelerate", "tensordict")
 ON_GPU = os.environ["VERL_PLATFORM"] != "cpu"
@@ -34,9 +34,7 @@ def machine() -> dict[str, Any]:
 
 
 def failure(error: Exception) -> dict[str, Any]:
-    traceback.print_exception(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return {"state": "failed", "reason": f"{type(error).__name__}: {first_line}"}
+    return {"state": "failed", "reason": log_error(error)}
 
 
 def outcome(case: Mapping[str, Any]) -> dict[str, Any]:

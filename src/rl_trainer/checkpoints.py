@@ -22,22 +22,22 @@ class Layout(Protocol):
     """Each framework's `checkpoints` module."""
 
     def saved(self, folder: Path) -> dict[int, Path]:
-        """Every checkpoint's folder by its step, whatever is in it."""
+        """Return every checkpoint's folder by its step, whatever is in it."""
 
     def is_pruned(self, checkpoint: Path) -> bool:
-        """Whether the trainer has emptied it to make room."""
+        """Return whether the trainer has emptied the checkpoint to make room."""
 
     def is_finished(self, checkpoint: Path) -> bool:
-        """Whether the trainer has marked it as written."""
+        """Return whether the trainer has marked the checkpoint as written."""
 
     def is_cut_short(self, file: Path) -> bool:
-        """Whether the file's own format shows that. It is asked where no sizes were recorded."""
+        """Return whether the file's own format shows that it is truncated."""
 
     def holds_weights(self, name: str) -> bool:
-        """Whether an export reads this file of a checkpoint."""
+        """Return whether an export reads this file of a checkpoint."""
 
     def resume_from(self, folder: Path, step: int | None) -> None:
-        """Tell the trainer, once no later checkpoint is in its way."""
+        """Make the trainer resume from `step`, once no later checkpoint is in its way."""
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,19 @@ class CheckpointFolder:
         return cls(cast(Layout, importlib.import_module(f"rl_trainer.{framework}.checkpoints")), folder)
 
     def record_sizes(self) -> None:
-        """Of each checkpoint that has been finished since the last call. Called while the trainer runs."""
+        """Write the sizes of its files into each checkpoint that has been finished since the last call."""
         for step, path in self.layout.saved(self.folder).items():
             with suppress(OSError):  # The trainer may be pruning it, or the disk may be full.
                 if (path / SIZES).exists() or self.layout.is_pruned(path):
                     continue
-                is_finished = self.layout.is_finished(path) or step <= (self._logged() or 0)
+                is_finished = self.layout.is_finished(path) or step <= (self._last_logged_step() or 0)
                 if is_finished and not self._damage(path, for_export=False):
                     sizes = {name: (path / name).stat().st_size for name in _files(path)}
                     metrics.write_atomically(path / SIZES, json.dumps({"format_version": 1, "files": sizes}))
 
     def survey(self, *, for_export: bool = False) -> list[Checkpoint]:
-        """Newest first. An export needs only the weights, and not the step's line in the metrics."""
-        logged, diverged = self._logged(), divergence.first_step(self.folder)
+        """Judge each checkpoint, newest first. An export needs only the weights, and no metrics."""
+        logged, diverged = self._last_logged_step(), divergence.first_step(self.folder)
 
         def judge(step: int, path: Path) -> tuple[State, str]:
             if self.layout.is_pruned(path):
@@ -93,7 +93,7 @@ class CheckpointFolder:
         return [Checkpoint(step, path, *judge(step, path)) for step, path in saved]
 
     def latest(self) -> Path | None:
-        """The checkpoint that a run goes on from."""
+        """Return the checkpoint that the run would resume from."""
         found = self.survey()
         sound = [each.path for each in found if each.state == "sound"]
         # With nothing older to go back to, a missing line is better than a lost run.
@@ -101,7 +101,7 @@ class CheckpointFolder:
         return next(iter(sound + unlogged), None)
 
     def rewind(self) -> list[str]:
-        """Make the trainer go on from `latest`, and the series end there. Returns what to tell the user."""
+        """Make the trainer resume from `latest`, and cut the series there. Returns messages to show."""
         latest = self.latest()
         step = next((each.step for each in self.survey() if each.path == latest), None)
         messages = self.set_aside_after(step or 0)
@@ -112,7 +112,7 @@ class CheckpointFolder:
 
     def set_aside_after(self, step: int) -> list[str]:
         """Move later checkpoints out of the trainer's way, with a copy of the series that led to them."""
-        aside, logged, messages = self.folder / new_set_aside_folder(), self._logged(), []
+        aside, logged, messages = self.folder / new_set_aside_folder(), self._last_logged_step(), []
         for each in (each for each in self.survey() if each.step > step):
             if (
                 each.state == "unfinished" and logged == each.step - 1
@@ -130,8 +130,8 @@ class CheckpointFolder:
                 shutil.copyfile(self.folder / name, aside / name)
         return messages
 
-    def _logged(self) -> int | None:
-        """The last step on record. None if the record is missing."""
+    def _last_logged_step(self) -> int | None:
+        """Return the last step in the metrics, or None if that file is missing."""
         path = self.folder / metrics.METRICS
         return (metrics.last(path) or {}).get("step", 0) if path.exists() else None
 

@@ -16,11 +16,11 @@ class DivergedError(RuntimeError):
 
 
 def first_step(folder: Path = Path()) -> int | None:
-    """Of the steps that are not finite at the end of the metrics. A checkpoint from there on is in doubt."""
+    """Return the first of the steps at the end of the metrics that are not finite, if there are any."""
     last = metrics.last(folder / metrics.METRICS)
-    if not last or not (names := _not_finite(last)):
+    if not last or not (names := _non_finite_names(last)):
         return None
-    *_, first = takewhile(_not_finite, reversed(list(metrics.read(folder / metrics.METRICS))))
+    *_, first = takewhile(_non_finite_names, reversed(list(metrics.read(folder / metrics.METRICS))))
     is_brief = first["step"] > max(1, last["step"] - PATIENCE_STEPS + 1)
     # A finite loss shows that the weights work, and the update that overflowed has not changed them.
     ended_well = last["step"] == last.get("total_steps") and all(name.endswith("grad_norm") for name in names)
@@ -28,9 +28,9 @@ def first_step(folder: Path = Path()) -> int | None:
 
 
 def require_finite(folder: Path = Path(), patience: int = PATIENCE_STEPS) -> None:
-    """After a step's line is written: raise if the run has run out of patience, or of steps to recover in."""
+    """Raise `DivergedError` if the last `patience` steps were not finite, or the run's final step."""
     if (first := first_step(folder)) and (last := metrics.last(folder / metrics.METRICS)):
-        step, names = last["step"], _not_finite(last)
+        step, names = last["step"], _non_finite_names(last)
         if step - first + 1 >= patience or step == last["total_steps"]:
             raise DivergedError(f"From step {first} on, this is not finite: {', '.join(names[:2])}.")
 
@@ -39,8 +39,8 @@ def refuse_to_save(step: int) -> DivergedError:
     return DivergedError(f"The weights after step {step} are not finite, so they are not saved.")
 
 
-def _not_finite(line: Mapping[str, Any]) -> list[str]:
-    """A framework's own figures count too, since a critic has no shared name."""
+def _non_finite_names(line: Mapping[str, Any]) -> list[str]:
+    """Return the names of a step's losses, norms and reward that are not finite, a critic's included."""
     return [
         name
         for name, value in {**line, **line.get("native", {})}.items()

@@ -32,12 +32,12 @@ def step_of(checkpoint: PurePath) -> int:
 
 
 def new_set_aside_folder() -> str:
-    """A new folder, relative to a run's, for checkpoints that the run is about to leave behind."""
+    """Return a new folder, relative to a run's, for checkpoints that the run is about to leave behind."""
     return f"{SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
 def retried(action: Callable[[], T], first_wait_s: float = 1.0) -> T:
-    """Waits twice as long after each failure. A missing file or a denied request will not get better."""
+    """Return the result of `action`, retrying with doubling waits unless a file is missing or forbidden."""
     for failures in range(TRIES - 1):
         try:
             return action()
@@ -79,7 +79,7 @@ class Store:
         return sorted(int(PurePosixPath(marker).parent.name) for marker in markers)
 
     def newest(self) -> str | None:
-        """The newest complete checkpoint, relative to the root."""
+        """Return the folder of the newest complete checkpoint, relative to the root."""
         steps = self.complete_steps()
         return self.read(f"uploads/{steps[-1]}/folder") if steps else None
 
@@ -87,19 +87,19 @@ class Store:
         return bool(self._files(step))
 
     def damage(self, step: int) -> str | None:
-        """Why the checkpoint cannot be restored, as the end of a sentence about it."""
+        """Return why the checkpoint cannot be restored, as the end of a sentence about it, or None."""
         files = self._files(step)
         if not files:
             return "has no readable list of its files"
-        lost = next((name for name, size in files.items() if not self._has(name, size)), None)
+        lost = next((name for name, size in files.items() if not self._has_file(name, size)), None)
         return f"is damaged: {lost} is missing or has changed its size" if lost else None
 
     def newest_sound(self) -> int | None:
-        """The step of the newest complete checkpoint whose files are all still there."""
+        """Return the step of the newest complete checkpoint whose files are all still there."""
         return next((step for step in reversed(self.complete_steps()) if not self.damage(step)), None)
 
     def set_aside_after(self, step: int) -> list[str]:
-        """With no node at work: move later checkpoints out of the way. Returns what to tell the user.
+        """Move later checkpoints out of the way, while no node is at work. Returns messages to show.
 
         An upload that no node ever finished is removed.
         """
@@ -112,7 +112,7 @@ class Store:
             if len(retried(partial(self.fs.glob, f"{self.root}/uploads/{later}/*"))) > 1:  # It has a receipt.
                 reason = self.damage(later) or "is later"
                 messages.append(f"The stored checkpoint of step {later} {reason}. It is now in {aside}.")
-                self._forget(later)
+                self._unmark_complete(later)
                 # File by file: an object store has no folders, and its clients fail on moving one.
                 for path in retried(partial(self.fs.find, f"{self.root}/{name}")):
                     below = path.removeprefix(f"{self.root}/{PurePosixPath(name).parent}/")
@@ -137,7 +137,7 @@ class Store:
             return dict(self.read(f"uploads/{step}/{_COMPLETE}")["files"])
         return {}
 
-    def _has(self, name: str, size: int) -> bool:
+    def _has_file(self, name: str, size: int) -> bool:
         with suppress(FileNotFoundError):
             return retried(partial(self.fs.size, f"{self.root}/{name}")) == size
         return False
@@ -147,11 +147,11 @@ class Store:
         oldest_kept = self.complete_steps()[-KEEP:][0]
         for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
             if (step := int(PurePosixPath(path).parent.name)) < oldest_kept:
-                self._forget(step)  # First, so that a half-removed checkpoint is not complete.
+                self._unmark_complete(step)  # First, so that a half-removed checkpoint is not complete.
                 self._remove(self.read(f"uploads/{step}/folder"))
                 self._remove(f"uploads/{step}")
 
-    def _forget(self, step: int) -> None:
+    def _unmark_complete(self, step: int) -> None:
         self._remove(f"uploads/{step}/{_COMPLETE}")
 
     def _remove(self, name: str | None) -> None:

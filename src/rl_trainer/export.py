@@ -33,7 +33,7 @@ class Request:
 
 
 def write_adapter_config(folder: Path, weights: Iterable[str], rank: int, alpha: float) -> None:
-    """Layers go by their whole names: by `q_proj` alone, PEFT would adapt untrained ones too."""
+    """Write PEFT's config with the layers' whole names, since `q_proj` would match untrained ones too."""
     layers = {name.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for name in weights}
     config = {
         "peft_type": "LORA",

@@ -24,7 +24,7 @@ class Gpu:
 
     @property
     def is_free(self) -> bool:
-        """A desktop or an idle context holds a little memory; a job holds more."""
+        """Whether no job uses this GPU. A desktop or an idle context holds a little memory."""
         return self.used_gib <= max(1.0, 0.05 * self.total_gib)
 
 
@@ -34,7 +34,7 @@ def cache() -> Path:
 
 
 def gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that a process started from here would see, in its order."""
+    """Return the NVIDIA GPUs that a process started from here would see, in its order."""
     fields = "uuid,index,name,driver_version,memory.total,memory.used"
     program = shutil.which("nvidia-smi") or f"{_GKE_TOOLS}/nvidia-smi"
     command = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
@@ -59,7 +59,7 @@ def gpus() -> list[Gpu]:
 
 
 def tpu_chips(pci: Path = Path("/sys/bus/pci/devices")) -> list[str]:
-    """The generation of each TPU chip, read from the PCI bus so that no metadata server is asked."""
+    """Return the generation of each TPU chip, read from the PCI bus so that no metadata server is asked."""
     ids = [
         (vendor.parent / "device").read_text().strip()
         for vendor in pci.glob("*/vendor")
@@ -71,7 +71,7 @@ def tpu_chips(pci: Path = Path("/sys/bus/pci/devices")) -> list[str]:
 
 
 def infiniband_devices(devices: Path = Path("/sys/class/infiniband")) -> list[str]:
-    """Those with an active InfiniBand port. Many plain Ethernet cards are listed there too."""
+    """Return the devices with an active InfiniBand port. Many Ethernet cards are listed there too."""
     found = set()
     for port in devices.glob("*/ports/*"):
         with suppress(OSError):
@@ -81,7 +81,7 @@ def infiniband_devices(devices: Path = Path("/sys/class/infiniband")) -> list[st
 
 
 def available_memory_gib() -> float:
-    """What the machine has to spare, or its container's limit if that is lower."""
+    """Return the memory that the machine has to spare, or its container's limit if that is lower."""
     import psutil
 
     limits = [psutil.virtual_memory().available]

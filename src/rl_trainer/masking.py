@@ -8,32 +8,32 @@ from typing import Any
 DECLARED = "RECIPE_SECRETS"
 """The variable that tells a trainer's processes the names of the run's secrets, between commas."""
 
-_SURELY = re.compile(
+_SECRET_NAME = re.compile(
     r"((API|ACCESS|PRIVATE)_?KEYS?|SECRET|PASS(WORD|WD|PHRASE)|AUTHORIZATION"
     r"|(HF|HUB|AUTH|ACCESS|API|BEARER)_?TOKEN)(_|\d|$)"
 )
-_PERHAPS = re.compile(r"(KEYS?|TOKEN|CREDENTIALS?)(_|\d|$)|(^|_)(PAT|PASS|AUTH|DSN)$|_PWD$")
-_POINTS_TO_ONE = re.compile(r"_(FILE|PATH|DIR|ENV|VAR|NAME|MODE)$")
+_POSSIBLE_SECRET_NAME = re.compile(r"(KEYS?|TOKEN|CREDENTIALS?)(_|\d|$)|(^|_)(PAT|PASS|AUTH|DSN)$|_PWD$")
+_NAME_OF_A_REFERENCE = re.compile(r"_(FILE|PATH|DIR|ENV|VAR|NAME|MODE)$")
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
 _SHORTEST_GUESSED, _SHORTEST_DECLARED = 8, 4
 
 
 def surely_names_a_secret(name: str) -> bool:
-    return _matches(_SURELY, name)
+    return _matches(_SECRET_NAME, name)
 
 
 def may_name_a_secret(name: str) -> bool:
-    """Also true of names such as `prompt_key` and `eos_token`, so the value has to decide."""
-    return _matches(_SURELY, name) or _matches(_PERHAPS, name)
+    """Return whether the name could be a secret's. That is also true of `prompt_key` and `eos_token`."""
+    return _matches(_SECRET_NAME, name) or _matches(_POSSIBLE_SECRET_NAME, name)
 
 
 def _matches(pattern: re.Pattern[str], name: str) -> bool:
     name = name.upper().replace("-", "_")
-    return bool(pattern.search(name)) and not _POINTS_TO_ONE.search(name)
+    return bool(pattern.search(name)) and not _NAME_OF_A_REFERENCE.search(name)
 
 
 def masks(names: Iterable[str] = ()) -> list[tuple[str, str]]:
-    """The value and the stand-in of each named secret, and of each variable that looks like one.
+    """Return the value and the stand-in of each named secret, and of each variable that looks like one.
 
     The longest come first. A log is masked by line, so a value of several lines is too.
     """
@@ -49,7 +49,7 @@ def masks(names: Iterable[str] = ()) -> list[tuple[str, str]]:
 
 
 def masked(value: Any, names: Iterable[str] = ()) -> Any:
-    """A copy of a text, or of lists and mappings that hold texts, without the secrets' values."""
+    """Return a copy of a text, or of lists and mappings that hold texts, without the secrets' values."""
     return _masked(value, masks(names))
 
 

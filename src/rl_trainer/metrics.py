@@ -46,19 +46,19 @@ class Step:
 
 
 def log_step(step: Step, native: Mapping[str, Any], folder: Path = Path()) -> None:
-    """`native` is whatever else the framework measured, under its own names."""
+    """Append a step to the metrics. `native` is all that the framework measured, under its own names."""
     _append(folder / METRICS, {**asdict(step), "native": dict(native)})
 
 
 def log_validation(step: int, means: Mapping[str, float], folder: Path = Path()) -> None:
-    """`means` holds `reward` and the mean of every other figure that the task's scorer returns."""
+    """Append a validation: the mean `reward`, and that of every other figure that the scorer returns."""
     _append(folder / VALIDATION, {"step": step, **means})
 
 
 def log_samples(
     step: int, rewards: Sequence[float], texts: Callable[[int], tuple[str, str]], folder: Path = Path()
 ) -> None:
-    """A step's best, median and worst response. `texts` gives the prompt and response at an index."""
+    """Append a step's best, median and worst response. `texts` gives a prompt and response by index."""
     ranked = sorted(range(len(rewards)), key=lambda index: -rewards[index])
     samples = []
     for index in dict.fromkeys([ranked[0], ranked[len(ranked) // 2], ranked[-1]] if ranked else []):
@@ -68,7 +68,7 @@ def log_samples(
 
 
 def log_episodes(step: int, split: str, summary: Mapping[str, Any], folder: Path = Path()) -> None:
-    """A multi-turn batch's counts and transcripts. It is written before its step's update."""
+    """Append a multi-turn batch's counts and transcripts. This comes before its step's update."""
     _append(folder / EPISODES, {"step": step, "split": split, **summary})
 
 
@@ -78,7 +78,7 @@ def rewind_episodes(step: int, folder: Path = Path()) -> None:
 
 
 def shortened(text: str) -> str:
-    """Without its middle: the question is at the end of a prompt, and the answer at the end of a response."""
+    """Cut the middle out of a long text, since a prompt's question and a response's answer come last."""
     half = _SAMPLE_CHARACTERS // 2
     return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
 
@@ -92,23 +92,23 @@ def rewind(step: int, folder: Path = Path()) -> None:
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    """The complete lines of a series. The last one may still be in the writing."""
+    """Yield the complete lines of a series. The last one may still be in the writing."""
     if path.exists():
         with path.open("rb") as file:
-            yield from _whole(file)
+            yield from _complete_lines(file)
 
 
 def last(path: Path) -> dict[str, Any] | None:
-    """The last complete line of a series, found without reading the rest."""
+    """Return the last complete line of a series, without reading the rest."""
     if not path.exists():
         return None
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 2**20))
-        return next(_whole(reversed(file.readlines())), None)
+        return next(_complete_lines(reversed(file.readlines())), None)
 
 
-def _whole(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """A power cut can leave zeros, or half a line, in front of a line that was written later."""
+def _complete_lines(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Parse the lines that are complete. A power cut can leave zeros, or half a line, in front of one."""
     for line in lines:
         with suppress(ValueError):
             if line.endswith(b"}\n") and isinstance((parsed := json.loads(line)).get("step"), int):
@@ -123,15 +123,15 @@ def write_atomically(path: Path, text: str) -> None:
 
 def _append(path: Path, line: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(masked(_plain(line))) + "\n")
+        file.write(json.dumps(masked(_jsonable(line))) + "\n")
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become the strings that `float` reads back."""
+def _jsonable(value: Any) -> Any:
+    """Convert a value for JSON. NaN and infinity become the strings that `float` reads back."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def plain(folder: Path) -> Path:
-    """The folder's absolute path or, if that has such characters, one that lasts as long as this process."""
+    """Return the folder's absolute path or, if that has such characters, an alias for this process's life."""
     if not re.search(r"[][*?$:]", str(absolute := folder.resolve())):
         return absolute
     return Path("/proc/self").resolve() / "fd" / str(os.open(folder, os.O_RDONLY))

@@ -14,12 +14,12 @@ class RewardError(ValueError):
 
 
 def is_finite(score: Any) -> bool:
-    """In 32 bits, which is how the trainers hold it."""
+    """Return whether the score is a number that is finite in 32 bits, which is how the trainers hold it."""
     return hasattr(score, "__float__") and abs(float(score)) < _LARGEST_FLOAT32
 
 
 def require_finite(result: Any, row: Mapping[str, Any]) -> None:
-    """`result` is what the reward returned for a response to `row`."""
+    """Raise `RewardError` unless `result`, which the reward returned for `row`, holds a finite score."""
     if not is_finite(result.get("score") if isinstance(result, Mapping) else result):
         index = (row.get("extra_info") or {}).get("index")
         origin = row.get(ORIGIN) or f"the row with the index {index}"

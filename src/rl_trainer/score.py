@@ -31,7 +31,7 @@ def score(request: dict[str, Any], row: dict[str, Any], response: str) -> dict[s
         details = json.loads(json.dumps(fields, default=str), parse_constant=str)
         return {"reward": float(reward), "details": details}
     except (Exception, SystemExit) as error:
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_tasks(frame.filename)]
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_task_file(frame.filename)]
         return {
             "error": f"{type(error).__name__}: {error}",
             "import": isinstance(error, ModuleNotFoundError),
@@ -40,7 +40,7 @@ def score(request: dict[str, Any], row: dict[str, Any], response: str) -> dict[s
         }
 
 
-def _is_the_tasks(file: str) -> bool:
+def _is_task_file(file: str) -> bool:
     return Path(file).parent == Path(__file__).parents[1]
 
 

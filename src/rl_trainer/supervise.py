@@ -49,13 +49,13 @@ class Report:
 
 
 def arguments(command: Sequence[str], secrets: Iterable[str], parent: int | None = None) -> list[str]:
-    """What follows `python`. With `parent`, the run stops when that process is gone."""
+    """Return Python's arguments for supervising `command`. The run stops when any `parent` is gone."""
     options = [f"--secret={name}" for name in secrets] + ([f"--parent={parent}"] if parent else [])
     return ["-m", "rl_trainer.supervise", *options, "--", *command]
 
 
 def code_path(folder: Path) -> str:
-    """For PYTHONPATH, which a colon would split. The trainer starts in the run's folder."""
+    """Return the run's code as an entry of PYTHONPATH: relative to the run, if its path has a colon."""
     return CODE if os.pathsep in str(folder) else str(folder / CODE)
 
 
@@ -170,7 +170,7 @@ class Memory:
 
 
 def _oom_kills() -> int:
-    """How many processes of this control group the kernel has killed for memory."""
+    """Return how many processes of this control group the kernel has killed for memory."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -185,15 +185,15 @@ def _oom_kills() -> int:
 
 def _stop_descendants() -> None:
     deadline = time.monotonic() + GRACE_S
-    asked: set[psutil.Process] = set()
+    terminated: set[psutil.Process] = set()
     while (living := psutil.Process().children(recursive=True)) and time.monotonic() < deadline + GRACE_S:
         for process in living:
             with suppress(psutil.NoSuchProcess):
                 if time.monotonic() > deadline:
                     process.kill()
-                elif process not in asked:
+                elif process not in terminated:
                     process.terminate()
-        asked.update(living)
+        terminated.update(living)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass

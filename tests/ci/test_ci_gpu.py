@@ -42,7 +42,7 @@ def take(runner, tmp_path):
     def run(*kinds):
         cases = [{"name": f"{n} {kind}", "kind": kind, "process": "one"} for n, kind in enumerate(kinds)]
         variables, about = os.environ | {"PYTHONPATH": str(tmp_path)}, {"started": "1", "kind": "cuda"}
-        unfinished = runner.take({"part": cases}, variables, about, tmp_path / "results.json")
+        unfinished = runner.run_cases({"part": cases}, variables, about, tmp_path / "results.json")
         return unfinished, runner.results.load(tmp_path / "results.json")["cases"]
 
     return run
@@ -75,9 +75,9 @@ def test_a_machine_that_can_run_nothing_ends_the_run_and_keeps_what_was_done(tak
 
 def test_an_unknown_name_lists_the_cases(runner):
     parts = {"step": [{"name": "ours"}], "heads": [{"name": "ours"}]}
-    assert runner.chosen(parts, ["step"]) == {"step": [{"name": "step/ours"}], "heads": []}
+    assert runner.select_cases(parts, ["step"]) == {"step": [{"name": "step/ours"}], "heads": []}
     with pytest.raises(SystemExit, match="heads/ours"):
-        runner.chosen(parts, ["stpe"])
+        runner.select_cases(parts, ["stpe"])
 
 
 def of_run(started, figures, kind="cuda"):

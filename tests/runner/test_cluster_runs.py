@@ -21,7 +21,7 @@ from rl_trainer import machine
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.remote import files
 from rl_trainer.remote import node as program
-from rl_trainer.remote.uploads import Checkpoints
+from rl_trainer.remote.uploads import CheckpointUploader
 from support import git, stand_in
 from support.stand_in import wait_for
 
@@ -166,7 +166,7 @@ def test_a_damaged_checkpoint_and_a_chosen_step_set_the_later_ones_aside(jobs, c
 
 
 def test_the_last_checkpoint_outlasts_an_outage(monkeypatch):
-    monkeypatch.setattr(program, "_NOTES_EVERY_S", 0)
+    monkeypatch.setattr(program, "SYNC_EVERY_S", 0)
     checkpoints = Mock(nodes=1, drain=Mock(side_effect=[OSError("down"), OSError("down"), False, True]))
     program._upload_the_rest(Mock(must_stop=False), checkpoints, 0)
     assert checkpoints.drain.call_count == 4
@@ -217,7 +217,7 @@ def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this
         "send_series": lambda: None,
     }
     nodes = [
-        Checkpoints(checkpoint_folder=CheckpointFolder.of("verl", tmp_path / str(n)), node=n, **fixed)
+        CheckpointUploader(checkpoint_folder=CheckpointFolder.of("verl", tmp_path / str(n)), node=n, **fixed)
         for n in (0, 1)
     ]
 

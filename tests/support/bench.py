@@ -9,9 +9,9 @@ from rl_recipes.tools.bench.results import Result
 # It takes the place of both CPU engines. The variable ENGINE holds Python that it runs in each round.
 ENGINE = """\
 import os, sys, types
-from rl_trainer.bench import Base
+from rl_trainer.bench import BaseEngine
 
-class Engine(Base):
+class Engine(BaseEngine):
     def __init__(self, batch, options):
         self.rows = batch.rows(lambda messages: messages[-1]["content"], len)
         self.length = batch.response_tokens

@@ -245,7 +245,7 @@ def test_the_gates_clock_counts_sleep_and_not_the_wait_for_a_core(monkeypatch):
     def took(elapsed, cpu, *waits):
         readings = {"perf_counter": iter([0, elapsed]), "process_time": iter([0, cpu])}
         monkeypatch.setattr(clock, "time", SimpleNamespace(**{k: v.__next__ for k, v in readings.items()}))
-        monkeypatch.setattr(clock, "_waited", iter([{0: 100}, dict(enumerate(waits))]).__next__)
+        monkeypatch.setattr(clock, "_run_queue_seconds", iter([{0: 100}, dict(enumerate(waits))]).__next__)
         return clock.own_seconds(lambda: None)
 
     assert took(10, 4, 105) == 5  # One second of it was sleep.

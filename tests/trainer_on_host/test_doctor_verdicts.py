@@ -72,9 +72,11 @@ def test_a_failure_on_any_node_wins_and_names_it():
 
 def test_a_crash_fails_only_the_checks_that_were_left(repository):
     (repository / "stage.py").write_text(
-        "import sys\nfrom pathlib import Path\nfrom rl_trainer import doctor\n"
-        "doctor.save([doctor.Check('first', 'passed', 'Fine.')], Path(sys.argv[2]))\n"
-        "raise OSError('no device')"
+        "from rl_trainer.doctor import Check, stages\n"
+        "def examine(request):\n"
+        "    yield Check('first', 'passed', 'Fine.')\n"
+        "    raise OSError('no device')\n"
+        "stages.serve(examine)"
     )
     first, second = stages.checks_of("stage", {}, ["first", "second"])
     assert (first.state, second.state, second.figure) == ("passed", "failed", "OSError: no device")

@@ -31,7 +31,7 @@ class Batch:
     """Every response has exactly this many, so that each round is the same work."""
 
     def rows(self, render: Callable[[list[dict[str, Any]]], Any], length: Callable[[Any], int]) -> list[Any]:
-        """A rendered prompt for each response."""
+        """Return a rendered prompt for each response, from the conversations that are within the limit."""
         usable = [
             prompt for prompt in map(render, self.conversations) if length(prompt) <= self.prompt_tokens
         ]
@@ -48,22 +48,22 @@ class Batch:
         return self.rows(lambda messages: tokenizer.apply_chat_template(messages, **options), len)
 
 
-class Base:
+class BaseEngine:
     is_synchronous = False
     """Whether all its work stops while Python handles a signal."""
 
     def generate(self) -> Sequence[Sequence[int]]:
-        """One step's responses. It returns once the device has finished."""
+        """Generate one step's responses, and return once the device has finished."""
         raise NotImplementedError
 
     def reference(self) -> None:
-        """Fixed work of the engine's kind that runs none of its code, and so measures the processor."""
+        """Do fixed work that is like the engine's but runs none of its code, to time the processor."""
         raise NotImplementedError
 
     def on_one_thread(self) -> AbstractContextManager[None]:
-        """Threads that wait for each other at every kernel lose far more than their share to a neighbour."""
+        """Limit the engine to one thread, since threads that wait for each other time badly under load."""
         return nullcontext()
 
     def peak_bytes(self) -> int | None:
-        """On one device; on a CPU, of this process. None if only the driver can tell."""
+        """Return the peak memory of one device, or on a CPU of this process. None if it cannot tell."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

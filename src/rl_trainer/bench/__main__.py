@@ -6,10 +6,10 @@ import os
 import socket
 from typing import Any
 
-from rl_trainer.bench import Base, Batch, clock
+from rl_trainer.bench import BaseEngine, Batch, clock
 
 
-def answer(engine: Base, call: str) -> Any:
+def handle_call(engine: BaseEngine, call: str) -> Any:
     if call == "generate":
         return [[int(token) for token in response] for response in engine.generate()]
     if call == "count":  # A GPU's batch would take long enough to send to distort the time.
@@ -28,7 +28,7 @@ def main() -> None:
         engine = module.Engine(Batch(**request["batch"]), request["options"])
         print(json.dumps("ready"), file=channel, flush=True)
         while line := channel.readline():
-            print(json.dumps(answer(engine, json.loads(line))), file=channel, flush=True)
+            print(json.dumps(handle_call(engine, json.loads(line))), file=channel, flush=True)
 
 
 if __name__ == "__main__":

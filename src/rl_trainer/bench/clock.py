@@ -16,7 +16,7 @@ _STDERR = 2
 def beside_reference(
     work: Callable[[], object], reference: Callable[[], object], *, interrupt: bool
 ) -> tuple[float, float]:
-    """The own seconds of `work`, and the mean ones of `reference`, which runs before and after it.
+    """Return the own seconds of `work`, and the mean ones of `reference`, run before and after it.
 
     With `interrupt` it also runs all through the work, so that both meet the same caches and memory traffic.
     """
@@ -47,19 +47,19 @@ def beside_reference(
 
 
 def own_seconds(work: Callable[[], object]) -> float:
-    """The time that `work` took, less what it spent waiting for a core. Sleeping and blocking count.
+    """Run `work`, and return its seconds less those spent waiting for a core. Sleeping counts.
 
     Several threads' waits overlap, so for work on several threads this comes to its CPU time.
     """
-    waited, cpu, started = _waited(), time.process_time(), time.perf_counter()
+    waited, cpu, started = _run_queue_seconds(), time.process_time(), time.perf_counter()
     work()
     elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
-    waits = sum(seconds - waited.get(thread, 0) for thread, seconds in _waited().items())
+    waits = sum(seconds - waited.get(thread, 0) for thread, seconds in _run_queue_seconds().items())
     return max(cpu, elapsed - waits)
 
 
-def _waited() -> dict[str, float]:
-    """By thread: the seconds for which it could have run and did not. Empty if the kernel keeps no count."""
+def _run_queue_seconds() -> dict[str, float]:
+    """Return the seconds that each thread has waited for a core, if the kernel keeps that count."""
     found = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):

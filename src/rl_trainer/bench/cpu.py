@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from rl_trainer.bench import MODEL, Base, Batch
+from rl_trainer.bench import MODEL, BaseEngine, Batch
 from rl_trainer.verl.cpu import generate
 
 
-class Engine(Base):
+class Engine(BaseEngine):
     is_synchronous = True
     library: Any = generate
 
@@ -39,7 +39,7 @@ class Engine(Base):
 
     @torch.inference_mode()
     def reference(self) -> None:
-        """Like a rollout, a little wide work and a narrow pass over more weights than a cache holds."""
+        """Do a little wide work, then a narrow pass over more weights than a cache holds."""
         for count, layers in [(64, 6), (4, None)]:
             rows = torch.ones(count, 512)
             for up, down in _layers()[:layers]:

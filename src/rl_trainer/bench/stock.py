@@ -16,7 +16,7 @@ def load(folder: str, **options: Any) -> Any:
 
 
 def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
-    """All are sampled with the first one's parameters."""
+    """Generate a completion for each request, all with the first one's sampling parameters."""
     first, width = requests[0], max(len(request.prompt) for request in requests)
     padding = [width - len(request.prompt) for request in requests]
     sampling = {"temperature": first.temperature, "top_k": max(0, first.top_k), "top_p": first.top_p}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from tunix.common.datatypes import Mode
 
-from rl_trainer.bench import MODEL, Base, Batch
+from rl_trainer.bench import MODEL, BaseEngine, Batch
 from rl_trainer.tunix import models, schema, train
 from rl_trainer.tunix.learner import build_learner
 from rl_trainer.tunix.tokenizer import load_tokenizer
@@ -17,7 +17,7 @@ from rl_trainer.tunix.tokenizer import load_tokenizer
 _NO_TOKEN = 2**30
 
 
-class Engine(Base):
+class Engine(BaseEngine):
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
         jax.config.update("jax_compilation_cache_dir", str(Path(os.environ["RECIPE_CACHE"], "jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -33,7 +33,7 @@ class Server:
         return (await self.batch)[place]
 
     async def send(self) -> list[Any]:
-        """Once no request has come for a moment."""
+        """Wait until no request has come for a moment, and generate all that have gathered."""
         seen = 0
         while seen < len(self.calls):
             seen = len(self.calls)

@@ -8,10 +8,10 @@ from vllm import LLM, SamplingParams
 from vllm.config.lora import MaxLoRARanks
 from vllm.lora.request import LoRARequest
 
-from rl_trainer.bench import MODEL, Base, Batch
+from rl_trainer.bench import MODEL, BaseEngine, Batch
 
 
-class Engine(Base):
+class Engine(BaseEngine):
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
         arguments, self.adapter = options["engine"], None
         if lora := options["lora"]:
@@ -30,11 +30,11 @@ class Engine(Base):
         return [answer.outputs[0].token_ids for answer in answers]
 
     def peak_bytes(self) -> None:
-        """Its workers are other processes."""
+        """Return None, since vLLM's workers are other processes."""
 
 
 def _write_adapter(folder: Path, lora: dict[str, Any]) -> Path:
-    """An adapter of zeros costs vLLM as much as a trained one."""
+    """Write an adapter of zeros, which costs vLLM as much as a trained one, and return its folder."""
     import peft
     import torch
     from safetensors.torch import save_file

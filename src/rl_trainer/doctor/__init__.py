@@ -8,11 +8,9 @@ speeds   what a measured speed must reach
 Each framework's own checks are in its `doctor` package, whose `main.examine(request)` yields all of them.
 """
 
-import json
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 REQUEST = "inputs/doctor.json"
@@ -46,13 +44,17 @@ def attempted(name: str, check: Callable[[], Check], fix: str) -> Check:
     try:
         return check()
     except Exception as error:
-        traceback.print_exc()
-        first_line = str(error).strip().partition("\n")[0]
-        return Check(name, "failed", f"{type(error).__name__}: {first_line}", fix)
+        return Check(name, "failed", log_error(error), fix)
+
+
+def log_error(error: Exception) -> str:
+    """Print the error's traceback, and return its type and first line."""
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
 def worst_of_nodes(by_node: Sequence[Sequence[Check]]) -> list[Check]:
-    """One check of each name: that of the first node where it failed, or else of the first node."""
+    """Return one check of each name: that of the first node where it failed, or else the first node's."""
     merged: dict[str, Check] = {}
     for node, checks in enumerate(by_node):
         for check in checks:
@@ -60,11 +62,3 @@ def worst_of_nodes(by_node: Sequence[Sequence[Check]]) -> list[Check]:
             if check.state == "failed" and len(by_node) > 1 and (known is check or known.state != "failed"):
                 merged[check.name] = replace(check, figure=f"Node {node}: {check.figure}")
     return list(merged.values())
-
-
-def save(checks: Iterable[Check], path: Path) -> None:
-    path.write_text(json.dumps([asdict(check) for check in checks]))
-
-
-def load(path: Path) -> list[Check]:
-    return [Check(**fields) for fields in json.loads(path.read_bytes())]

@@ -17,7 +17,7 @@ from rl_trainer.doctor import Check, judged, skipped
 DEVICES = "devices"
 TRANSIENT = ("free GPUs", "RAM")
 """These checks fail for as long as another job runs."""
-_VITAL = (DEVICES, "driver", "free GPUs")
+_PREREQUISITES = (DEVICES, "driver", "free GPUs")
 _CUDA_DRIVER = "libcuda.so.1"
 _RDMA = "libibverbs.so.1"
 _SANDBOX_PROBES = {
@@ -53,18 +53,18 @@ class Needs:
 
 
 def check_machine(needs: Needs, folder: Path, python: str) -> list[Check]:
-    """`folder` takes the checkpoints, and `python` is the trainer's interpreter."""
+    """Make every check. `folder` takes the checkpoints, and `python` is the trainer's interpreter."""
     return [*hardware(needs), disk(needs, folder), *software(needs, python)]
 
 
 def obstacle(checks: Iterable[Check]) -> str | None:
-    """Why nothing can be tried on the job's devices, if that is so."""
-    failed = [check.name for check in checks if check.state == "failed" and check.name in _VITAL]
+    """Return why nothing can be tried on the job's devices, or None if it can."""
+    failed = [check.name for check in checks if check.state == "failed" and check.name in _PREREQUISITES]
     return f"The check of the {failed[0]} must pass first." if failed else None
 
 
 def hardware(needs: Needs) -> Iterator[Check]:
-    """What a container would share with its host."""
+    """Check what a container would share with its host: devices, driver and memory."""
     if needs.kind == "gpu":
         yield from _gpus(needs)
     else:
@@ -91,7 +91,7 @@ def disk(needs: Needs, folder: Path) -> Check:
 
 
 def software(needs: Needs, python: str | None) -> Iterator[Check]:
-    """What a container would bring along. With no `python`, uv will download one, which has its headers."""
+    """Check what a container would bring along. `python` is None if uv has yet to download it."""
     free = machine.free_gib(Path("/dev/shm"))
     yield judged(
         "/dev/shm",
@@ -161,14 +161,14 @@ def _tpus(needs: Needs) -> Check:
 
 
 def _compiler() -> Check:
-    """Triton builds a launcher for each GPU kernel, with the compiler that it finds in this order."""
+    """Check the C compiler with which Triton would build a launcher for each GPU kernel."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     fix = "Install gcc and the C library's headers (gcc and libc6-dev on Debian), or set CC to a compiler."
     if not compiler:
         return Check("compiler", "failed", "Triton needs a C compiler at run time, and there is none.", fix)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text("#include <stdlib.h>\n")
-        error = _failure([compiler, "-shared", "-fPIC", f"{folder}/probe.c", "-o", f"{folder}/probe.so"])
+        error = _error_of([compiler, "-shared", "-fPIC", f"{folder}/probe.c", "-o", f"{folder}/probe.so"])
     figure = f"{compiler} cannot build a library: {error}" if error else f"{compiler} builds a library."
     return judged("compiler", not error, figure, fix)
 
@@ -210,13 +210,13 @@ def _sandbox(provider: str | None) -> Check:
     if provider not in _SANDBOX_PROBES:
         return skipped("sandbox", "The job runs no sandbox on this machine.")
     command, fix = _SANDBOX_PROBES[provider]
-    error = _failure(command.split())
+    error = _error_of(command.split())
     figure = f"{provider} does not start: {error}" if error else f"{provider} starts."
     return judged("sandbox", not error, figure, fix)
 
 
-def _failure(command: list[str]) -> str | None:
-    """The reason that a command fails, if it does."""
+def _error_of(command: list[str]) -> str | None:
+    """Run a command, and return the reason if it fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -22,7 +22,7 @@ _MOVE_PER_MISMATCH = 20
 
 
 def write_inputs(fields: Mapping[str, Any], rows: int) -> None:
-    """All but the weights. `fields` are those of the model's config.json."""
+    """Write the tokenizer, the config.json with these `fields`, and the prompts, but no weights."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     folder = Path(MODEL)
@@ -51,13 +51,15 @@ def write_inputs(fields: Mapping[str, Any], rows: int) -> None:
 
 
 def compute_score(solution_str: str, **_: Any) -> float:
-    """The share of even digits, which differs between any two random responses."""
+    """Return the share of even digits, which differs between any two random responses."""
     return sum(character in "02468" for character in solution_str) / max(len(solution_str), 1)
 
 
 def judge_sync(kind: str, mismatches: Sequence[float], moved: float) -> Check:
-    """Each figure is a KL divergence per token: of the rollout from the trainer at each step, and of the
-    trained model from the one that it began as. The second shows that a lost update would have been seen.
+    """Judge whether the rollout engine kept up with training. Each figure is a KL divergence per token.
+
+    `mismatches` are of the rollout from the trainer at each step, and `moved` of the trained model from its
+    start.
     """
     figure = f"Training moved the policy by a KL of {moved:.2g}"
     if not moved >= _LEAST_MOVE:

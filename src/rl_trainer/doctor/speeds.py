@@ -27,7 +27,7 @@ _ROUNDS, _ROUND_SECONDS = 3, 0.2
 
 
 def calls_per_second(work: Callable[[], object], wait: Callable[[object], object]) -> float:
-    """`wait` gets the last call's result, and returns once the device has finished."""
+    """Time `work`. `wait` gets the last call's result, and returns once the device has finished."""
 
     def seconds(calls: int) -> float:
         start = perf_counter()

@@ -5,14 +5,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from rl_trainer import doctor
 from rl_trainer.doctor import READ_THE_LOG, Check
 
 HANG_S = 600
@@ -21,16 +21,25 @@ _EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): .+")
 
 
 def checks_of(module: str, request: Mapping[str, Any], names: Sequence[str]) -> list[Check]:
-    """Run `python -m MODULE REQUEST.json RESULT.json`. Those of `names` that it does not give have failed."""
+    """Run `python -m MODULE REQUEST.json RESULT.jsonl`. Any of `names` that it leaves out has failed."""
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=".") as folder:
-        asked, result = Path(folder, "request.json"), Path(folder, "result.json")
-        asked.write_text(json.dumps(request))
-        error = failure_of([sys.executable, "-m", module, str(asked), str(result)])
-        found = {check.name: check for check in doctor.load(result)} if result.exists() else {}
+        request_file, result = Path(folder, "request.json"), Path(folder, "result.jsonl")
+        request_file.write_text(json.dumps(request))
+        error = failure_of([sys.executable, "-m", module, str(request_file), str(result)])
+        lines = result.read_text().splitlines() if result.exists() else []
+    found = {fields["name"]: Check(**fields) for fields in map(json.loads, lines)}
     return [
         found.get(name) or Check(name, "failed", error or "It gave no result.", READ_THE_LOG)
         for name in names
     ]
+
+
+def serve(examine: Callable[[Any], Iterable[Check]]) -> None:
+    """Be the program that `checks_of` runs. Each check is saved at once, so a crash loses only the rest."""
+    request, result = map(Path, sys.argv[1:])
+    with result.open("w") as file:
+        for check in examine(json.loads(request.read_bytes())):
+            print(json.dumps(asdict(check)), file=file, flush=True)
 
 
 def failure_of(

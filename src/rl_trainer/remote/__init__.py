@@ -2,7 +2,7 @@
 
 The run's output, a bucket or a shared folder, is all that the nodes and the runner have in common. The
 runner puts `run.json` and `inputs/` there; the nodes add the log, the series, the checkpoints, and under
-`jobs/<job>/` the notes that are named here. Any cluster's Python loads this module, so it imports nothing.
+`jobs/<job>/` the files named here. Any cluster's Python loads this module, so it imports nothing.
 """
 
 RECORD = "run.json"
@@ -29,4 +29,5 @@ TOKEN = "RECIPE_NODES_TOKEN"
 
 
 def job_file(job: str, name: str) -> str:
+    """Return the path, within the run's output, of one of a job's files."""
     return f"jobs/{job}/{name}"

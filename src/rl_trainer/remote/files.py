@@ -90,7 +90,7 @@ class Files:
         return [info.path for info in found if info.is_file]
 
     def mv(self, path: str, target: str) -> None:
-        """In a shared folder. Only the runner moves anything, and it reaches buckets through fsspec."""
+        """Move a file within a shared folder. Only the runner moves files, and it has fsspec for buckets."""
         Path(target).parent.mkdir(parents=True, exist_ok=True)
         Path(path).rename(target)
 

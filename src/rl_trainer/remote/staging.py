@@ -16,24 +16,17 @@ from rl_trainer import metrics, remote, supervise
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.doctor import quick
 from rl_trainer.durable import Store, retried, step_of
+from rl_trainer.remote.context import NodeError
 
 MODEL = "inputs/model"
 
 
-class Unfit(Exception):
-    """This node cannot run the job."""
-
-    def __init__(self, message: str, fix: str) -> None:
-        super().__init__(message)
-        self.fix = fix
-
-
 def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -> int:
-    """Returns the step that the trainer will go on from."""
+    """Fill `folder` from the run's output, and return the step that the trainer will resume from."""
     inputs = store.read(remote.INPUTS)
     for name in inputs["files"]:
         _fetch(store, name, folder / name)
-    _require_fit(plan, folder)
+    _require_ready_node(plan, folder)
     _provide_model(store, inputs["model"], folder / MODEL)
     for name in (*metrics.SERIES, supervise.LOG) if with_log else metrics.SERIES:
         with suppress(FileNotFoundError):
@@ -45,14 +38,14 @@ def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -
     return step_of(latest) if (latest := checkpoint_folder.latest()) else 0
 
 
-def _require_fit(plan: dict[str, Any], folder: Path) -> None:
+def _require_ready_node(plan: dict[str, Any], folder: Path) -> None:
     if missing := [name for name in plan["secrets"] if not os.environ.get(name)]:
         fix = "Set it in the environment that the cluster's nodes start with, or pass --plain-secrets."
-        raise Unfit(f"The secret {missing[0]} is not set.", fix)
-    is_ours = "reference" in plan["image"] or "environment" in plan["image"]
-    if not is_ours and (differences := list(_differences(folder / "inputs/requirements.txt"))):
+        raise NodeError(f"The secret {missing[0]} is not set.", fix)
+    has_locked_python = "reference" in plan["image"] or "environment" in plan["image"]
+    if not has_locked_python and (differences := list(_differences(folder / "inputs/requirements.txt"))):
         message = f"Its Python is not that of {plan['image']['name']}: {'; '.join(differences[:3])}."
-        raise Unfit(message, "Run the cluster on that image, or set `environments` in the site file.")
+        raise NodeError(message, "Run the cluster on that image, or set `environments` in the site file.")
     if needs := plan["resources"].get("needs"):
         _require_machine(quick.Needs(**needs), folder)
 
@@ -63,7 +56,7 @@ def _require_machine(needs: quick.Needs, folder: Path) -> None:
     while failed := [check for check in quick.check_machine(needs, folder, sys.executable) if check.fix]:
         if time.monotonic() > deadline or any(check.name not in quick.TRANSIENT for check in failed):
             fix = f"{failed[0].fix} To go on all the same, pass --force."
-            raise Unfit(f"{failed[0].name}: {failed[0].figure}", fix)
+            raise NodeError(f"{failed[0].name}: {failed[0].figure}", fix)
         time.sleep(1)
 
 
@@ -82,7 +75,9 @@ def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
             _fetch(store, f"{model['stored']}/{name}", target / name)
     elif "path" in model:
         if not Path(model["path"]).is_dir():
-            raise Unfit(f"There is no {model['path']}.", "Mount it, or correct `mounts` in the site file.")
+            raise NodeError(
+                f"There is no {model['path']}.", "Mount it, or correct `mounts` in the site file."
+            )
         target.symlink_to(model["path"])
     else:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -90,7 +85,7 @@ def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
 
 
 def _cached(model: dict[str, Any]) -> Path | None:
-    """A whole copy, which lets a cluster with a mounted cache do without the hub."""
+    """Return the model's folder in the hub's cache if it is whole there, so that no hub is needed."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model["id"], "config.json", revision=model["revision"])
@@ -116,7 +111,7 @@ def _downloaded(model: dict[str, Any]) -> Path:
         return Path(snapshot_download(model["id"], revision=model["revision"], **patterns))
     except Exception as error:
         fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."
-        raise Unfit(f"{model['id']} could not be downloaded: {error}", fix) from None
+        raise NodeError(f"{model['id']} could not be downloaded: {error}", fix) from None
 
 
 def _fetch(store: Store, name: str, target: Path) -> None:

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rl_trainer import remote
 from rl_trainer.checkpoints import CheckpointFolder
@@ -25,7 +24,7 @@ _BYTES_PER_SECOND = 2**19
 
 
 @dataclass
-class Results:
+class SeriesUploader:
     """The log and the series. A node sends only those that it has changed."""
 
     store: Store
@@ -34,7 +33,7 @@ class Results:
     _due: dict[str, float] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def take_as_sent(self, names: Iterable[str]) -> None:
+    def mark_as_sent(self, names: Iterable[str]) -> None:
         self._sent |= {name: self._state(name) for name in names if (self.folder / name).exists()}
 
     def send(self, name: str, stored_as: str | None = None, *, now: bool = False) -> None:
@@ -52,7 +51,7 @@ class Results:
 
 
 @dataclass(kw_only=True)
-class Checkpoints:
+class CheckpointUploader:
     store: Store
     checkpoint_folder: CheckpointFolder
     job: str
@@ -69,7 +68,7 @@ class Checkpoints:
         return self.checkpoint_folder.folder
 
     def advance(self) -> bool:
-        """Do what can be done now. True if this node knows of no checkpoint that the output lacks."""
+        """Upload what is ready. Returns True if this node knows of no checkpoint that the output lacks."""
         if announced := self._announced():
             self._upload(announced)
             if not self.store.is_complete(step_of(announced)):
@@ -87,19 +86,19 @@ class Checkpoints:
         return False
 
     def drain(self) -> bool:
-        """After the trainer's end: advance, and say whether every node has nothing left."""
+        """Upload what is ready after the trainer's end, and return whether every node has finished."""
         if not self.advance():
             return False
         if self.nodes == 1:
             return True
-        notes = [remote.job_file(self.job, f"drained-{node}") for node in range(self.nodes)]
-        if self.store.read(notes[self.node]) != self.start:
-            self.store.write(notes[self.node], self.start)
-        return all(self.store.read(note) == self.start for note in notes)
+        markers = [remote.job_file(self.job, f"drained-{node}") for node in range(self.nodes)]
+        if self.store.read(markers[self.node]) != self.start:
+            self.store.write(markers[self.node], self.start)
+        return all(self.store.read(marker) == self.start for marker in markers)
 
     def _announced(self) -> Path | None:
-        note: Any = self.store.read(remote.job_file(self.job, remote.SAVED)) if self.nodes > 1 else None
-        return Path(note["name"]) if note and note["start"] == self.start else None
+        saved = self.store.read(remote.job_file(self.job, remote.SAVED)) if self.nodes > 1 else None
+        return Path(saved["name"]) if saved and saved["start"] == self.start else None
 
     def _upload(self, name: Path) -> None:
         if (step := step_of(name)) <= self.uploaded:

@@ -15,12 +15,12 @@ def is_pruned(checkpoint: Path) -> bool:
 
 
 def is_finished(checkpoint: Path) -> bool:
-    """Orbax writes under a longer name, and renames the folder to the bare step once it is whole."""
+    """Return True, since Orbax renames a folder to the bare step only once it is whole."""
     return True
 
 
 def is_cut_short(file: Path) -> bool:
-    """The arrays' database has manifests, which state their own length, and data files, which do not."""
+    """Return whether a manifest is shorter than it says, or a data file, which states no length, is empty."""
     with file.open("rb") as opened:
         head = opened.read(12)
     if file.name == "manifest.ocdbt":

@@ -22,7 +22,7 @@ class Example:
 
 
 def read_examples(file: Path, tokenizer: Tokenizer, hparams: Hparams) -> list[Example]:
-    """Tunix widens a batch to fit an overlong prompt, which recompiles and can overrun the KV cache."""
+    """Read the rows. An overlong prompt is refused or dropped, as it could overrun Tunix's KV cache."""
     with file.open(encoding="utf-8") as lines:
         examples = [Example(tokenizer.prompt(row["prompt"]), row) for row in map(json.loads, lines)]
     limit = hparams["rollout_config"]["max_prompt_length"]
@@ -46,7 +46,7 @@ def read_examples(file: Path, tokenizer: Tokenizer, hparams: Hparams) -> list[Ex
 def batches(
     examples: Sequence[Example], hparams: Hparams, steps_done: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Endless whole batches, shuffled anew each epoch. A step's batch depends only on the seed."""
+    """Yield whole batches for ever, shuffled anew each epoch. A step's batch depends only on the seed."""
     size, seed = hparams["batch_size"], hparams["data_shuffle_seed"]
     per_epoch = len(examples) // size
     if per_epoch == 0:
@@ -65,7 +65,7 @@ def batches(
 def score(
     compute_score: Callable[..., Any], kwargs: Hparams, example: Example, response: str
 ) -> dict[str, float]:
-    """Calls the task as verl does. The result has `score` and whichever other numbers the task returns."""
+    """Call the task's reward as verl does. Returns `score` and whichever other numbers it gives."""
     row = copy.deepcopy(example.row)  # A reward may edit what it is given.
     result = compute_score(
         data_source=row["data_source"],

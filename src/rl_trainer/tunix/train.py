@@ -111,7 +111,7 @@ class Run:
         return self.hparams["model_config"]["lora_config"] is not None
 
     def start(self) -> int:
-        """Restores the newest checkpoint, if there is one, and returns the number of steps that it holds."""
+        """Restore the newest checkpoint, if there is one, and return the number of steps that it holds."""
         trainer = self.engine.actor_trainer
         step, _ = self.checkpoints.maybe_restore(
             trainer.model, trainer.optimizer, restore_only_lora_params=self.lora
@@ -140,7 +140,7 @@ class Run:
             self.scalars[name] = float(value)
 
     def on_metrics(self, buffer: Any) -> None:
-        """Tunix calls this as each step ends, and once more on closing, with a step that never finished."""
+        """Record, validate and save as a step ends. On closing, Tunix also passes an unfinished step."""
         step = buffer.global_steps + 1
         if step > self.engine.global_steps:
             return
@@ -191,7 +191,7 @@ class Run:
         print(f"Step {step}: reward {line.reward:.4f}, loss {line.loss:.4g}", flush=True)
 
     def validate(self, step: int) -> None:
-        """One greedy response per prompt. Tunix's own evaluation samples groups and skips the last step."""
+        """Score one greedy response to each held-out prompt. Tunix's own evaluation samples groups."""
         prompts = [example.prompt for example in self.held_out]
         if not prompts:
             return
@@ -213,7 +213,7 @@ def rollout_prompts(hparams: Hparams) -> int:
 
 
 def peak_memory() -> int:
-    """In bytes: of the fullest chip, or of this process where the devices keep no count."""
+    """Return the peak bytes of the fullest chip, or of this process where the devices keep no count."""
     if peaks := [stats["peak_bytes_in_use"] for d in jax.local_devices() if (stats := d.memory_stats())]:
         return max(peaks)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -29,20 +29,20 @@ class Packing(NamedTuple):
 def use_packed_attention(model: Any, *, sequence_parallel: bool) -> None:
     """Move a text model that asks for `sdpa` to `attend`. Any other model keeps the attention that it has."""
     config = model.config
-    asked = config._attn_implementation
-    if asked == "sdpa" and is_plain_decoder(model):
+    implementation = config._attn_implementation
+    if implementation == "sdpa" and is_plain_decoder(model):
         AttentionInterface.register(NAME, attend)
         AttentionMaskInterface.register(NAME, padding_mask)
         model.set_attn_implementation(NAME)
-    elif sequence_parallel and asked != NAME and "flash" not in asked:
+    elif sequence_parallel and implementation != NAME and "flash" not in implementation:
         raise ValueError(
-            f"With {asked} attention, each sequence-parallel rank of {config.model_type} would see only "
-            "its own tokens. Set ulysses_sequence_parallel_size=1."
+            f"With {implementation} attention, each sequence-parallel rank of {config.model_type} would see "
+            "only its own tokens. Set ulysses_sequence_parallel_size=1."
         )
 
 
 def is_plain_decoder(model: Any) -> bool:
-    """Whether the model's tokens meet only in causal attention, full or windowed, that we can replace."""
+    """Return whether the model's tokens meet only in causal attention, full or windowed."""
     config = model.config
     return (
         model.is_backend_compatible()
@@ -53,7 +53,7 @@ def is_plain_decoder(model: Any) -> bool:
 
 
 def padding_mask(attention_mask: Tensor | None = None, **layout: Any) -> Tensor | None:
-    """No mask for packed rows, and the usual one for a padded batch."""
+    """Return no mask for packed rows, and the usual one for a padded batch."""
     return None if attention_mask is None else sdpa_mask(attention_mask=attention_mask, **layout)
 
 
@@ -70,7 +70,7 @@ def attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, as transformers calls it."""
+    """Attend as transformers asks, from `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`."""
     if attention_mask is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
 
@@ -105,7 +105,7 @@ def find_packing(position_ids: Tensor, batch: int) -> Packing:
 
 
 def has_varlen_kernel(query: Tensor) -> bool:
-    """torch's copy of FlashAttention needs Ampere or later, 16-bit numbers and heads of a regular size."""
+    """Return whether torch's FlashAttention applies: Ampere or later, 16 bits, and regular heads."""
     dim = query.size(-1)
     return (
         query.is_cuda
@@ -119,7 +119,7 @@ def has_varlen_kernel(query: Tensor) -> bool:
 def all_at_once(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
 ) -> Tensor:
-    """One kernel call for the whole row of `[tokens, heads, dim]`."""
+    """Attend over the whole row of `[tokens, heads, dim]` in one kernel call."""
     groups, longest = query.size(1) // key.size(1), max(packing.lengths)
     output = varlen_attn(
         query,
@@ -145,7 +145,7 @@ def one_by_one(
     window: int | None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """One `scaled_dot_product_attention` call for each sequence in the row of `[tokens, heads, dim]`."""
+    """Attend over the row of `[tokens, heads, dim]` with one kernel call for each sequence."""
     groups = query.size(1) // key.size(1)
     rows = (query, repeat_heads(key, groups), repeat_heads(value, groups))
     outputs = []

@@ -20,7 +20,7 @@ def is_pruned(checkpoint: Path) -> bool:
 
 
 def is_finished(checkpoint: Path) -> bool:
-    """The driver ends a save with the data loader's state, any queue's, and then the tracker."""
+    """Return whether the tracker or the data loader's state is written, which end the driver's save."""
     with suppress(OSError, ValueError):
         if int(checkpoint.with_name(_TRACKER).read_bytes()) >= step_of(checkpoint):
             return True
@@ -28,7 +28,7 @@ def is_finished(checkpoint: Path) -> bool:
 
 
 def is_cut_short(file: Path) -> bool:
-    """`torch.save` writes a zip archive, whose index comes last."""
+    """Return whether a file of `torch.save` lacks the index that ends its zip archive."""
     return file.suffix == ".pt" and not zipfile.is_zipfile(file)
 
 

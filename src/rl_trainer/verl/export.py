@@ -44,7 +44,7 @@ def export(request: Request) -> None:
 
 
 def gather(actor: Path, only: str = "") -> Weights:
-    """The whole tensors whose names hold `only`, from every rank's file."""
+    """Join every rank's shards of the tensors whose names hold `only`."""
     if not (actor / "fsdp_config.json").exists():
         raise FileNotFoundError("This is not an FSDP checkpoint. For Megatron, use verl.model_merger.")
     world = json.loads((actor / "fsdp_config.json").read_bytes())["world_size"]
@@ -53,10 +53,10 @@ def gather(actor: Path, only: str = "") -> Weights:
         torch.load(actor / f"model_world_size_{world}_rank_{rank}.pt", "cpu", weights_only=False, mmap=True)
         for rank in range(world)
     ]
-    return {name: _whole([each[name] for each in ranks]) for name in ranks[0] if only in name}
+    return {name: _join_shards([each[name] for each in ranks]) for name in ranks[0] if only in name}
 
 
-def _whole(shards: list[Any]) -> torch.Tensor:
+def _join_shards(shards: list[Any]) -> torch.Tensor:
     first = shards[0]
     if not isinstance(first, DTensor):  # A buffer, or a model on one device: each rank has all of it.
         return first

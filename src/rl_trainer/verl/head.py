@@ -54,14 +54,16 @@ def use_chunked_head(model: Any, backend: str, *, compiled: bool) -> None:
                 f"A {model.config.model_type} model changes its logits in a way that the chunked head "
                 f"does not know. {_UNCHUNKED}"
             )
-        of_labels, entropy = (each if each is None else _spread(each, scored, labels) for each in calls[0])
+        of_labels, entropy = (
+            each if each is None else _scatter_to_labels(each, scored, labels) for each in calls[0]
+        )
         return CausalLMOutputForPPO(log_probs=of_labels, entropy=entropy)
 
     model.forward = forward  # On the instance, as the CPU rollout's model shares the class.
 
 
 def _softmax_of(config: Any, compiled: bool) -> Softmax:
-    """Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
+    """Return the model's softmax. Cohere multiplies its logits, Granite divides, and Gemma 2 caps them."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     return Softmax(scale=scale, cap=getattr(config, "final_logit_softcapping", None), compiled=compiled)
 
@@ -134,5 +136,5 @@ def _is_close(logits: Tensor, expected: Tensor) -> bool:
     return logits.shape == expected.shape and torch.allclose(logits.float(), expected, rtol=1e-4, atol=1e-4)
 
 
-def _spread(scores: Tensor, scored: Tensor, labels: Tensor) -> Tensor:
+def _scatter_to_labels(scores: Tensor, scored: Tensor, labels: Tensor) -> Tensor:
     return scores.new_zeros(labels.numel()).scatter(0, scored, scores).view(labels.shape)

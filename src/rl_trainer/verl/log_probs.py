@@ -29,11 +29,11 @@ class Softmax:
     compiled: bool = False
 
     def argument(self, logits: Tensor) -> Tensor:
-        """What the softmax is taken of, in float32."""
+        """Return the scaled and capped logits, in float32."""
         return _capped(logits, self.cap) * self._scale(logits)
 
     def measure(self, logits: Tensor, labels: Tensor, with_entropy: bool) -> Tensor:
-        """For each row: its label's logit and log-prob, and the entropy or 0."""
+        """Return for each row its label's logit and log-prob, and the entropy or 0."""
         measure = self._kernel(_measure, logits)
         measured: Tensor = measure(logits, labels[:, None], self._scale(logits), self.cap, with_entropy)
         return measured
@@ -41,7 +41,7 @@ class Softmax:
     def backward(
         self, measured: Tensor, labels: Tensor, of_log_probs: Tensor | None, of_entropy: Tensor | None
     ) -> Callable[[Tensor, slice], Tensor]:
-        """A function that overwrites the logits of some rows with their gradient.
+        """Return a function that overwrites the logits of some rows with their gradient.
 
         With p the probabilities, H the entropy, and g and e the gradients of the log-prob and of H,
         the argument's gradient is `-p * (g + e * (H + log p))`, plus g at the label.
@@ -67,7 +67,7 @@ class Softmax:
         return overwrite
 
     def _scale(self, like: Tensor) -> Tensor:
-        """With a dimension, so that one kernel both scales 16-bit logits and widens them."""
+        """Return the scale with a dimension, so that one kernel both scales and widens 16-bit logits."""
         return torch.full((1,), self.scale, dtype=torch.float32, device=like.device)
 
     def _kernel(self, function: Any, logits: Tensor) -> Any:
@@ -76,7 +76,7 @@ class Softmax:
 
 
 def of_logits(logits: Tensor, labels: Tensor, softmax: Softmax, *, overwrite: bool) -> Tensor:
-    """Each label's log-prob. It keeps only the logits, and may `overwrite` them with their gradient."""
+    """Return each label's log-prob. Only the logits are kept, and `overwrite` makes them their gradient."""
     flat = _OfLogits.apply(logits.reshape(-1, logits.size(-1)), labels.reshape(-1), softmax, overwrite)
     log_probs: Tensor = flat.view(labels.shape)
     return log_probs
@@ -92,7 +92,7 @@ def of_hidden(
     with_entropy: bool,
     product: Product | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each label's log-prob under `hidden @ weight.T + bias`, and the entropy. It keeps no logits."""
+    """Return each label's log-prob under `hidden @ weight.T + bias`, and the entropy. It keeps no logits."""
     log_probs, entropy = _OfHidden.apply(hidden, weight, bias, labels, softmax, with_entropy, product)
     return log_probs, entropy if with_entropy else None
 
@@ -172,7 +172,7 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: Produc
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, product: Product | None) -> Tensor:
-    """`total + left @ right`, in place."""
+    """Add `left @ right` to `total` in place, and return it."""
     if product is None:
         return left @ right if total is None else total.addmm_(left, right)
     return product(left, right.T) if total is None else total.add_(product(left, right.T))

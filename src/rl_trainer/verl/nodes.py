@@ -25,7 +25,7 @@ _PROBE_EVERY_S = 2
 _PROBES_TO_LOSE = 3
 
 
-def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
+def run_head(address: str, nodes: int, wait: float, command: list[str]) -> int:
     import ray
 
     from rl_trainer.verl import patches
@@ -43,7 +43,7 @@ def lead(address: str, nodes: int, wait: float, command: list[str]) -> int:
         time.sleep(0.2)
     print(f"Training on {', '.join(node['NodeManagerAddress'] for node in members)}.", flush=True)
     driver = [sys.executable, *RUN_AS_DRIVER, *command[2:], *_KEEP_ALL]
-    return _watch(subprocess.Popen(driver, env=os.environ | {"RAY_ADDRESS": head}), members)
+    return _wait_for_trainer(subprocess.Popen(driver, env=os.environ | {"RAY_ADDRESS": head}), members)
 
 
 def drive() -> None:
@@ -60,15 +60,15 @@ def drive() -> None:
     runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 
 
-def _watch(trainer: "subprocess.Popen[bytes]", members: list[Any]) -> int:
-    """Without a node the trainer would hang in a collective, or fail with an error that hides the cause."""
+def _wait_for_trainer(trainer: "subprocess.Popen[bytes]", members: list[Any]) -> int:
+    """Return the trainer's exit code, or SIGKILL's once a node is lost, as it would hang in a collective."""
     misses = 0
     while True:
         try:
             code = trainer.wait(_PROBE_EVERY_S)
         except subprocess.TimeoutExpired:
             code = None
-        lost = [node["NodeManagerAddress"] for node in members if code != 0 and not _answers(node)]
+        lost = [node["NodeManagerAddress"] for node in members if code != 0 and not _is_reachable(node)]
         misses = misses + 1 if lost else 0
         if lost and (code is not None or misses >= _PROBES_TO_LOSE):
             print(f"The node {lost[0]} was lost.", flush=True)
@@ -77,7 +77,7 @@ def _watch(trainer: "subprocess.Popen[bytes]", members: list[Any]) -> int:
             return code
 
 
-def _answers(node: Any) -> bool:
+def _is_reachable(node: Any) -> bool:
     try:
         socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=10).close()
     except OSError:
@@ -99,10 +99,10 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int)
     parser.add_argument("--wait", type=float, help="seconds for the others to join")
     parser.add_argument("command", nargs="*")
-    given = parser.parse_args()
+    options = parser.parse_args()
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.environ[remote.TOKEN])
-    if given.join:
-        join(given.address, given.join)
-    if (status := lead(given.address, given.nodes, given.wait, given.command)) < 0:
+    if options.join:
+        join(options.address, options.join)
+    if (status := run_head(options.address, options.nodes, options.wait, options.command)) < 0:
         os.kill(os.getpid(), signal.SIGKILL if status in (-signal.SIGTERM, -signal.SIGHUP) else -status)
     sys.exit(status)

@@ -17,7 +17,7 @@ LOSS_SCALE_HALVINGS = 17
 class Logger:
     def __init__(self, config: Mapping[str, Any], folder: Path = Path()) -> None:
         self.folder = folder
-        self.fresh = True
+        self.is_first_log = True
         self.responses_of_step: tuple[list[float], Callable[[int], tuple[str, str]]] | None = None
         trainer = config["trainer"]["v1"]
         updates_per_step = trainer.get(trainer["trainer_mode"], {}).get("parameter_sync_step", 1)
@@ -31,7 +31,7 @@ class Logger:
 
     def log(self, data: Mapping[str, Any], step: int) -> None:
         trained = "critic/score/mean" in data
-        if self.fresh and trained:
+        if self.is_first_log and trained:
             metrics.rewind(step - 1, self.folder)
         if trained:
             metrics.log_step(self.step(data, step), data, self.folder)
@@ -39,14 +39,14 @@ class Logger:
             metrics.log_samples(step, *self.responses_of_step, self.folder)
         if means := validation_means(data):
             metrics.log_validation(step, means, self.folder)
-        if self.fresh and not trained:  # A resumed run validates its checkpoint again.
+        if self.is_first_log and not trained:  # A resumed run validates its checkpoint again.
             metrics.rewind(step, self.folder)
-        self.fresh = False
+        self.is_first_log = False
         if trained:
             divergence.require_finite(self.folder, self.patience)
 
     def step(self, data: Mapping[str, Any], step: int) -> metrics.Step:
-        """verl files the task's score under `critic/score`, with or without a critic."""
+        """Translate verl's metrics. It files the task's score under `critic/score`, even with no critic."""
         length, seconds = data["response_length/mean"], data["timing_s/gen"]
         # In a multi-turn run, a response holds the environment's words too.
         sampled = data.get("episodes/sampled_tokens", length * self.responses)
@@ -69,7 +69,7 @@ class Logger:
 
 
 def validation_means(data: Mapping[str, Any]) -> dict[str, float]:
-    """The mean of each figure that the scorer returns. Each data source has the same weight."""
+    """Return the mean of each figure that the scorer gives. Each data source has the same weight."""
     found = defaultdict(list)
     for key, value in data.items():
         if match := VALIDATION_MEAN.fullmatch(key):

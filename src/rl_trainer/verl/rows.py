@@ -16,7 +16,7 @@ _BATCH_ROWS = 1000
 
 
 def load_dataset(kind: str, data_files: str) -> dict[str, Any]:
-    """In place of `datasets.load_dataset`, as verl calls it."""
+    """Load a file of rows, in the place of `datasets.load_dataset` as verl calls it."""
     path = Path(data_files)
     cache = paths.plain(Path()) / "inputs/cache"
     if kind == "parquet":

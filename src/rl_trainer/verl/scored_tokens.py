@@ -8,18 +8,18 @@ from verl.utils.ulysses import slice_input_tensor
 
 
 def in_packed_row(micro_batch: Any, padding: int, *, sequence_parallel: bool) -> Tensor:
-    """Their places in this rank's part of the row, which ends in `padding` tokens."""
+    """Return the scored tokens' places in this rank's part of the row, which ends in `padding` tokens."""
     flags = torch.nn.functional.pad(flags_of(micro_batch), (0, padding))
     return _places(slice_input_tensor(flags, dim=0, padding=False) if sequence_parallel else flags)
 
 
 def in_padded_rows(micro_batch: Any, attention_mask: Tensor) -> Tensor:
-    """Their places in the rows, laid end to end with their padding."""
+    """Return the scored tokens' places in the rows, laid end to end with their padding."""
     return _places(attention_mask.flatten())[_places(flags_of(micro_batch))]
 
 
 def flags_of(micro_batch: Any) -> Tensor:
-    """One for each token of the sequences, laid end to end. A loss mask covers the end of its sequence."""
+    """Return a flag for each token of the sequences, laid end to end. A loss mask covers a sequence's end."""
     offsets, mask = micro_batch["input_ids"].offsets(), micro_batch["loss_mask"]
     flags = torch.zeros_like(micro_batch["input_ids"].values())
     if mask.is_nested:
@@ -36,6 +36,6 @@ def flags_of(micro_batch: Any) -> Tensor:
 
 
 def _places(flags: Tensor) -> Tensor:
-    """At least one, as a rank with nothing to score must still join in each of FSDP's collectives."""
+    """Return the flagged places, and at least one, as every rank must join in FSDP's collectives."""
     (places,) = flags.nonzero(as_tuple=True)
     return places if len(places) else places.new_zeros(1)

@@ -198,5 +198,5 @@ def test_batches_do_not_depend_on_who_arrives_first():
 
 
 def test_sessions_that_wait_for_each_other_still_finish(monkeypatch):
-    monkeypatch.setattr(agents, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(agents, "BATCH_WAIT_SECONDS", 0.01)
     assert [len(batch) for batch in asyncio.run(converse([0, 0, 0], slots=1))] == [1] * 6

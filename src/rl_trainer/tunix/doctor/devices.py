@@ -1,10 +1,7 @@
-"""`python -m rl_trainer.tunix.doctor.devices REQUEST.json RESULT.json`: the chips and their links."""
+"""`python -m rl_trainer.tunix.doctor.devices REQUEST.json RESULT.jsonl`: the chips and their links."""
 
 import functools
-import json
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rl_trainer import doctor
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, skipped, speeds
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, skipped, speeds, stages
 
 _ALL_REDUCE_BYTES = {"cpu": 2**24, "tpu": 2**28}
 
@@ -21,16 +17,16 @@ _ALL_REDUCE_BYTES = {"cpu": 2**24, "tpu": 2**28}
 def matrix_speed(kind: str, rated: Mapping[str, float] | None) -> Check:
     dtype, side = "float32" if kind == "cpu" else "bfloat16", speeds.SIDE[kind]
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
-    return speeds.judge_matrix(kind, _on_the_slowest(kind, lambda x: x @ x, matrix), rated, dtype)
+    return speeds.judge_matrix(kind, _slowest_rate(kind, lambda x: x @ x, matrix), rated, dtype)
 
 
 def memory_speed(kind: str, rated: Mapping[str, float] | None) -> Check:
     values = jnp.ones((speeds.COPY_BYTES[kind] // 4 // 1024, 1024))
-    return speeds.judge_memory(kind, _on_the_slowest(kind, lambda x: x + 1, values), rated)
+    return speeds.judge_memory(kind, _slowest_rate(kind, lambda x: x + 1, values), rated)
 
 
-def _on_the_slowest(kind: str, function: Callable[[Any], Any], argument: Any) -> float:
-    """Calls per second. A processor's virtual devices are all one."""
+def _slowest_rate(kind: str, function: Callable[[Any], Any], argument: Any) -> float:
+    """Return the slowest device's calls per second. A processor's virtual devices count as one."""
     program = jax.jit(function)
     return min(
         speeds.calls_per_second(
@@ -69,4 +65,4 @@ def examine(request: Mapping[str, Any]) -> list[Check]:
 
 
 if __name__ == "__main__":
-    doctor.save(examine(json.loads(Path(sys.argv[1]).read_bytes())), Path(sys.argv[2]))
+    stages.serve(examine)

@@ -1,9 +1,7 @@
-"""`python -m rl_trainer.tunix.doctor.training REQUEST.json RESULT.json`: a small model in training."""
+"""`python -m rl_trainer.tunix.doctor.training REQUEST.json RESULT.jsonl`: a small model in training."""
 
 import dataclasses
 import functools
-import json
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +15,8 @@ from tunix.common.datatypes import Mode
 from tunix.rl import common
 from tunix.sft.checkpoint_manager import CheckpointManager
 
-from rl_trainer import doctor, paths
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, sample
+from rl_trainer import paths
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, sample, stages
 from rl_trainer.export import Request
 from rl_trainer.tunix import Hparams, data, export, models, schema
 from rl_trainer.tunix.__main__ import parse
@@ -58,7 +56,7 @@ class Trial:
             )
 
     def random_tokens(self) -> tuple[Any, Any]:
-        """Prompts and responses, of the shape that the learner samples."""
+        """Return random prompts and responses, of the shape that the learner samples."""
         rollout = self.hparams["rollout_config"]
         rows = self.hparams["batch_size"] * self.hparams["grpo_config"]["num_generations"]
         draw = functools.partial(np.random.default_rng(0).integers, 4, len(self.tokenizer.hf), dtype=np.int32)
@@ -115,11 +113,11 @@ def weight_sync(kind: str, trial: Trial) -> Check:
         ]
         for model in (trial.trainer.model, trial.reference)
     )
-    return sample.judge_sync(kind, [_divergence(sampled, trained)], _divergence(trained, untrained))
+    return sample.judge_sync(kind, [_kl_estimate(sampled, trained)], _kl_estimate(trained, untrained))
 
 
-def _divergence(log_probs: np.ndarray, others: np.ndarray) -> float:
-    """Schulman's k3 estimate of the KL, as verl reports it."""
+def _kl_estimate(log_probs: np.ndarray, others: np.ndarray) -> float:
+    """Return Schulman's k3 estimate of the KL, as verl reports it."""
     ratio = others - log_probs
     return float(np.minimum(np.expm1(ratio) - ratio, 10).mean())
 
@@ -198,4 +196,4 @@ def examine(request: Mapping[str, Any]) -> list[Check]:
 
 
 if __name__ == "__main__":
-    doctor.save(examine(json.loads(Path(sys.argv[1]).read_bytes())), Path(sys.argv[2]))
+    stages.serve(examine)

@@ -9,13 +9,13 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_SAID, _HEARD = "\ue000said\ue000", "\ue000heard\ue000"
+_ASSISTANT_MARK, _USER_MARK = "\ue000said\ue000", "\ue000heard\ue000"
 """Stand-ins for a turn's text. The character is from Unicode's private area, so no template has it."""
 
 
 class Conversation:
     def __init__(self, tokenizer: Any, messages: Sequence[Message], options: Mapping[str, Any]) -> None:
-        """`options` are the chat template's."""
+        """Start from the prompt's `messages`. `options` are passed to the chat template."""
         self.tokenizer, self.options = tokenizer, options
         self.opening = list(messages)
         self.messages = list(messages)
@@ -36,7 +36,7 @@ class Conversation:
 
     def add_observation(self, text: str, limit: int) -> bool:
         """Add the user's turn, unless that would leave the policy no token within the response's `limit`."""
-        tokens = self._bridge(text)
+        tokens = self._tokens_between_turns(text)
         if tokens[:1] == self.response[-1:] and self._is_special(tokens[0]):
             del tokens[0]  # The policy ended its turn itself.
         if len(self.response) + len(tokens) >= limit:
@@ -47,12 +47,12 @@ class Conversation:
         self.messages.append({"role": "user", "content": text})
         return True
 
-    def _bridge(self, text: str) -> list[int]:
-        """All that the template puts between the end of the policy's text and the start of its next."""
+    def _tokens_between_turns(self, text: str) -> list[int]:
+        """Return the tokens that the template puts between two of the policy's turns, around `text`."""
 
         def after_the_policy(content: str) -> str:
-            turns = [{"role": "assistant", "content": _SAID}, {"role": "user", "content": content}]
-            _, found, rest = self._render([*self.opening, *turns]).partition(_SAID)
+            turns = [{"role": "assistant", "content": _ASSISTANT_MARK}, {"role": "user", "content": content}]
+            _, found, rest = self._render([*self.opening, *turns]).partition(_ASSISTANT_MARK)
             if not found:
                 raise ValueError("The model's chat template leaves out the assistant's earlier turns.")
             return rest
@@ -61,7 +61,7 @@ class Conversation:
         if not any(token in text for token in special):
             return self._encode(after_the_policy(text))
         # An observation can quote a control token, as when a command prints one. That stays text.
-        before, _, after = after_the_policy(_HEARD).partition(_HEARD)
+        before, _, after = after_the_policy(_USER_MARK).partition(_USER_MARK)
         return self._encode(before) + self._encode(text, split_special_tokens=True) + self._encode(after)
 
     def _is_special(self, token: int) -> bool:

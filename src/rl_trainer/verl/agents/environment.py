@@ -14,7 +14,7 @@ _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Semaphore
 
 
 def setting(default: T, **keywords: Any) -> T:
-    """A field with JSON Schema keywords for `recipe check`, as in `setting(8, minimum=1)`."""
+    """Return a field with JSON Schema keywords for `recipe check`, as in `setting(8, minimum=1)`."""
     return field(default=default, metadata=keywords)
 
 
@@ -37,7 +37,7 @@ class Settings:
     """The processes that play episodes. The runner sets it."""
 
     def slots(self, name: str, total: int) -> asyncio.Semaphore:
-        """This process's share of `total` slots, which all its episodes contend for."""
+        """Return this process's share of `total` slots, which all its episodes contend for."""
         named = _slots.setdefault(asyncio.get_running_loop(), {})
         return named.setdefault(name, asyncio.Semaphore(max(1, total // self.workers)))
 
@@ -48,7 +48,7 @@ class Settings:
 
 
 def build(kind: type[T], tree: Mapping[str, Any]) -> T:
-    """Settings from a mapping that `recipe check` has accepted."""
+    """Build settings of this `kind` from a mapping that `recipe check` has accepted."""
     hints = get_type_hints(kind)
 
     def value(name: str) -> Any:
@@ -96,21 +96,21 @@ class Environment(ABC):
 
     @classmethod
     def check(cls, settings: Any, context: Context) -> Iterator[Mistake]:
-        """Runs in `recipe check`, without the image's packages."""
+        """Yield the mistakes in the settings. `recipe check` calls this, without the image's packages."""
         yield from ()
 
     async def reset(self) -> str | None:
-        """Start. Any text is added to the last message of the row's prompt."""
+        """Start the episode. Any text that is returned is added to the prompt's last message."""
         return None
 
     @abstractmethod
     async def step(self, action: str) -> str | None:
-        """The next user message, or None to end the episode."""
+        """Take the policy's turn, and return the next user message, or None to end the episode."""
 
     @abstractmethod
     async def score(self) -> float | Mapping[str, float]:
-        """The reward, or a mapping with it under `score`. Also called when a limit ended the episode."""
+        """Return the reward, or a mapping with it under `score`, even if a limit ended the episode."""
 
     async def close(self) -> None:
-        """Called once, even if `reset` raised."""
+        """Release what the episode holds. This is called once, even if `reset` raised."""
         return

@@ -31,7 +31,7 @@ class Episode:
     """`score`, and whatever else the environment measured."""
 
 
-class Guarded:
+class GuardedEnvironment:
     """An environment whose every call has a time limit, and fails in one way."""
 
     def __init__(self, environment: Environment, settings: Settings) -> None:
@@ -59,11 +59,11 @@ class Guarded:
 @asynccontextmanager
 async def opened(
     kind: type[Environment], settings: Settings, ground_truth: Any, extra_info: Mapping[str, Any]
-) -> AsyncIterator[Guarded]:
+) -> AsyncIterator[GuardedEnvironment]:
     async with _guard("__init__", settings):
         environment = kind(settings, ground_truth, extra_info)
     try:
-        yield Guarded(environment, settings)
+        yield GuardedEnvironment(environment, settings)
     except BaseException:
         try:
             async with _guard("close", settings):
@@ -76,7 +76,7 @@ async def opened(
 
 
 async def play(
-    environment: Guarded,
+    environment: GuardedEnvironment,
     policy: Policy,
     prompt: Sequence[Message],
     converse: Callable[[list[Message]], Conversation],
@@ -84,7 +84,7 @@ async def play(
     prompt_tokens: int,
     response_tokens: int,
 ) -> Episode:
-    """An error of the policy's engine is no failure of the environment, and passes through."""
+    """Play one episode to its end. An error of the policy's engine is not an `EpisodeFailure`."""
     settings, messages = environment.settings, [dict(message) for message in prompt]
     if first := await environment.reset():
         messages[-1]["content"] += f"\n\n{first}"
@@ -114,9 +114,9 @@ async def _guard(call: str, settings: Settings) -> AsyncIterator[None]:
         async with asyncio.timeout(settings.timeout_s) as limit:
             yield
     except (Exception, SystemExit) as error:
-        late = f"it took over {settings.timeout_s:g} s (environment.timeout_s)"
-        why = late if limit.expired() else f"{type(error).__name__}: {error}"
-        raise EpisodeFailure(" ".join(f"{call}: {why}".split())[:_CAUSE_CHARACTERS]) from error
+        timed_out = f"it took over {settings.timeout_s:g} s (environment.timeout_s)"
+        reason = timed_out if limit.expired() else f"{type(error).__name__}: {error}"
+        raise EpisodeFailure(" ".join(f"{call}: {reason}".split())[:_CAUSE_CHARACTERS]) from error
 
 
 def _text(observation: object) -> str | None:

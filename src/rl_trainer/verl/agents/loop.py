@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # For each episode, verl makes a token builder that `Conversation` replaces, and logs three lines about it.
 logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").setLevel(logging.ERROR)
 
-_traced: set[tuple[str, int | None]] = set()
+_logged_failure_sites: set[tuple[str, int | None]] = set()
 
 
 class EnvironmentLoop(AgentLoopBase):
@@ -46,7 +46,7 @@ class EnvironmentLoop(AgentLoopBase):
             rewards.require_finite(played.figures["score"], row)
             return self.output(played, sampling_params)
         except episode.EpisodeFailure as failure:
-            return self.left_out(failure)
+            return self.failure_output(failure)
         finally:
             slots.release()
 
@@ -63,13 +63,13 @@ class EnvironmentLoop(AgentLoopBase):
             )
 
     async def generate(
-        self, sampling_params: dict[str, Any], tokens: list[int], most: int
+        self, sampling_params: dict[str, Any], tokens: list[int], max_tokens: int
     ) -> tuple[list[int], list[float] | None]:
         started = time.monotonic()
         output = await self.server_manager.generate(
             request_id=self.request_id,
             prompt_ids=tokens,
-            sampling_params={**sampling_params, "max_tokens": most},
+            sampling_params={**sampling_params, "max_tokens": max_tokens},
         )
         self.generating_s += time.monotonic() - started
         if not output.token_ids:
@@ -101,11 +101,11 @@ class EnvironmentLoop(AgentLoopBase):
             },
         )
 
-    def left_out(self, failure: episode.EpisodeFailure) -> AgentLoopOutput:
-        """Carries the cause to the sampler. Should it ever reach an update, its reward shows at once."""
+    def failure_output(self, failure: episode.EpisodeFailure) -> AgentLoopOutput:
+        """Return an output that carries the failure to the sampler. Its NaN reward shows if it is used."""
         frames = traceback.extract_tb((failure.__cause__ or failure).__traceback__)
-        if (place := (frames[-1].filename, frames[-1].lineno)) not in _traced:
-            _traced.add(place)
+        if (place := (frames[-1].filename, frames[-1].lineno)) not in _logged_failure_sites:
+            _logged_failure_sites.add(place)
             logger.warning("An episode failed, and is left out.", exc_info=failure.__cause__ or failure)
         end = [self.tokenizer.eos_token_id]
         return AgentLoopOutput(

@@ -48,7 +48,7 @@ class Sampler(ReplayBuffer):
         return transfer_queue.KVBatchMeta(partition_id=partition_id, keys=keys, tags=tags), measured | counts
 
     def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
-        """A step can take an hour. `recipe status` takes each episode that ends in it for progress."""
+        """Touch the episodes' file when one has ended, so that `recipe status` sees a long step progress."""
         if len(self.partitions[partition_id]) != self.ended:
             self.ended = len(self.partitions[partition_id])
             Path(metrics.EPISODES).touch()

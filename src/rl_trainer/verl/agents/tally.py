@@ -8,7 +8,7 @@ from typing import Any
 from rl_trainer import metrics
 
 FORMAT_VERSION = 1
-_CAUSES = 3
+_CAUSES_KEPT = 3
 
 Outcome = Mapping[str, Any]
 """`failure`; or `ending`, `figures`, `turns`, `sampled_tokens` and `messages`."""
@@ -19,18 +19,19 @@ class TooManyFailuresError(RuntimeError):
 
 
 def usable(outcomes: Sequence[Outcome], groups: Sequence[Hashable], *, training: bool) -> list[int]:
-    """The places of the episodes to use.
+    """Return the places of the episodes to use.
 
     GRPO takes the baseline of a group of one to be 0. So the last episode of a group that failures have
     emptied would be reinforced by its raw reward, and is left out too.
     """
     scored = [place for place, outcome in enumerate(outcomes) if "failure" not in outcome]
-    asked, left = Counter(groups), Counter(groups[place] for place in scored)
-    return [place for place in scored if not training or left[groups[place]] >= min(2, asked[groups[place]])]
+    group_sizes, survivors = Counter(groups), Counter(groups[place] for place in scored)
+    comparable = {group for group, size in group_sizes.items() if survivors[group] >= min(2, size)}
+    return [place for place in scored if not training or groups[place] in comparable]
 
 
 def summary(outcomes: Sequence[Outcome], used: int) -> dict[str, Any]:
-    """A line of episodes.jsonl, less its step."""
+    """Return a line of episodes.jsonl, less its step."""
     scored = [outcome for outcome in outcomes if "failure" not in outcome]
     scored.sort(key=lambda outcome: -outcome["figures"]["score"])
     causes = Counter(outcome["failure"] for outcome in outcomes if "failure" in outcome)
@@ -44,7 +45,7 @@ def summary(outcomes: Sequence[Outcome], used: int) -> dict[str, Any]:
         "completed": len(scored),
         "failed": causes.total(),
         "used": used,
-        "causes": dict(causes.most_common(_CAUSES)),
+        "causes": dict(causes.most_common(_CAUSES_KEPT)),
         "endings": dict(Counter(outcome["ending"] for outcome in scored)),
         "means": {name: fmean(values) for name, values in figures.items()},
         "sampled_tokens": sum(outcome["sampled_tokens"] for outcome in scored),
@@ -56,10 +57,10 @@ def require_enough(line: Mapping[str, Any], max_failure_rate: float) -> None:
     total = line["completed"] + line["failed"]
     if line["failed"] > max_failure_rate * total or (line["failed"] and not line["used"]):
         allowed = f"environment.max_failure_rate allows {max_failure_rate:.0%}"
-        why = allowed if line["failed"] > max_failure_rate * total else "no group is left to learn from"
+        reason = allowed if line["failed"] > max_failure_rate * total else "no group is left to learn from"
         cause = next(iter(line["causes"]))
         raise TooManyFailuresError(
-            f"{line['failed']} of {total} episodes failed, and {why}. Most often in {cause}"
+            f"{line['failed']} of {total} episodes failed, and {reason}. Most often in {cause}"
         )
 
 

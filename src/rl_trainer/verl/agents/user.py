@@ -38,7 +38,7 @@ class UserSettings:
     """The first wait. Each is twice the one before, unless the server asks for longer."""
 
     def check(self, settings: Settings, context: Context) -> Iterator[Mistake]:
-        """For an environment that keeps these settings under `user`."""
+        """Yield the mistakes in these settings, which an environment keeps under `user`."""
         if self.player == "scripted":
             if self.model or self.base_url:
                 yield Mistake(
@@ -110,13 +110,15 @@ class User:
                 async with self.settings.slots("user", self.user.concurrency):
                     text = await asyncio.wait_for(self._ask(message), self.user.timeout_s)
             except Exception as error:  # Each API's client has errors of its own.
-                if tries > self.user.retries or not _may_pass(error):
-                    late = f"no reply within {self.user.timeout_s:g} s"
-                    said = " ".join(f"{type(error).__name__}: {error}".split())
-                    why = late if isinstance(error, TimeoutError) else said
-                    raise UserError(f"{self.user.model} failed {tries} time(s), last with {why}") from error
+                if tries > self.user.retries or not _is_transient(error):
+                    timed_out = f"no reply within {self.user.timeout_s:g} s"
+                    described = " ".join(f"{type(error).__name__}: {error}".split())
+                    reason = timed_out if isinstance(error, TimeoutError) else described
+                    raise UserError(
+                        f"{self.user.model} failed {tries} time(s), last with {reason}"
+                    ) from error
                 backoff = self.user.backoff_s * 2 ** (tries - 1) * random.uniform(1, 1.5)
-                await asyncio.sleep(min(max(backoff, _asked_wait_s(error)), _LONGEST_WAIT_S))
+                await asyncio.sleep(min(max(backoff, _retry_after_s(error)), _LONGEST_WAIT_S))
             else:
                 self.history += [("user", message), ("model", text)]
                 return text
@@ -125,7 +127,7 @@ class User:
         await self.runner.close()
 
     async def _ask(self, message: str) -> str:
-        """In a new session each time, because ADK keeps a message whose request failed."""
+        """Return the model's reply, from a new session, because ADK keeps a message whose request failed."""
         from google.adk.events import Event
         from google.genai import types
 
@@ -141,13 +143,13 @@ class User:
             user_id="policy", session_id=session.id, new_message=content("user", message)
         )
         parts: list[Any] = []
-        why = ""
+        reason = ""
         async for event in events:
-            why = event.error_message or why
+            reason = event.error_message or reason
             parts += event.content.parts or [] if event.content else []
         if text := "".join(part.text or "" for part in parts if not part.thought).strip():
             return text
-        raise UserError(f"an empty reply. {why}".strip())
+        raise UserError(f"an empty reply. {reason}".strip())
 
 
 def _model(user: UserSettings, settings: Settings) -> Any:
@@ -168,13 +170,13 @@ def _model(user: UserSettings, settings: Settings) -> Any:
     return OpenAILlm(model=user.model, client=client)
 
 
-def _may_pass(error: Exception) -> bool:
-    """A wrong key or model name stays wrong."""
+def _is_transient(error: Exception) -> bool:
+    """Return whether a retry could succeed. A wrong key or model name stays wrong."""
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     return not isinstance(status, int) or status >= 500 or status in _WORTH_RETRYING
 
 
-def _asked_wait_s(error: Exception) -> float:
+def _retry_after_s(error: Exception) -> float:
     headers = getattr(getattr(error, "response", None), "headers", None) or {}
     wait = str(headers.get("retry-after", ""))
     return float(wait) if wait.isdecimal() else 0.0

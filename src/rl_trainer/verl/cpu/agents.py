@@ -19,7 +19,7 @@ from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 
 from rl_trainer.verl.cpu.rollout import Call, answer
 
-PATIENCE_SECONDS = 5.0
+BATCH_WAIT_SECONDS = 5.0
 """How long a batch waits for a session that is busy, perhaps behind one that is itself in the batch."""
 
 SESSION: ContextVar[str] = ContextVar("session")
@@ -40,7 +40,7 @@ class Client:
 
     @contextmanager
     def session(self, trajectory: dict[str, Any], number: int) -> Iterator[None]:
-        """One expected rollout. Its randomness comes from its step, its row and its number in the group."""
+        """Open one expected rollout, seeded by its step, its row and its number in the group."""
         SESSION.set(f"{self.seed} {trajectory} {number}")
         try:
             yield
@@ -50,7 +50,7 @@ class Client:
 
     @contextmanager
     def idle(self) -> Iterator[None]:
-        """For a session that cannot make a request until another has ended."""
+        """Keep batches from waiting for a session that cannot make a request until another has ended."""
         self.sessions -= 1
         self.schedule()
         try:
@@ -73,7 +73,7 @@ class Client:
         if self.timer:
             self.timer.cancel()
         if self.waiting:
-            delay = 0 if len(self.waiting) >= self.sessions else PATIENCE_SECONDS
+            delay = 0 if len(self.waiting) >= self.sessions else BATCH_WAIT_SECONDS
             self.timer = asyncio.get_running_loop().call_later(delay, self.flush)
 
     def flush(self) -> None:
@@ -126,7 +126,7 @@ class Manager:
 
 
 def local_reward(config: Any) -> Any:
-    """verl's reward worker as a Ray handle. Like Ray, it hands over a copy: the worker edits its rows."""
+    """Return verl's reward worker in the shape of a Ray handle. It gets a copy of each row, to edit."""
     worker = RewardLoopWorker(config)
     return SimpleNamespace(
         compute_score=SimpleNamespace(remote=lambda row: worker.compute_score(copy.deepcopy(row)))

@@ -40,7 +40,7 @@ class Completion:
 
 
 def load(folder: str, **options: Any) -> Any:
-    """The model in `folder`, ready for `generate`."""
+    """Load the model in `folder`, ready for `generate`."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     if not is_plain_decoder(model) or model.config._attn_implementation != "sdpa":
         raise ValueError(
@@ -53,7 +53,7 @@ def load(folder: str, **options: Any) -> Any:
 
 
 def receive(model: Any, dtype: str) -> None:
-    """After each change of weights. Any `rollout.dtype` but float32 gives linear layers float16 weights."""
+    """Prepare new weights: any `rollout.dtype` but float32 gives the linear layers a float16 copy."""
     if dtype not in ("float32", "float"):
         pack(model)
 
@@ -83,7 +83,7 @@ def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
 
 
 def prefill(model: Any, cache: "Cache", prompts: list[tuple[int, ...]]) -> Tensor:
-    """Each prompt's next-token logits. They run end to end in one row, a shared beginning only once."""
+    """Return each prompt's next-token logits. They run in one row, and a shared beginning only once."""
     distinct = list(dict.fromkeys(prompts))
     cache.lengths = [len(prompt) for prompt in distinct]
     computed, source = shared_beginnings(distinct)
@@ -105,7 +105,7 @@ def prefill(model: Any, cache: "Cache", prompts: list[tuple[int, ...]]) -> Tenso
 
 
 def shared_beginnings(prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
-    """With the prompts end to end: the places to compute, and for every place which of those it equals."""
+    """Lay the prompts end to end. Returns the places to compute, and which of those each place equals."""
     known: dict[tuple[int, int], int] = {}
     computed: list[int] = []
     source: list[int] = []
@@ -162,7 +162,7 @@ class Cache:
         return one_by_one(query, key, value, self.lengths, scale, window)[None]
 
     def extend(self) -> Callable[..., Tensor]:
-        """The attention of one more token in each row. What all layers share is worked out once."""
+        """Add a token to each row, and return the attention function that all layers use for it."""
         rows, newest = torch.arange(len(self.lengths)), torch.tensor(self.lengths)
         self.lengths = [length + 1 for length in self.lengths]
         longest = max(self.lengths)
@@ -187,7 +187,7 @@ class Cache:
 
 
 def sample(logits: Tensor, request: Request, uniform: float) -> tuple[int, float]:
-    """The token at the `uniform` quantile of the request's distribution, and its log-probability."""
+    """Return the token at the `uniform` quantile of the request's distribution, and its log-probability."""
     if request.temperature == 0:
         token = int(logits.argmax())
         return token, float(logits.log_softmax(0)[token])

@@ -37,7 +37,7 @@ def unpack(model: Any) -> None:
 
 
 def _fits_float16(layer: "Linear") -> bool:
-    """FBGEMM clamps what does not, even nan, which would hide a divergence."""
+    """Return whether the weights fit float16. FBGEMM clamps even NaN, which would hide a divergence."""
     return all(abs(end) <= torch.finfo(torch.float16).max for end in layer.weight.aminmax())
 
 
@@ -63,7 +63,7 @@ class Linear(nn.Linear):
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`."""
+    """Return `left @ right.T`."""
     if left.numel() <= _FEW_ROWS * left.size(-1):  # This way round, MKL streams the weights uncopied.
         return (right @ left.reshape(-1, left.size(-1)).T).T.contiguous().view(*left.shape[:-1], -1)
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")

@@ -26,16 +26,16 @@ class Device:
         return "CPU"
 
     def set_device(self, index: int) -> None:
-        """Called once in each training worker. Ray would leave it a single thread."""
+        """Give this training worker its share of the cores. Ray would leave it a single thread."""
         cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1, cpu_quota())
         torch.set_num_threads(max(1, cores // int(os.environ.get("RAY_LOCAL_WORLD_SIZE", "1"))))
 
     def set_rng_state(self, state: torch.Tensor) -> None:
-        """A checkpoint's state for the device called `cpu` is torch's own."""
+        """Restore torch's own generator, which a checkpoint saves for the device called `cpu`."""
         torch.set_rng_state(state)
 
     def synchronize(self) -> None:
-        """CPU kernels have finished when they return."""
+        """Do nothing, since CPU kernels have finished when they return."""
 
     def empty_cache(self) -> None:
         """Hand freed memory back to the system, where the C library is one that would keep it."""
@@ -76,7 +76,7 @@ class Platform(PlatformCUDA):
         return None, None
 
     def set_allocator_settings(self, settings: str) -> None:
-        """They tune CUDA's allocator."""
+        """Do nothing, since the settings are for CUDA's allocator."""
 
     def nvtx_range(self, msg: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -37,7 +37,7 @@ class Rollout(BaseRollout):
         Rollout.in_this_process = self
 
     async def resume(self, tags: list[str]) -> None:
-        """What was released comes back with the next weights."""
+        """Do nothing, since what was released comes back with the next weights."""
 
     async def release(self) -> None:
         sleep(None)
@@ -119,7 +119,7 @@ class Rollout(BaseRollout):
 
 
 def answer(_worker: Any, calls: Sequence[Call]) -> list[TokenOutput]:
-    """Runs in the actor's worker, through Ray's `__ray_call__`."""
+    """Generate the calls' responses. This runs in the actor's worker, through Ray's `__ray_call__`."""
     return Rollout.in_this_process.answer(calls)
 
 

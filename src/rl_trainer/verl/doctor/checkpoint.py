@@ -78,5 +78,5 @@ def _moments(engine: Any) -> dict[str, Tensor]:
 
 
 def _differing(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
-    """The names whose tensors are missing or unequal, to the bit."""
+    """Return the names whose tensors are missing or unequal, to the bit."""
     return [name for name, value in expected.items() if name not in found or not value.equal(found[name])]

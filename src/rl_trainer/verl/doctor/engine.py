@@ -1,12 +1,10 @@
-"""`python -m rl_trainer.verl.doctor.engine REQUEST.json RESULT.json`: the checks of verl's training engine.
+"""`python -m rl_trainer.verl.doctor.engine REQUEST.json RESULT.jsonl`: the checks of verl's training engine.
 
 The request has `model`, the transformers config fields of a small model; `overrides`, the job's own for
 Hydra; and optionally `rated`, the device's `tflops` and `gb_per_s`. It runs with the job's variables, on one
-device, without Ray. The result is rewritten after each check, so a crash loses only those that were left.
+device, without Ray.
 """
 
-import json
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,8 +13,7 @@ from typing import Any
 
 import torch
 
-from rl_trainer import doctor
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, skipped, speeds
+from rl_trainer.doctor import READ_THE_LOG, Check, attempted, skipped, speeds, stages
 from rl_trainer.verl.doctor import checkpoint, numerics, peak, speed
 from rl_trainer.verl.doctor.small import SmallJob
 from rl_trainer.verl.memory import measure
@@ -46,14 +43,7 @@ def checks(request: Mapping[str, Any]) -> Iterator[Check]:
     yield from speed_checks(request.get("rated"))  # Last, when the trace no longer takes a core.
 
 
-def main(request: Path, result: Path) -> None:
-    measure.join_group()
-    done: list[Check] = []
-    for check in checks(json.loads(request.read_bytes())):
-        done.append(check)
-        doctor.save(done, result)
-    torch.distributed.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    measure.join_group()
+    stages.serve(checks)
+    torch.distributed.destroy_process_group()

@@ -28,7 +28,7 @@ UNREACHABLE = (
 )
 _BYTES = {"gpu": 2**30, "cpu": 2**25}
 _ROUNDS = 3
-_PATIENCE_S = 90
+_TIMEOUT_S = 90
 _TCP = "NET/Socket"
 
 
@@ -45,9 +45,9 @@ def check(needs: Needs) -> Check:
         return skipped(NAME, "The job has one device.")
     with tempfile.TemporaryDirectory() as folder:
         # torch's TCP store listens on every interface, so one machine's ranks meet in a file.
-        meeting = f"file://{folder}/meeting" if needs.nodes == 1 else _tcp_meeting()
+        rendezvous = f"file://{folder}/meeting" if needs.nodes == 1 else _tcp_rendezvous()
         by_node = nodes.on_each_node(
-            needs, _run_ranks, [(needs, node, meeting) for node in range(needs.nodes)]
+            needs, _run_ranks, [(needs, node, rendezvous) for node in range(needs.nodes)]
         )
     return judge(needs.kind, [rank for ranks in by_node for rank in ranks])
 
@@ -72,18 +72,18 @@ def judge(kind: str, ranks: Sequence[Rank]) -> Check:
 
 
 def transports_in(nccl_log: str) -> tuple[str, ...]:
-    """Such as P2P, SHM, NET/IB and NET/Socket."""
+    """Return the transports that NCCL's log names, such as P2P, SHM, NET/IB and NET/Socket."""
     return tuple(sorted(set(re.findall(r" via (NET/[^/\s]+|[A-Z0-9]+)/", nccl_log))))
 
 
-def _tcp_meeting() -> str:
+def _tcp_rendezvous() -> str:
     host = nodes.first_address()
     with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         port = probe.getsockname()[1]
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def _run_ranks(needs: Needs, node: int, meeting: str) -> list[Rank]:
+def _run_ranks(needs: Needs, node: int, rendezvous: str) -> list[Rank]:
     def run(device: int) -> Rank:
         with tempfile.TemporaryDirectory() as folder:
             result, nccl_log = Path(folder, "seconds.json"), Path(folder, "nccl.log")
@@ -94,21 +94,21 @@ def _run_ranks(needs: Needs, node: int, meeting: str) -> list[Rank]:
                 "NCCL_DEBUG": "INFO",
                 "NCCL_DEBUG_FILE": str(nccl_log),
             }
-            command = [sys.executable, "-m", __spec__.name, needs.kind, meeting, str(result)]
-            error = stages.failure_of(command, variables, 2 * _PATIENCE_S)
-            account = nccl_log.read_text(errors="replace") if nccl_log.exists() else ""
-            print(account if device == 0 or error else "", flush=True)
+            command = [sys.executable, "-m", __spec__.name, needs.kind, rendezvous, str(result)]
+            error = stages.failure_of(command, variables, 2 * _TIMEOUT_S)
+            nccl_output = nccl_log.read_text(errors="replace") if nccl_log.exists() else ""
+            print(nccl_output if device == 0 or error else "", flush=True)
             if error:
                 return Rank(error)
             seconds = json.loads(result.read_bytes())
-        return Rank(None, seconds, transports_in(account), tuple(machine.infiniband_devices()))
+        return Rank(None, seconds, transports_in(nccl_output), tuple(machine.infiniband_devices()))
 
     with ThreadPoolExecutor(needs.devices) as pool:
         return list(pool.map(run, range(needs.devices)))
 
 
-def _all_reduce(kind: str, meeting: str) -> float:
-    """The seconds of the quickest round."""
+def _all_reduce(kind: str, rendezvous: str) -> float:
+    """Take part in a few all-reduces as one rank, and return the seconds of the quickest."""
     import torch
     import torch.distributed as dist
 
@@ -117,7 +117,7 @@ def _all_reduce(kind: str, meeting: str) -> float:
     if kind == "gpu":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     backend = "nccl" if kind == "gpu" else "gloo"
-    dist.init_process_group(backend, meeting, timedelta(seconds=_PATIENCE_S), ranks, rank)
+    dist.init_process_group(backend, rendezvous, timedelta(seconds=_TIMEOUT_S), ranks, rank)
     times = []
     for _ in range(1 + _ROUNDS):  # The first one makes the connections.
         values = torch.full((_BYTES[kind] // 4,), rank + 1.0, device=device)

@@ -13,26 +13,26 @@ def on_every_node(needs: Needs, function: Callable[..., T], *arguments: Any) -> 
 
 
 def on_each_node(needs: Needs, function: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:
-    """All at once, each node with its own devices and arguments. This node is the first."""
+    """Call `function` on all nodes at once, each with its own devices and arguments, this node first."""
     if needs.nodes == 1:
         return [function(*arguments[0])]
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     task = ray.remote(num_gpus=needs.devices)(function)
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in _members()]
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in _living_nodes()]
     calls = zip(places, arguments, strict=True)
     results: list[T] = ray.get([task.options(scheduling_strategy=place).remote(*own) for place, own in calls])
     return results
 
 
 def first_address() -> str:
-    """Where the other nodes reach this one."""
-    return str(_members()[0]["NodeManagerAddress"])
+    """Return the address at which the other nodes reach this one."""
+    return str(_living_nodes()[0]["NodeManagerAddress"])
 
 
-def _members() -> list[Any]:
-    """This node comes first."""
+def _living_nodes() -> list[Any]:
+    """Return the cluster's living nodes, with this one first."""
     import ray
 
     if not ray.is_initialized():

@@ -46,13 +46,13 @@ class Outcome:
 
 
 def attention(job: SmallJob) -> Check:
-    """With the plainest head, so that a fault in the job's own fails only the next check."""
+    """Check packed attention with the plainest head, so that a fault in the head does not fail it."""
     settings = {f"{MODEL}.use_fused_kernels": False, f"{ACTOR}.fsdp_config.use_torch_compile": False}
     return _compare(ATTENTION, job, settings, entropy=False)
 
 
 def head(job: SmallJob) -> Check:
-    """The job's own head, with eager attention, so that a fault there fails only its own check."""
+    """Check the job's own head with eager attention, so that a fault in attention does not fail it."""
     settings = {f"{MODEL}.override_config.attn_implementation": "eager"}
     return _compare(HEAD, job, settings, entropy=True)
 
@@ -83,7 +83,7 @@ def _compare(name: str, job: SmallJob, settings: Mapping[str, Any], *, entropy: 
     worker = job.actor(settings)
     engine = worker.engine
     if adapter := adapter_of(engine):
-        _disturb(engine, job.model["initializer_range"] / 4)
+        _add_noise(engine, job.model["initializer_range"] / 4)
     weights = weights_of(engine)
     data = one_micro_batch(worker, rows, entropy=entropy)
     with engine.eval_mode():
@@ -92,7 +92,7 @@ def _compare(name: str, job: SmallJob, settings: Mapping[str, Any], *, entropy: 
     plain = _in_transformers(job.plain(weights, adapter), rows, factors)
 
     value = (torch.stack([inferred, ours.values]) - plain.values).abs().max().item()
-    gradient = _worst_share(ours.gradients, plain.gradients)
+    gradient = _worst_relative_error(ours.gradients, plain.gradients)
     allowed = FLOAT32 if engine._autocast_dtype == torch.float32 else HALF
     figure = (
         f"In {str(engine._autocast_dtype).removeprefix('torch.')}, values differ by {value:.1e} "
@@ -101,8 +101,8 @@ def _compare(name: str, job: SmallJob, settings: Mapping[str, Any], *, entropy: 
     return judged(name, value <= allowed.value and gradient <= allowed.gradient, figure, FIXES[name])
 
 
-def _disturb(engine: Any, deviation: float) -> None:
-    """Half of a new adapter is zero, which makes the other half's gradient zero."""
+def _add_noise(engine: Any, deviation: float) -> None:
+    """Add noise to a new adapter. Half of it is zero, which would make the other half's gradient zero."""
     with engine.train_mode(), torch.no_grad():
         for parameter in engine.module.parameters():
             if parameter.requires_grad:
@@ -110,7 +110,7 @@ def _disturb(engine: Any, deviation: float) -> None:
 
 
 def of_responses(output: Mapping[str, Tensor]) -> Tensor:
-    """verl gives each position the next token's figure."""
+    """Return the responses' log-probs and any entropies. verl gives a position the next token's figure."""
 
     def responses(rows: Tensor) -> Tensor:
         return torch.cat([row[-size - 1 : -1] for row, size in zip(rows.unbind(), RESPONSES, strict=True)])
@@ -119,12 +119,12 @@ def of_responses(output: Mapping[str, Tensor]) -> Tensor:
 
 
 def _in_engine(engine: Any, data: Any, factors: Tensor) -> Outcome:
-    """Leaves the gradients in place of the weights: FSDP1 names a parameter only in its state dict."""
-    seen = []
+    """Run a pass in verl's engine. Gradients overwrite the weights, which alone FSDP1 gives by name."""
+    outputs = []
 
     def loss(model_output: Mapping[str, Tensor], **_: Any) -> tuple[Tensor, dict[str, Any]]:
         values = of_responses(model_output)
-        seen.append(values.detach().cpu())
+        outputs.append(values.detach().cpu())
         return (values * factors.to(values.device)).mean(), {}
 
     with engine.train_mode():
@@ -134,11 +134,11 @@ def _in_engine(engine: Any, data: Any, factors: Tensor) -> Outcome:
                 if parameter.grad is not None:
                     local(parameter).copy_(local(parameter.grad))
     scale = engine.scaler.get_scale() if engine.scaler else 1
-    return Outcome(seen[0], {name: value.float() / scale for name, value in weights_of(engine).items()})
+    return Outcome(outputs[0], {name: value.float() / scale for name, value in weights_of(engine).items()})
 
 
 def _in_transformers(model: Any, rows: list[Tensor], factors: Tensor) -> Outcome:
-    """One sequence at a time, with all of its logits."""
+    """Run the same pass in transformers, one sequence at a time and with all of its logits."""
     parts = []
     for row, size in zip(rows, RESPONSES, strict=True):
         logits = model(row[None], use_cache=False).logits[0, -size - 1 : -1]
@@ -151,8 +151,8 @@ def _in_transformers(model: Any, rows: list[Tensor], factors: Tensor) -> Outcome
     return Outcome(values.detach(), gradients)
 
 
-def _worst_share(ours: Mapping[str, Tensor], plain: Mapping[str, Tensor]) -> float:
-    """A gradient that is nearly zero is all rounding, so it is measured against a tenth of the median one."""
+def _worst_relative_error(ours: Mapping[str, Tensor], plain: Mapping[str, Tensor]) -> float:
+    """Return the largest relative error of a gradient, taking none as under a tenth of the median one."""
     norms = torch.stack([value.norm() for value in plain.values()])
     differences = torch.stack([(ours[name] - value).norm() for name, value in plain.items()])
     return (differences / norms.clamp(min=norms.median() / 10)).max().item()

@@ -54,7 +54,7 @@ AS_ON_A_GPU = {
 
 
 def batches(length: int, rows: int) -> dict[str, Any]:
-    """Every pass gets two micro-batches of `rows` sequences of `length` tokens.
+    """Return settings that give every pass two micro-batches of `rows` sequences of `length` tokens.
 
     A prompt is one token, because the trace takes the worst case, in which the head scores them all.
     """
@@ -85,15 +85,15 @@ def tracing(model: Mapping[str, Any], overrides: Sequence[str]) -> Iterator[Call
     request = {"gpus": 1, "capability": capability, "model": model, "overrides": overrides}
     variables = os.environ | {"VERL_PLATFORM": "nvidia", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        asked, answered = Path(folder, "request.json"), Path(folder, "result.json")
-        asked.write_text(json.dumps({"request": request}))
-        command = [sys.executable, "-m", "rl_trainer.verl.memory", str(asked), str(answered)]
+        request_file, result_file = Path(folder, "request.json"), Path(folder, "result.json")
+        request_file.write_text(json.dumps({"request": request}))
+        command = [sys.executable, "-m", "rl_trainer.verl.memory", str(request_file), str(result_file)]
         with subprocess.Popen(command, env=variables) as process:
 
             def peaks() -> dict[str, int]:
                 if status := process.wait():
                     raise RuntimeError(f"The trace ended with status {status}.")
-                phases = json.loads(answered.read_bytes())["phases"]
+                phases = json.loads(result_file.read_bytes())["phases"]
                 return {name: sum(parts.values()) for name, parts in phases.items()}
 
             try:

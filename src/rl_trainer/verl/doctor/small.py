@@ -59,11 +59,11 @@ class SmallJob:
         return step.load_config([*self.overrides, *as_overrides(settings)], str(self.folder))
 
     def actor(self, settings: Mapping[str, Any]) -> Any:
-        """verl's training worker for the actor."""
+        """Start verl's training worker for the actor, and return it."""
         return step.Workers.start(self.config({**ACTOR_ALONE, **settings})).policy.actor
 
     def plain(self, weights: Mapping[str, Tensor], adapter: Any) -> Any:
-        """transformers' own model with `weights`, on the CPU, in float32 and with eager attention."""
+        """Return transformers' own model with `weights`, on the CPU, in float32 with eager attention."""
         model = AutoModelForCausalLM.from_pretrained(
             self.folder, dtype=torch.float32, attn_implementation="eager"
         )
@@ -74,17 +74,17 @@ class SmallJob:
 
 
 def adapter_of(engine: Any) -> Any:
-    """The engine's LoRA settings, or None."""
+    """Return the engine's LoRA settings, or None."""
     return getattr(engine.module, "peft_config", {}).get("default")
 
 
 def local(tensor: Tensor) -> Tensor:
-    """With one rank, its shard is the whole."""
+    """Return this rank's shard of a tensor, which with one rank is the whole."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def weights_of(engine: Any) -> dict[str, Tensor]:
-    """Copies on the CPU, under transformers' names."""
+    """Return copies of the engine's weights on the CPU, under transformers' names."""
     with engine.eval_mode():
         state = engine.module.state_dict()
         return {name: local(value).to("cpu", copy=True) for name, value in state.items()}

@@ -21,59 +21,59 @@ _HEADER, _HAS_PRIMARY_CONTEXT = 2, 4
 _Table = ctypes.c_void_p * 128
 
 
-class Idle:
+class IdleStream:
     """A stream or an event on which nothing ever waits."""
 
     device = torch.device("cuda", 0)
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
-    def _done(self, *_: Any) -> "Idle":
+    def _done(self, *_: Any) -> "IdleStream":
         return self
 
     record = record_event = wait = wait_event = wait_stream = synchronize = query = _done
 
 
-def nothing(*_: Any, **__: Any) -> None: ...
+def do_nothing(*_: Any, **__: Any) -> None: ...
 
 
-def answer(value: Any) -> Any:
+def returning(value: Any) -> Any:
     return lambda *_, **__: value
 
 
 @applying("memory.driver")
 def install(capability: tuple[int, int], resize: Any) -> None:
-    """`resize(block, size)` hears of each storage that FSDP empties or fills again in place."""
+    """Install the stand-ins. `resize(block, size)` is called for each storage that FSDP resizes in place."""
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=...)` then copies as any other op.
     _claim_a_context()
-    replace(dist, "barrier", nothing)
+    replace(dist, "barrier", do_nothing)
     torch.autograd.set_multithreading_enabled(False)
     properties = types.SimpleNamespace(major=capability[0], minor=capability[1], total_memory=0, name="fake")
     replacements = {
-        **dict.fromkeys(["_lazy_init", "init", "set_device", "synchronize", "empty_cache"], nothing),
-        **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "ipc_collect"], nothing),
-        **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], answer(True)),
-        **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], answer(0)),
-        **dict.fromkeys(["memory_reserved", "max_memory_reserved"], answer(0)),
-        **dict.fromkeys(["current_stream", "default_stream"], answer(Idle())),
-        **dict.fromkeys(["stream", "device"], answer(contextlib.nullcontext())),
-        **dict.fromkeys(["Stream", "Event"], Idle),
-        "device_count": answer(1),
-        "mem_get_info": answer((0, 0)),
-        "is_current_stream_capturing": answer(False),
-        "get_device_name": answer("fake"),
-        "get_device_capability": answer(capability),
-        "get_device_properties": answer(properties),
-        "get_rng_state": answer(torch.zeros(16, dtype=torch.uint8)),
+        **dict.fromkeys(["_lazy_init", "init", "set_device", "synchronize", "empty_cache"], do_nothing),
+        **dict.fromkeys(["manual_seed", "manual_seed_all", "set_rng_state", "ipc_collect"], do_nothing),
+        **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], returning(True)),
+        **dict.fromkeys(["current_device", "memory_allocated", "max_memory_allocated"], returning(0)),
+        **dict.fromkeys(["memory_reserved", "max_memory_reserved"], returning(0)),
+        **dict.fromkeys(["current_stream", "default_stream"], returning(IdleStream())),
+        **dict.fromkeys(["stream", "device"], returning(contextlib.nullcontext())),
+        **dict.fromkeys(["Stream", "Event"], IdleStream),
+        "device_count": returning(1),
+        "mem_get_info": returning((0, 0)),
+        "is_current_stream_capturing": returning(False),
+        "get_device_name": returning("fake"),
+        "get_device_capability": returning(capability),
+        "get_device_properties": returning(properties),
+        "get_rng_state": returning(torch.zeros(16, dtype=torch.uint8)),
     }
     for name, replacement in replacements.items():
         replace(torch.cuda, name, replacement)
-    replace(torch.cuda.memory, "_set_allocator_settings", nothing)
-    replace(fake_tensor, "init_gpu_context", nothing)
-    replace(torch, "Event", Idle)
+    replace(torch.cuda.memory, "_set_allocator_settings", do_nothing)
+    replace(fake_tensor, "init_gpu_context", do_nothing)
+    replace(torch, "Event", IdleStream)
     replace(Tensor, "pin_memory", lambda self, *_, **__: self)
-    replace(Tensor, "record_stream", nothing)
+    replace(Tensor, "record_stream", do_nothing)
     replace(F, "scaled_dot_product_attention", efficient_attention)
     _resizable_storages(resize)
 
@@ -95,7 +95,7 @@ def efficient_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """torch asks the device which kernel to use. This is the one that takes every type and mask."""
+    """Attend with the kernel that takes every type and mask. torch would ask the device which to use."""
     query, key = query.to(value.dtype), key.to(value.dtype)
     if enable_gqa:
         key, value = (s.repeat_interleave(query.size(1) // s.size(1), dim=1) for s in (key, value))
@@ -106,9 +106,9 @@ def efficient_attention(
 
 
 def _claim_a_context() -> None:
-    """Before each backward pass, C++ asks the driver whether the device has a context, and Python cannot
-    intercept that. So `at::detail::getCUDAHooks()` gets a copy of its table of virtual methods, in which
-    `hasPrimaryContext` says yes.
+    """Make C++ believe that the device has a context, which it asks before each backward pass.
+
+    Python cannot intercept that, so `at::detail::getCUDAHooks()` gets a copy of its table of virtual methods.
     """
     library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
     get_hooks = library["_ZN2at6detail12getCUDAHooksEv"]

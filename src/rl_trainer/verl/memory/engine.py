@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 
 def measure(model_config: Any, rollout: Any) -> dict[str, int]:
-    """Bytes on each GPU of a replica."""
+    """Return the bytes of weights, and of KV cache for one token, on each GPU of a replica."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(model_config)
     ranks, size = rollout.tensor_model_parallel_size, getattr(torch, rollout.dtype).itemsize
@@ -36,7 +36,7 @@ class Receiver:
         self.bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
 
     async def resume(self, tags: list[str]) -> None:
-        """vLLM's own memory is in another process."""
+        """Do nothing, since vLLM's own memory is in another process."""
 
     async def update_weights(self, weights: Iterable[tuple[str, Tensor]], **_: Any) -> None:
         bucket = torch.empty(self.bucket_bytes, dtype=torch.uint8, device="cuda")
@@ -46,7 +46,7 @@ class Receiver:
 
 
 def sync_weights(policy: Any) -> None:
-    """Any sync but a LoRA run's first, which also sends the base model unless vLLM has loaded that."""
+    """Run a weight sync, like any but a LoRA run's first, which may also send the base model."""
     rollout = policy.config.rollout
     policy.rollout, policy.base_sync_done = Receiver(rollout), True
     policy.layered_summon, policy.peft_merge = rollout.layered_summon, policy.config.model.lora.merge

@@ -37,7 +37,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(eq=False)
-class Fake(Block):
+class FakeStorage(Block):
     values: UntypedStorage | None = None
 
 
@@ -48,22 +48,22 @@ class Layout(NamedTuple):
     on_device: bool
 
 
-class Input(NamedTuple):
+class InputAlias(NamedTuple):
     """An output that is one of the operation's inputs."""
 
     position: int
 
 
-def fake_of(tensor: Tensor) -> Fake | None:
+def fake_of(tensor: Tensor) -> FakeStorage | None:
     return getattr(tensor.untyped_storage(), "fake", None)
 
 
-def each(kinds: type | tuple[type, ...], change: Callable[[Any], Any], tree: Any) -> Any:
-    """A lean `tree_map_only`, for the lists and tuples of an operator's arguments."""
+def map_leaves(kinds: type | tuple[type, ...], change: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `change` to the leaves of these kinds, in the lists and tuples of an operator's arguments."""
     if isinstance(tree, kinds):
         return change(tree)
     if isinstance(tree, list | tuple):
-        changed = [each(kinds, change, item) for item in tree]
+        changed = [map_leaves(kinds, change, item) for item in tree]
         return changed if isinstance(tree, list) else tuple(changed)
     return tree
 
@@ -95,7 +95,7 @@ class FakeCuda(TorchDispatchMode):
             return self._collective(op, args)
         if op is aten.record_stream.default:
             return None
-        if op._name in _WAITS or (op in _IN_PLACE_IN_BACKWARD and _autograd_calls(args)):
+        if op._name in _WAITS or (op in _IN_PLACE_IN_BACKWARD and _is_gradient_accumulation(args)):
             return args[0]
 
         inputs: list[Tensor] = []
@@ -115,21 +115,21 @@ class FakeCuda(TorchDispatchMode):
             self._outputs[signature] = self._infer(op, args, kwargs)
         moved = fakes[0] if op is aten._to_copy.default and device and device != inputs[0].device else None
 
-        def make(output: Layout | Input) -> Tensor:
-            if isinstance(output, Input):
+        def make(output: Layout | InputAlias) -> Tensor:
+            if isinstance(output, InputAlias):
                 return inputs[output.position]
             if not output.on_device and torch.Size(output.shape).numel() <= REAL_ON_HOST:
                 return torch.ones(output.shape, dtype=output.dtype) if inputs else op(*args, **kwargs)
             return self.allocate(output, moved.part if moved else None)
 
-        return each((Layout, Input), make, self._outputs[signature])
+        return map_leaves((Layout, InputAlias), make, self._outputs[signature])
 
     def allocate(self, layout: Layout, part: str | None = None) -> Tensor:
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride, strict=True))
         size = span * layout.dtype.itemsize if all(layout.shape) else 0
         device = CUDA if layout.on_device else CPU
         storage = torch._C._construct_storage_from_data_pointer(next(self._addresses), device, size)
-        storage.fake = Fake(part or self.ledger.part or self._part_of(layout), layout.on_device)
+        storage.fake = FakeStorage(part or self.ledger.part or self._part_of(layout), layout.on_device)
         self.ledger.resize(storage.fake, size)
         weakref.finalize(storage, self.ledger.resize, storage.fake, 0).atexit = False
         if not layout.on_device:
@@ -146,14 +146,14 @@ class FakeCuda(TorchDispatchMode):
             )
             return twins[-1]
 
-        def describe(output: Tensor) -> Layout | Input:
+        def describe(output: Tensor) -> Layout | InputAlias:
             same = (at for at, one in enumerate(twins) if torch._C._is_alias_of(one, output))
-            return next(map(Input, same), None) or _layout(output, output.is_cuda)
+            return next(map(InputAlias, same), None) or _layout(output, output.is_cuda)
 
         with self._shapes:
-            args = each(Tensor, twin, args)
-            kwargs = {name: each(Tensor, twin, item) for name, item in kwargs.items()}
-            return each(Tensor, describe, op(*args, **kwargs))
+            args = map_leaves(Tensor, twin, args)
+            kwargs = {name: map_leaves(Tensor, twin, item) for name, item in kwargs.items()}
+            return map_leaves(Tensor, describe, op(*args, **kwargs))
 
     def _compute(self, op: Any, args: Any, kwargs: dict[str, Any], on_device: bool) -> Any:
         """Run the operation for real on the CPU, and keep its integer results."""
@@ -176,12 +176,12 @@ class FakeCuda(TorchDispatchMode):
             return tensor
 
         kwargs = {
-            name: CPU if name == "device" else each(Tensor, real, item) for name, item in kwargs.items()
+            name: CPU if name == "device" else map_leaves(Tensor, real, item) for name, item in kwargs.items()
         }
-        return each(Tensor, fake, op(*each(Tensor, real, args), **kwargs))
+        return map_leaves(Tensor, fake, op(*map_leaves(Tensor, real, args), **kwargs))
 
     def _collective(self, op: Any, args: Any) -> Any:
-        """Every rank is taken to hold what this one does."""
+        """Run a collective as if every rank held what this one does."""
         if op is torch.ops.c10d.allgather_.default and not args[1][0].is_floating_point():
             for output in args[0][0]:
                 _real(output).copy_(_real(args[1][0]))
@@ -191,14 +191,14 @@ class FakeCuda(TorchDispatchMode):
 
 @functools.cache
 def _is_composite(op: Any) -> bool:
-    """Autograd splits these into other operations, except beneath a tensor subclass."""
+    """Return whether autograd splits this operation into others, as it does except beneath a subclass."""
     keys = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return op.namespace == "aten" and list(map(has_kernel, keys)) == [True, False, False]
 
 
-def _autograd_calls(args: Any) -> bool:
-    """Whether the operation comes straight from the autograd engine, with a gradient to overwrite."""
+def _is_gradient_accumulation(args: Any) -> bool:
+    """Return whether the operation comes straight from the autograd engine, with a gradient to overwrite."""
     caller, gradient = sys._getframe(2).f_code.co_name, args[0]
     if caller != "_engine_run_backward" or not gradient.is_cuda or not all(gradient.stride()):
         return False
@@ -207,8 +207,10 @@ def _autograd_calls(args: Any) -> bool:
     return is_alike or len(args) > 2
 
 
-def _needs_values(op: Any, inputs: list[Tensor], fakes: list[Fake | None], kwargs: dict[str, Any]) -> bool:
-    """Whether the operation is integer bookkeeping, or its result's shape depends on values."""
+def _needs_values(
+    op: Any, inputs: list[Tensor], fakes: list[FakeStorage | None], kwargs: dict[str, Any]
+) -> bool:
+    """Return whether the operation is integer bookkeeping, or its result's shape depends on values."""
     if op is aten.index.Tensor and all(tensor.dtype != torch.bool for tensor in inputs[1:]):
         return all(fake is None or fake.values is not None for fake in fakes)
     if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
@@ -237,7 +239,7 @@ def _layout(tensor: Tensor, on_device: bool) -> Layout:
 
 
 def _signature(tree: Any, inputs: list[Tensor]) -> Hashable:
-    """All that decides the layout of an operation's outputs. Collects its tensors on the way."""
+    """Return all that decides the layout of an operation's outputs, and add its tensors to `inputs`."""
     if isinstance(tree, Tensor):
         inputs.append(tree)
         return tree.shape, tree.stride(), tree.dtype, tree.is_cuda

@@ -39,26 +39,26 @@ def join_group() -> None:
 
 def peaks(config: Any) -> dict[str, Peak]:
     gc.collect()
-    return _on_cpu(config) if get_device_name() == "cpu" else _on_gpu(config)
+    return _peaks_on_cpu(config) if get_device_name() == "cpu" else _peaks_on_gpu(config)
 
 
 def phases(workers: step.Workers, rollouts: step.Rollouts | None = None) -> Iterator[step.Phase]:
-    """A step's passes, and on a GPU the trainer's side of the weight sync, which also sets the allocator."""
+    """Yield a step's passes, and on a GPU the trainer's side of the weight sync, which sets the allocator."""
     yield from workers.passes(rollouts)
     if get_device_name() != "cpu":
         yield "weight sync", partial(engine.sync_weights, workers.policy)
 
 
 def _warmed_up(config: Any) -> step.Workers:
-    """The first step allocates the optimizer's state, and compiles."""
+    """Start the workers and take one step, which allocates the optimizer's state and compiles."""
     workers = step.Workers.start(config)
     for _name, work in phases(workers):
         work()
     return workers
 
 
-def _on_cpu(config: Any) -> dict[str, Peak]:
-    """With torch's linear layers, as on a GPU: those of `cpu.kernels` copy a gradient to transpose it."""
+def _peaks_on_cpu(config: Any) -> dict[str, Peak]:
+    """Measure with torch's linear layers, as on a GPU: those of `cpu.kernels` copy a gradient."""
     with (
         mock.patch.object(kernels, "use_onednn", lambda model: model),
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
@@ -80,7 +80,7 @@ def _on_cpu(config: Any) -> dict[str, Peak]:
     return {name: Peak(size) for name, size in highest.items()}
 
 
-def _on_gpu(config: Any) -> dict[str, Peak]:
+def _peaks_on_gpu(config: Any) -> dict[str, Peak]:
     _allocate_workspaces()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     found: dict[str, Peak] = {}
@@ -99,7 +99,7 @@ def _on_gpu(config: Any) -> dict[str, Peak]:
 
 
 def _allocate_workspaces() -> None:
-    """cuBLAS takes its workspaces from torch's allocator, once in each thread, and they are no tensors."""
+    """Have cuBLAS take its workspaces now, once in each thread, so that they do not count as tensors."""
     layer = torch.nn.Linear(64, 64, device="cuda")
     rows = torch.ones(64, 64, device="cuda", requires_grad=True)
     # The backward pass has a thread of its own, and this makes it run the forward pass too.

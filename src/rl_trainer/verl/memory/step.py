@@ -45,7 +45,7 @@ class Workers:
         os.environ.update(WORLD_SIZE=ranks, RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         # With this, a worker would start Ray to ask which device is its own.
         os.environ.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)
-        critic = _critic(config) if need_critic(config) else None
+        critic = _start_critic(config) if need_critic(config) else None
         has_reference = need_reference_policy(config) and not config.actor_rollout_ref.model.lora_rank
         policy = ActorRolloutRefWorker(config.actor_rollout_ref, "actor")
         policy.role = "actor_ref" if has_reference else "actor"  # verl's own name for it also starts vLLM.
@@ -57,12 +57,12 @@ class Workers:
         return [worker.engine for worker in (self.critic, self.policy.actor) if worker]
 
     def warm_up_reference(self) -> None:
-        """FSDP1 leaves its embeddings on the GPU, where every later phase finds them."""
+        """Run the reference once, since FSDP1 then leaves its embeddings on the GPU for every later phase."""
         if self.policy.ref:
             self._pass(self.policy.ref, self.policy.compute_ref_log_prob, None, compute_loss=False)()
 
     def passes(self, rollouts: Rollouts | None = None) -> Iterator[Phase]:
-        """With the options that verl's trainer sends along. The default batch is the fullest possible."""
+        """Yield a step's passes with the trainer's options. The default batch is the fullest possible."""
         config, policy = self.config, self.policy
         actor = config.actor_rollout_ref.actor
         infer = partial(self._pass, mini_batch=None, rollouts=rollouts, compute_loss=False)
@@ -91,15 +91,15 @@ class Workers:
         **options: Any,
     ) -> Callable[[], Any]:
         rollout, ranks = self.config.actor_rollout_ref.rollout, worker.engine.get_data_parallel_size()
-        sequences, responses = rollouts or self._fullest(worker, mini_batch)
+        sequences, responses = rollouts or self._fullest_micro_batches(worker, mini_batch)
         if mini_batch:
             rows = min(mini_batch * rollout.n, len(sequences) * ranks) if rollouts else len(sequences) * ranks
             options |= dict.fromkeys(["global_batch_size", "mini_batch_size"], rows)
         options["temperature"] = rollout.temperature
         return lambda: method(batch(sequences, responses, options))
 
-    def _fullest(self, worker: Any, mini_batch: int | None) -> Rollouts:
-        """Two of the fullest micro-batches that the settings allow."""
+    def _fullest_micro_batches(self, worker: Any, mini_batch: int | None) -> Rollouts:
+        """Return two of the fullest micro-batches that the settings allow."""
         rollout, settings = self.config.actor_rollout_ref.rollout, worker.engine_config
         ranks = worker.engine.get_data_parallel_size()
         rows = max(1, (mini_batch or self.config.data.train_batch_size) * rollout.n // ranks)
@@ -107,7 +107,7 @@ class Workers:
         prefix = "" if mini_batch else "infer_"
         if settings.use_dynamic_bsz:
             budget = settings[f"{prefix}max_token_len_per_gpu"] * settings.ulysses_sequence_parallel_size
-            lengths = _filling(min(budget, rows * longest), longest)
+            lengths = _lengths_filling(min(budget, rows * longest), longest)
             lengths *= 2 if rows * longest > budget else 1
         else:
             lengths = [longest] * min(rows, 2 * settings[f"{prefix}micro_batch_size_per_gpu"])
@@ -116,7 +116,7 @@ class Workers:
 
 
 def create_optimizer_state(engine: Any) -> None:
-    """An optimizer allocates its state in its first step, and every later step has to fit beside that."""
+    """Step on zero gradients, so that the optimizer allocates the state that later steps fit beside."""
     with engine.train_mode():
         for parameter in engine.module.parameters():
             if parameter.requires_grad:
@@ -124,7 +124,7 @@ def create_optimizer_state(engine: Any) -> None:
         engine.optimizer.step()
 
 
-def _critic(config: Any) -> Any:
+def _start_critic(config: Any) -> Any:
     critic = omega_conf_to_dataclass(config.critic)
     # verl's trainer takes both budgets from this one key.
     critic.engine.max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
@@ -143,14 +143,14 @@ def _critic(config: Any) -> Any:
     return worker
 
 
-def _filling(tokens: int, longest: int) -> list[int]:
-    """The fewest sequences of one length that come within a few tokens of `tokens`."""
+def _lengths_filling(tokens: int, longest: int) -> list[int]:
+    """Return the lengths of the fewest equal sequences that come within a few tokens of `tokens`."""
     count = -(-tokens // longest)
     return [tokens // count] * count
 
 
 def batch(sequences: list[torch.Tensor], responses: list[int], options: dict[str, Any]) -> TensorDict:
-    """What verl's trainer sends a worker. `responses` says how many of each sequence's tokens are that."""
+    """Build what verl's trainer sends a worker. `responses` has the length of each sequence's response."""
     prompts = [len(row) - response for row, response in zip(sequences, responses, strict=True)]
 
     def nested(rows: Iterable[torch.Tensor]) -> torch.Tensor:

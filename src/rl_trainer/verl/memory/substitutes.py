@@ -29,7 +29,7 @@ def install() -> set[str]:
     flags_of = scored_tokens.flags_of
 
     def most_flags(micro_batch: Any) -> Tensor:
-        """The traced prompts are at their limit. With shorter ones, more of a micro-batch is scored."""
+        """Flag as many tokens as could be scored: with shorter prompts than those traced, more are."""
         flags = flags_of(micro_batch)
         is_dynamic = tensordict_utils.get_non_tensor_data(micro_batch, "use_dynamic_bsz", default=True)
         if not is_dynamic and ulysses.get_ulysses_sequence_parallel_world_size() == 1:

@@ -18,7 +18,7 @@ from rl_trainer.verl.memory.ledger import Ledger
 
 
 def trace(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves torch and verl patched, so a process traces once."""
+    """Return the peak of each phase, by part. torch and verl stay patched, so a process traces once."""
     ledger = Ledger()
     driver.install(tuple(request["capability"]), ledger.resize)
     driver.join_group(request["gpus"])
@@ -57,7 +57,7 @@ def write_model_config(fields: Mapping[str, Any], folder: str) -> Any:
 
 
 def _part_of(vocabulary: int, layout: Layout) -> str:
-    """A guess that only sorts the bytes into parts, and has no bearing on their sum."""
+    """Guess which part a new tensor belongs to. That has no bearing on the sum."""
     frame = sys._getframe(1)
     while frame.f_back and ("memory/" in frame.f_code.co_filename or "tensor/" in frame.f_code.co_filename):
         frame = frame.f_back

@@ -99,7 +99,7 @@ class BubblewrapEnvironment(BaseEnvironment):
         await self._transfer(command, archive.getvalue())
 
     async def _transfer(self, command: str, stdin: bytes = b"") -> bytes:
-        """Files move through a command in the jail, so no link in it can lead to the host's."""
+        """Run a command that moves files inside the jail, so that no link can lead to the host's."""
         code, output = await self.jail.run(
             command, stdin=stdin, seconds=_TRANSFER_S, keep=2 * self.jail.storage_mb * 2**20
         )

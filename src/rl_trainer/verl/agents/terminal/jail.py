@@ -64,8 +64,8 @@ class Jail:
         namespaces = ["unshare", "--user", "--map-root-user", "--mount"]
         self._keeper = keeper = await _spawn(*namespaces, "sh", "-c", _KEEPER, "keeper", options)
         assert keeper.stdout
-        if not (said := await keeper.stdout.readline()).startswith(_STARTED):
-            raise JailError(f"bubblewrap needs user namespaces, and this machine said: {said.decode()}")
+        if not (first_line := await keeper.stdout.readline()).startswith(_STARTED):
+            raise JailError(f"bubblewrap needs user namespaces, and this machine said: {first_line.decode()}")
 
     async def close(self) -> None:
         if keeper := self._keeper:
@@ -84,7 +84,7 @@ class Jail:
         variables: Mapping[str, str] | None = None,
         stdin: bytes = b"",
     ) -> tuple[int, bytes]:
-        """The exit status, and the first `keep` bytes of the output."""
+        """Run a command, and return its exit status and the first `keep` bytes of its output."""
         if self._keeper is None or self._keeper.returncode is not None:
             raise JailError("The sandbox's files are gone.")
         enter = ["nsenter", f"--target={self._keeper.pid}", "--user", "--mount", "--preserve-credentials"]
@@ -92,26 +92,26 @@ class Jail:
         sandbox = [*enter, "bwrap", *self._options(variables or {}), "bash", "-c", _INIT, "sandbox"]
         # If a spawn is cancelled, asyncio kills bubblewrap, and the command that it has forked goes on.
         spawn = asyncio.ensure_future(_spawn(*sandbox, *arguments))
-        talk = asyncio.ensure_future(_talk(spawn, stdin, max(keep, 1000) + len(_STARTED)))
+        exchange = asyncio.ensure_future(_communicate(spawn, stdin, max(keep, 1000) + len(_STARTED)))
         try:
-            stopped_with = await self._watch(await asyncio.shield(spawn), talk, seconds)
+            stopped_with = await self._watch(await asyncio.shield(spawn), exchange, seconds)
         finally:
-            await asyncio.shield(_stop(spawn, talk))
-        code, output = talk.result()
+            await asyncio.shield(_stop(spawn, exchange))
+        code, output = exchange.result()
         if not output.startswith(_STARTED):
             raise JailError(f"The sandbox did not start: {output.decode(errors='replace') or code}")
         return stopped_with or code, output.removeprefix(_STARTED)[:keep]
 
     async def _watch(
-        self, process: Process, talk: asyncio.Future[tuple[int, bytes]], seconds: float | None
+        self, process: Process, exchange: asyncio.Future[tuple[int, bytes]], seconds: float | None
     ) -> int | None:
-        """The status to stop the command with, or None once it has ended.
+        """Wait for the command. Returns None once it has ended, or the status to stop it with at a limit.
 
         The kernel limits each process's memory. Their sum would take a control group, which takes privilege.
         """
         clock = asyncio.get_running_loop().time
         started = clock()
-        while not (await asyncio.wait([talk], timeout=_WATCH_S))[0]:
+        while not (await asyncio.wait([exchange], timeout=_WATCH_S))[0]:
             if seconds and clock() - started > seconds:
                 return TIMED_OUT
             if await asyncio.to_thread(_memory_bytes, process.pid) > self.memory_mb * 2**20:
@@ -148,7 +148,7 @@ async def _spawn(*command: str) -> Process:
     )
 
 
-async def _talk(spawn: asyncio.Future[Process], stdin: bytes, keep: int) -> tuple[int, bytes]:
+async def _communicate(spawn: asyncio.Future[Process], stdin: bytes, keep: int) -> tuple[int, bytes]:
     process = await spawn
     assert process.stdin and process.stdout
     with suppress(ConnectionError, RuntimeError):  # It has already ended.
@@ -160,14 +160,14 @@ async def _talk(spawn: asyncio.Future[Process], stdin: bytes, keep: int) -> tupl
     return await process.wait(), bytes(output)
 
 
-async def _stop(spawn: asyncio.Future[Process], talk: asyncio.Future[tuple[int, bytes]]) -> None:
-    while not talk.done():
+async def _stop(spawn: asyncio.Future[Process], exchange: asyncio.Future[tuple[int, bytes]]) -> None:
+    while not exchange.done():
         _kill(await spawn)
-        await asyncio.wait([talk], timeout=_WATCH_S)
+        await asyncio.wait([exchange], timeout=_WATCH_S)
 
 
 def _kill(process: Process) -> None:
-    """Ending process 1 of a namespace ends them all, and bubblewrap then collects it and exits.
+    """Kill process 1 of the sandbox, which ends all the others. bubblewrap then collects it and exits.
 
     Before there is one, this does nothing: to kill bubblewrap as it forks would leave that process an orphan.
     """

@@ -80,10 +80,10 @@ def _capacity(settings: TerminalSettings, context: Context) -> Iterator[Mistake]
 
 
 def flaws(folder: Path, settings: TerminalSettings) -> list[Flaw]:
-    """Each message goes on from "The task NAME"."""
+    """Return what keeps a task from running. Each message goes on from "The task NAME"."""
     try:
         config = tomllib.loads((folder / "task.toml").read_text(encoding="utf-8"))
-        found = [*_parts(folder, config), *_needs(config, settings), *_compose(folder, config)]
+        found = [*_missing_parts(folder, config), *_unmet_needs(config, settings), *_compose(folder, config)]
         return found + list(_beyond_bubblewrap(folder, config) if settings.provider == BUBBLEWRAP else ())
     except (OSError, ValueError) as error:
         return [(f"cannot be read: {error}", "Correct it.")]
@@ -91,7 +91,7 @@ def flaws(folder: Path, settings: TerminalSettings) -> list[Flaw]:
         return [("has a value of the wrong type in task.toml", "Compare it with Harbor's task format.")]
 
 
-def _parts(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
+def _missing_parts(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
     verifier = config.get("verifier", {})
     if config.get("steps") or verifier.get("environment") or verifier.get("environment_mode") == "separate":
         yield (
@@ -110,7 +110,7 @@ def _parts(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
         yield "has a verifier that names no reward file", "Make it write /logs/verifier/reward.txt."
 
 
-def _needs(config: Mapping[str, Any], settings: TerminalSettings) -> Iterator[Flaw]:
+def _unmet_needs(config: Mapping[str, Any], settings: TerminalSettings) -> Iterator[Flaw]:
     wanted = config.get("environment", {})
     if needs_network(config):
         offline = 'If it needs none, set network_mode = "no-network" under [environment].'
@@ -129,7 +129,7 @@ def _needs(config: Mapping[str, Any], settings: TerminalSettings) -> Iterator[Fl
         yield "needs Windows, a TPU or an MCP server, which are not supported", "Remove the task."
     if wanted.get("gpus") and settings.provider != DAYTONA:
         yield "needs a GPU, and the trainer holds this machine's", "Use daytona, or remove the task."
-    if inherited := _inherited(wanted):
+    if inherited := _host_variables(wanted):
         yield f"would show the policy the host's {inherited}", "Write the value itself in task.toml."
     if not isinstance(config.get("agent", {}).get("timeout_sec", 0), int | float):
         yield "has an agent.timeout_sec that is not a number", "Write the seconds, as in 120."
@@ -159,12 +159,12 @@ def _beyond_bubblewrap(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw
         yield "needs another user, and bubblewrap has one", _ANOTHER_PROVIDER
     if wanted.get("healthcheck"):
         yield "needs a service, and bubblewrap keeps no process between commands", _ANOTHER_PROVIDER
-    if inherited := _inherited(config.get("verifier", {})):
+    if inherited := _host_variables(config.get("verifier", {})):
         yield f"gives its verifier the host's {inherited}, which bubblewrap does not", _ANOTHER_PROVIDER
 
 
 def needs_network(config: Mapping[str, Any]) -> bool:
-    """As in Harbor, a task that says nothing asks for one."""
+    """Return whether the task asks for a network. As in Harbor, one that says nothing does."""
     wanted = config.get("environment", {})
     baseline = wanted.get("network_mode", "public" if wanted.get("allow_internet", True) else "no-network")
     phases = (config.get(phase, {}).get("network_mode", baseline) for phase in ("agent", "verifier"))
@@ -172,13 +172,13 @@ def needs_network(config: Mapping[str, Any]) -> bool:
 
 
 def _megabytes(wanted: Mapping[str, Any], name: str) -> int:
-    """Older tasks write `memory = "2G"`."""
+    """Return the task's memory or storage in MB. Older tasks write `memory = "2G"`."""
     if size := wanted.get(name, "").strip().upper():
         return int(float(size[:-1]) * _MEGABYTES[size[-1]])
     return int(wanted.get(f"{name}_mb", 0))
 
 
-def _inherited(section: Mapping[str, Any]) -> str:
+def _host_variables(section: Mapping[str, Any]) -> str:
     return ", ".join(
         name for value in section.get("env", {}).values() for name in re.findall(r"\$\{(\w+)", value)
     )

@@ -40,7 +40,7 @@ class Output:
 
 class Sandbox:
     def __init__(self, folder: Path, settings: TerminalSettings, programs: Iterable[str] = ()) -> None:
-        """`programs` are the task's executable files, which lose that mark on their way through a bucket."""
+        """Load the task, and mark its `programs` as executable, which a bucket does not preserve."""
         from harbor.models.task.task import Task
 
         for name in programs:
@@ -49,7 +49,7 @@ class Sandbox:
         if flaws := rules.flaws(folder, settings):
             raise ValueError(f"The task {folder.name} {flaws[0][0]}.")
         self.task, self.settings = Task(folder), settings
-        self.is_ours = settings.provider == BUBBLEWRAP
+        self.is_bubblewrap = settings.provider == BUBBLEWRAP
         self.name = f"rl-sandbox-{uuid4().hex[:16]}"
         self.scratch = Path(tempfile.gettempdir(), self.name)
         self.provider: Any = None
@@ -68,7 +68,9 @@ class Sandbox:
         self.networks = [
             phase.explicit_phase_policy() or baseline for phase in (config.agent, config.verifier)
         ]
-        if self.is_ours:  # It needs no folder until it verifies, so a trainer that is killed leaves none.
+        if (
+            self.is_bubblewrap
+        ):  # It needs no folder until it verifies, so a trainer that is killed leaves none.
             wanted.storage_mb = wanted.storage_mb or limits.storage_mb
             options = {"processes": limits.processes, "output_bytes": limits.output_bytes + 1}
             choice = EnvironmentConfig(import_path=_OUR_PROVIDER, kwargs=options)
@@ -94,7 +96,7 @@ class Sandbox:
         await self.provider.set_network_policy(self.networks[0])
 
     def _confine_container(self, choice: Any, baseline: Any) -> Any:
-        """Returns the network policy that is left for Harbor to enforce.
+        """Limit Docker's processes and network, and return the network policy left for Harbor to enforce.
 
         To cut a network off, Harbor pulls and builds a firewall container. Docker can simply give none.
         """
@@ -110,7 +112,7 @@ class Sandbox:
         return baseline
 
     async def run(self, command: str) -> Output:
-        """A new shell in the task's folder. Raises only if the provider failed."""
+        """Run a command in a new shell in the task's folder. This raises only if the provider failed."""
         limits = self.settings.limits
         encoded = command.encode(errors="replace")
         if b"\0" in encoded or len(encoded) > _COMMAND_BYTES:
@@ -119,13 +121,15 @@ class Sandbox:
             )
         seconds = max(1, math.ceil(min(limits.command_s, self.seconds_left)))
         script = encoded.decode()
-        if not self.is_ours:
+        if not self.is_bubblewrap:
             script = _WITHIN_LIMITS.format(
                 seconds=seconds, command=shlex.quote(script), size=limits.output_bytes + 1
             )
         started = time.monotonic()
         result = await self.provider.exec(
-            script, timeout_sec=seconds + (0 if self.is_ours else _GRACE_S), user=self.task.config.agent.user
+            script,
+            timeout_sec=seconds + (0 if self.is_bubblewrap else _GRACE_S),
+            user=self.task.config.agent.user,
         )
         elapsed = time.monotonic() - started
         self.seconds_left -= elapsed
@@ -138,13 +142,13 @@ class Sandbox:
         )
 
     async def verify(self) -> float:
-        """The verifier's reward. The tests enter the sandbox only now, and no command may follow."""
+        """Run the verifier, and return its reward. The tests enter only now, and no command may follow."""
         from harbor.verifier.verifier import Verifier
 
         config, paths = self.task.config.verifier, self.provider.trial_paths
         paths.verifier_dir.mkdir(parents=True)
         await self.provider.set_network_policy(self.networks[1])
-        if not self.is_ours:
+        if not self.is_bubblewrap:
             await self.provider.empty_dirs(["/tests", "/logs/verifier"])
         try:
             with self.provider.with_default_user(config.user):
@@ -153,11 +157,11 @@ class Sandbox:
         except TimeoutError:
             raise RuntimeError(f"{self.task.name}'s verifier took over {config.timeout_sec:g} s") from None
         except FileNotFoundError:
-            said = (
+            output = (
                 paths.test_stdout_path.read_text(errors="replace") if paths.test_stdout_path.exists() else ""
             )
             raise RuntimeError(
-                f"{self.task.name}'s verifier wrote no reward. It said: {said[-300:]}"
+                f"{self.task.name}'s verifier wrote no reward. It said: {output[-300:]}"
             ) from None
         if "reward" not in rewards and len(rewards) != 1:
             raise ValueError(f"{self.task.name}'s verifier gave {sorted(rewards)}, and none is called reward")
