@@ -19,9 +19,10 @@ RECIPES = {
 @pytest.mark.parametrize("framework", frameworks.names())
 def test_the_shipped_locks_have_exactly_the_tested_versions(framework):
     tested = frameworks.load(framework).TESTED_VERSIONS
+    declared = {(package, version) for package in tested for version in tested[package]}
     shipped = [images.load(str(entry)) for entry in catalog.entries("image")]
     pins = {pin for image in shipped if image.framework == framework for pin in image.packages.items()}
-    assert {(package, version) for package, version in pins if package in tested} == set(tested.items())
+    assert {(package, version) for package, version in pins if package in tested} == declared
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_a_fork_passes_with_a_warning(selection_with, cli, pin):
 
 
 def test_another_build_of_the_tested_version_passes(selection_with, cli):
-    tested = frameworks.load("verl").TESTED_VERSIONS["vllm"]
+    tested = frameworks.load("verl").TESTED_VERSIONS["vllm"][-1]
     done = cli("check", *selection_with("vllm", f"=={tested}+cu129"))
     assert (done.status, "tested" in done.text) == (0, False)
 

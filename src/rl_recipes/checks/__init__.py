@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rl_recipes.base import leaks
 from rl_recipes.base.documents import short
-from rl_recipes.base.problems import Problem, Refused, has_errors, show
+from rl_recipes.base.problems import Problem, Refused, either, has_errors, show
 from rl_recipes.checks import data_rules, own_files
 from rl_recipes.estimates import verdict
 from rl_recipes.inputs import hub
@@ -66,17 +66,16 @@ def secrets_in_settings(job: Job) -> Iterator[Problem]:
 def _untested_versions(job: Job) -> Iterator[Problem]:
     """Refuse a release that the trainer side was not tested on. A fork's lock gives no version to judge."""
     for package, tested in frameworks.load(job.framework).TESTED_VERSIONS.items():
-        locked = job.image.packages.get(package, tested)
-        if locked.partition("+")[0] != tested:  # What follows a + names a build of that version.
-            is_fork = "://" in locked
+        locked = job.image.packages.get(package)
+        if locked and locked.partition("+")[0] not in tested:  # What follows a + names a build.
+            is_fork, versions = "://" in locked, either(tested)
+            found = f"a fork of {package}" if is_fork else f"{package} {locked}"
+            remedy = "Base the fork on" if is_fork else "Pin and lock"
             yield Problem(
                 key="image",
                 origin=short(job.image.requirements),
-                message=f"{job.image} has {'a fork of ' + package if is_fork else f'{package} {locked}'}, "
-                f"and the trainer's patches were tested only on {package} {tested}.",
-                fix=f"Base the fork on {tested}, and try it with `recipe doctor`. See docs/upgrading.md."
-                if is_fork
-                else f"Pin {package}=={tested} and run `recipe lock`, or follow docs/upgrading.md.",
+                message=f"{job.image} has {found}, and the trainer's patches were tested only on {versions}.",
+                fix=f"{remedy} {package} {versions}, or follow the steps in docs/upgrading.md.",
                 severity="warning" if is_fork else "error",
             )
 

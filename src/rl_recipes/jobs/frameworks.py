@@ -76,8 +76,8 @@ class Framework(Protocol):
     """The setting that gives the number of steps between checkpoints."""
     INERT_SETTINGS: tuple[str, ...]
     """Patterns for the keys and `$VARIABLES` that a release does not freeze, as they alter no training."""
-    TESTED_VERSIONS: Mapping[str, str]
-    """Package -> the version that the trainer side was tested on. docs/upgrading.md says how to move it."""
+    TESTED_VERSIONS: Mapping[str, tuple[str, ...]]
+    """Package -> the versions that the trainer side was tested on. docs/upgrading.md says how to add one."""
 
     def configured_io(self, job: Job) -> ConfiguredIO:
         """From `job.declared`, before any check."""

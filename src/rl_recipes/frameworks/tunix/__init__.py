@@ -20,7 +20,7 @@ REWARD_KEY = None
 REWARD_SECTIONS = ("reward_kwargs",)
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 INERT_SETTINGS = (MODEL_KEY, "$TPU_*", "$TRANSFORMERS_NO_ADVISORY_WARNINGS")
-TESTED_VERSIONS = {"google-tunix": "0.1.8"}
+TESTED_VERSIONS = {"google-tunix": ("0.1.8",)}
 
 
 def configured_io(job: Job) -> ConfiguredIO:

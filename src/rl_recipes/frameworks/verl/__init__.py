@@ -53,7 +53,7 @@ __all__ = [
 MODEL_KEY = f"{MODEL}.path"
 REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
 RUNNER = "the runner"
-TESTED_VERSIONS = {"verl": "0.9.1", "vllm": "0.24.0"}
+TESTED_VERSIONS = {"verl": ("0.9.1",), "vllm": ("0.24.0",)}
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
 # These references carry them to the keys that the critic's engine does read.

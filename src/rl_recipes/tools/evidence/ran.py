@@ -10,7 +10,7 @@ from rl_recipes.base.curves import Curve
 from rl_recipes.base.problems import Problem, choose_from, has_errors, refusal
 from rl_recipes.jobs import conditions, recipe, selection
 from rl_recipes.jobs.job import Job
-from rl_recipes.jobs.recipe import Expectation
+from rl_recipes.jobs.recipe_file import Expectation
 from rl_recipes.runs import health, history, plan
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record

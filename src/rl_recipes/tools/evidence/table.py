@@ -8,8 +8,7 @@ from rl_recipes.base import catalog
 from rl_recipes.base.catalog import Entry
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal
-from rl_recipes.jobs import recipe, selection
-from rl_recipes.tools import evidence
+from rl_recipes.tools import evidence, releases
 
 BEGIN, END = "<!-- evidence -->", "<!-- /evidence -->"
 # A marker has a line to itself, so that a README may mention one in a sentence.
@@ -52,18 +51,17 @@ def _table_rows(entries: list[Entry], page_folder: Path) -> Iterator[str]:
     yield "| Recipe | Target | Model | Evidence | Peak memory |"
     yield "|---|---|---|---|---|"
     for entry in entries:
-        loaded, readme = recipe.load(str(entry)), entry.folder.parent / "README.md"
+        readme = entry.folder.parent / "README.md"
         name = f"`{entry if sum(each.name == entry.name for each in entries) > 1 else entry.name}`"
         if readme.is_file() and readme.parent != page_folder:
             name = f"[{name}]({readme.relative_to(page_folder).as_posix().replace(' ', '%20')})"
-        for target in loaded.targets.values():
-            job = selection.of_target(loaded, target)
+        for target, job in releases.target_jobs(entry).items():
             levels = evidence.every(job)
             model = job.model.name.rpartition("/")[2]
             peak = next(
                 filter(None, (_peak_cell(each, job.hardware.device.memory_gib) for each in levels)), ""
             )
-            cells = [name, f"`{target.name}`", model, ", ".join(map(str, levels)), peak]
+            cells = [name, f"`{target}`", model, ", ".join(map(str, levels)), peak]
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
             name = ""
 
