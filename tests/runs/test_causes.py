@@ -79,6 +79,9 @@ def find(tmp_path):
             "config",
             "Raise",
         ),
+        (traceback("OSError: stale", "_write", file="/x/orbax/io.py"), "checkpoint-write", "written"),
+        (traceback(f"tally.TooManyFailuresError: {OOM}"), "reward-function", "environment"),
+        (traceback("divergence.DivergedError: nan", "_save_checkpoint"), "other", "learning rate"),
         (traceback("StopIteration"), "other", "Read"),
         (traceback("ZeroDivisionError: x", speaker="2026-01-01T10:00:00.123456789Z "), "other", "Read"),
         (traceback("ZeroDivisionError: x", speaker=" 3: [rank3]: "), "other", "Read"),
@@ -97,6 +100,7 @@ def test_an_echo_is_the_cause_only_when_it_is_alone(find):
 def test_an_error_that_a_step_follows_is_no_cause_nor_is_its_repeat(find):
     handled = traceback("TimeoutError: slow", "compute_score", speaker=WORKER)
     assert find(logs.step(1), handled, logs.step(2)) is None
+    assert find(handled, "Step 2: reward 0.5000, loss 0.1") is None
     assert find(logs.step(1), handled, logs.step(2), handled) is None
     assert find(logs.step(1), handled, logs.step(2), handled, traceback(OOM)).kind == "gpu-oom"
 

@@ -2,6 +2,8 @@ import gzip
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 import tracemalloc
 
@@ -237,3 +239,11 @@ def test_a_live_run_needs_progress_and_its_checkpoints(cli, run):
 
 def test_what_is_neither_a_run_nor_a_log_is_refused(cli, repository):
     assert cli("status", "nothing.log").status == cli("status", repository).status == 2
+
+
+def test_a_bare_log_is_read_without_importing_a_frameworks_rules(tmp_path):
+    log = logs.write(tmp_path / "log", steps(2), traceback("KeyError: 1"))
+    command = [sys.executable, "-v", "-m", "rl_recipes", "status", log]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "KeyError: 1" in done.stdout and "import 'rl_recipes.runs.console_log'" in done.stderr
+    assert "import 'rl_recipes.frameworks." not in done.stderr

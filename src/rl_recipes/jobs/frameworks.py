@@ -14,7 +14,7 @@ from rl_recipes.jobs.job import Job
 from rl_trainer.durable import step_of as step_of
 
 PACKAGE = "rl_recipes.frameworks"
-_FOLDER = Path(__file__).parents[1] / "frameworks"
+FOLDER = Path(__file__).parents[1] / "frameworks"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +120,7 @@ class Framework(Protocol):
 
 
 def names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules([str(_FOLDER)]) if module.ispkg]
+    return [module.name for module in pkgutil.iter_modules([str(FOLDER)]) if module.ispkg]
 
 
 def load(name: str, origin: str | None = None) -> Framework:

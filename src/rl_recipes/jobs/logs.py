@@ -1,10 +1,11 @@
 """How to read a framework's log. Each framework describes its own as `FORMAT` in its `logs` submodule."""
 
 import functools
-import importlib
+import importlib.util
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from rl_recipes.base.curves import Curve
 from rl_recipes.jobs import frameworks
@@ -62,7 +63,13 @@ class LogFormat:
 @functools.cache
 def formats() -> dict[str, LogFormat]:
     """Return every framework's format by name. A bare console log does not say which framework wrote it."""
-    return {
-        name: importlib.import_module(f"{frameworks.PACKAGE}.{name}.logs").FORMAT
-        for name in frameworks.names()
-    }
+    return {name: _load(name) for name in frameworks.names()}
+
+
+def _load(framework: str) -> LogFormat:
+    """Load the submodule without its package, whose rules would make `recipe status` a quarter slower."""
+    path = frameworks.FOLDER / framework / "logs.py"
+    spec = importlib.util.spec_from_file_location(f"{frameworks.PACKAGE}.{framework}.logs", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return cast(LogFormat, module.FORMAT)

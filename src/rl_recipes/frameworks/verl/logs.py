@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 
-from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, REF, ROLLOUT
 from rl_recipes.jobs.logs import FIX_REWARD, FIX_SETTING, GPU_OOM, LogFormat, Progress, Sign
 
 _NATIVE_METRICS = {
@@ -101,6 +100,7 @@ def _oom_in(frames: str, prefix: str) -> Sign:
     return Sign("gpu-oom", fix, GPU_OOM, frames)
 
 
+_ROLLOUT = "actor_rollout_ref.rollout"
 _SIGNS = [
     Sign(
         "reward-function",
@@ -110,19 +110,19 @@ _SIGNS = [
     ),
     Sign(
         "gpu-oom",
-        f"Raise {ROLLOUT}.gpu_memory_utilization, or lower {ROLLOUT}.max_model_len.",
+        f"Raise {_ROLLOUT}.gpu_memory_utilization, or lower {_ROLLOUT}.max_model_len.",
         r"No available memory for the cache blocks|larger than the available KV cache|stored in KV cache",
     ),
     Sign(
         "gpu-oom",
-        f"Lower {ROLLOUT}.gpu_memory_utilization, or stop whatever else is using the GPU.",
+        f"Lower {_ROLLOUT}.gpu_memory_utilization, or stop whatever else is using the GPU.",
         r"Free memory on device.{0,80}is less than|out of memory at .{0,200}cumem_allocator",
     ),
-    _oom_in(r"update_critic|compute_values", f"{CRITIC}.ppo"),
-    _oom_in(r"update_actor|update_policy", f"{ACTOR}.ppo"),
-    _oom_in(r"ref_log_prob", f"{REF}.log_prob"),
-    _oom_in(r"compute_(?:old_)?log_prob", f"{ROLLOUT}.log_prob"),
-    Sign("gpu-oom", f"Lower {ROLLOUT}.gpu_memory_utilization.", GPU_OOM, r"/vllm/|/sglang/|wake_up"),
+    _oom_in(r"update_critic|compute_values", "critic.ppo"),
+    _oom_in(r"update_actor|update_policy", "actor_rollout_ref.actor.ppo"),
+    _oom_in(r"ref_log_prob", "actor_rollout_ref.ref.log_prob"),
+    _oom_in(r"compute_(?:old_)?log_prob", f"{_ROLLOUT}.log_prob"),
+    Sign("gpu-oom", f"Lower {_ROLLOUT}.gpu_memory_utilization.", GPU_OOM, r"/vllm/|/sglang/|wake_up"),
     Sign(
         "reward-function",
         "verl has no scorer for the rows' data_source. Name yours in reward.custom_reward_function.path.",
