@@ -8,7 +8,7 @@ from rl_recipes.base import console
 from rl_recipes.base.documents import short
 from rl_recipes.cli import options
 from rl_recipes.runner import lookup
-from rl_recipes.runs import health
+from rl_recipes.runs import health, report
 from rl_recipes.runs.health import Verdict
 from rl_recipes.runs.history import History
 
@@ -41,8 +41,6 @@ def status(run: str, stalled_after: float | None, as_json: bool) -> None:
 @options.json_option
 def report_command(runs: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """Draw the curves and sample completions of runs or logs, side by side, on one self-contained page."""
-    from rl_recipes.runs import report
-
     page = report.write([lookup.read_history(run) for run in runs], output)
     options.emit({"report": str(page)}) if as_json else click.echo(short(page))
 

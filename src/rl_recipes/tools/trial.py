@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from statistics import median_low
@@ -26,13 +26,16 @@ from rl_recipes.images import bundle, environments
 from rl_recipes.inputs import hub
 from rl_recipes.inputs.data import examples, prompts, tasks
 from rl_recipes.jobs import frameworks
+from rl_recipes.jobs.frameworks import Reward
 from rl_recipes.jobs.job import Job
 from rl_trainer import masking
 from rl_trainer.rewards import ORIGIN
 
 TIMEOUT_S = 120
 
-Record = TypeVar("Record", "Trial", "Sample", "Score", Problem)
+_Record = TypeVar("_Record", "Trial", "Sample", "Score", Problem)
+_Outcomes = list[list[dict[str, Any]]]
+"""What `rl_trainer.score` wrote for each response of each row."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +73,17 @@ def run(job: Job, rows: int, responses: Sequence[str] = ()) -> Trial:
     """Render and score `rows` training rows. Secrets are masked in the result, in refusals and in output."""
     assert job.recipe
     refuse_errors(checks.secrets_in_settings(job))
-    secrets = job.recipe.secrets
+    secrets, printed = job.recipe.secrets, io.StringIO()
     try:
-        with _masked_stderr(secrets):
+        with redirect_stderr(printed):
             return _masked(_run(job, rows, responses), secrets)
     except Refused as refused:
         raise Refused(*(_masked(problem, secrets) for problem in refused.problems)) from None
+    finally:
+        sys.stderr.write(masking.masked(printed.getvalue(), secrets))
 
 
-def _masked(record: Record, secrets: Sequence[str]) -> Record:
+def _masked(record: _Record, secrets: Sequence[str]) -> _Record:
     """Return a copy of a dataclass, and of those in its lists, without the secrets' values."""
     nested = {
         name: [_masked(each, secrets) for each in value]
@@ -86,16 +91,6 @@ def _masked(record: Record, secrets: Sequence[str]) -> Record:
         if isinstance(value, list) and all(map(is_dataclass, value))
     }
     return replace(record, **masking.masked(vars(record), secrets) | nested)
-
-
-@contextmanager
-def _masked_stderr(secrets: Sequence[str]) -> Iterator[None]:
-    printed = io.StringIO()
-    try:
-        with redirect_stderr(printed):
-            yield
-    finally:
-        sys.stderr.write(masking.masked(printed.getvalue(), secrets))
 
 
 def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
@@ -110,26 +105,21 @@ def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
     indices = sorted({len(loaded.train) * place // rows for place in range(rows)})
     chosen = [loaded.as_trainer_reads(index) for index in indices]
     render = prompts.template(tokenizer) if tokenizer and tokens else _as_plain_text
-    task = tasks.load(job.recipe.task_files)
-    results, unscored = _score(
-        job, [{"row": row, "responses": [*responses, *_probes(row, task)]} for row in chosen]
-    )
+    task, extra_columns = tasks.load(job.recipe.task_files), loaded.train.spool.extra_columns
+    calls = [{"row": row, "responses": [*responses, *_probes(row, task)]} for row in chosen]
+    reward = framework.configured_io(job).reward
+    results, unscored = _score(job, reward, calls)
     samples = [
         Sample(
             origin=row[ORIGIN],
             prompt=render(row["prompt"]),
             length=lengths[index],
             ground_truth=row["reward_model"]["ground_truth"],
-            extra_info={
-                name: value
-                for name, value in row["extra_info"].items()
-                if name in loaded.train.spool.extra_columns
-            },
+            extra_info={name: value for name, value in row["extra_info"].items() if name in extra_columns},
             scores=[Score(each["response"], each.get("reward"), each.get("details", {})) for each in scored],
         )
         for index, row, scored in zip(indices, chosen, results, strict=True)
     ]
-    reward = framework.configured_io(job).reward
     arguments = ", ".join(f"{name}={value!r}" for name, value in reward.kwargs.items())
     return Trial(
         data=str(job.data),
@@ -171,9 +161,8 @@ def _probes(row: dict[str, Any], task: ModuleType) -> list[str]:
     return [text, f"#### {text}", f"\\boxed{{{text}}}", "I do not know.", ""]
 
 
-def _score(job: Job, calls: list[dict[str, Any]]) -> tuple[list[list[dict[str, Any]]], list[Problem]]:
+def _score(job: Job, reward: Reward, calls: list[dict[str, Any]]) -> tuple[_Outcomes, list[Problem]]:
     """Score the responses in a new process of this Python or, if that lacks an import, of the trainer's."""
-    reward = frameworks.load(job.framework).configured_io(job).reward
     request = {
         "module": reward.module,
         "function": reward.function,
@@ -209,7 +198,7 @@ def _with_variables(value: Any) -> Any:
         return value
 
 
-def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> list[list[dict[str, Any]]]:
+def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> _Outcomes:
     variables = os.environ | {"PYTHONPATH": str(code), "HF_HUB_OFFLINE": "1"}
     command = [str(python), "-m", "rl_trainer.score", "scores.json"]
     output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -224,13 +213,11 @@ def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> list[list[
     sys.stderr.write(ended.stdout.decode(errors="replace"))  # There, it cannot spoil a JSON document.
     if ended.returncode or not (code / "scores.json").exists():
         raise refusal("reward", f"Its process ended with {ended.returncode}.", "Return a score instead.")
-    results: list[list[dict[str, Any]]] = json.loads((code / "scores.json").read_bytes())
+    results: _Outcomes = json.loads((code / "scores.json").read_bytes())
     return results
 
 
-def _reward_problems(
-    job: Job, chosen: list[dict[str, Any]], results: list[list[dict[str, Any]]]
-) -> Iterator[Problem]:
+def _reward_problems(job: Job, chosen: list[dict[str, Any]], results: _Outcomes) -> Iterator[Problem]:
     files = job.recipe.task_files if job.recipe else {}
     reported = set()
     for row, scored in zip(chosen, results, strict=True):

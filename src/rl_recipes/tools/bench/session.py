@@ -82,11 +82,8 @@ class Session:
         import pytest
 
         suites, folder = list(dict.fromkeys(only or SUITES)), catalog.SHIPPED / "benchmarks"
-        if (
-            not only
-            and self.chosen == Selection()
-            and any(each.is_local for each in catalog.entries("recipe"))
-        ):
+        has_own_recipes = any(entry.is_local for entry in catalog.entries("recipe"))
+        if has_own_recipes and not only and self.chosen == Selection():
             suites.append("memory")
         arguments = [
             *(str(folder / f"test_{suite}.py") for suite in suites),

@@ -55,8 +55,7 @@ class Graph:
 
     def _image(self, locked: Image) -> Node:
         if str(locked) not in self._images:
-            is_built_here = locked.container.base and not locked.prebuilt
-            self._images[str(locked)] = _container(locked) if is_built_here else _no_container(locked)
+            self._images[str(locked)] = _image_node(locked)
         return self._images[str(locked)]
 
     def _target(self, job: Job, results: Node) -> Node:
@@ -128,29 +127,21 @@ def _results(job: Job) -> Node:
     return Node(kind="part", name=f"{job.recipe}:{job.target}", files=tuple(files), content=content)
 
 
-def _container(locked: Image) -> Node:
+def _image_node(locked: Image) -> Node:
     """Make an image's node. Generated files' sources count, so it is right before `recipe lock` has run."""
-    files = [
-        *_image_files(locked),
-        *(folder / requirements.WANTED for folder in locked.lineage),
-        *dockerfile.context(locked).values(),
-        dockerfile.template_file(locked, dockerfile.TEMPLATE),
-        locked.entry.folder / generated.STAMPS,
-    ]
+    files = [*_image_files(locked), *(folder / requirements.WANTED for folder in locked.lineage)]
+    wanted = requirements.wanted(locked.lineage)
+    if locked.prebuilt or not locked.container.base:  # There is nothing to build, so nothing to report.
+        return Node(kind="part", name=str(locked), files=tuple(files), content=[locked.prebuilt, wanted])
+    template = dockerfile.template_file(locked, dockerfile.TEMPLATE)
+    files += [*dockerfile.context(locked).values(), template, locked.entry.folder / generated.STAMPS]
     content = {
         "built from": dockerfile.fingerprint(locked) if dockerfile.path(locked).exists() else None,
         "dockerfile": dockerfile.render(locked),
-        "wanted": requirements.wanted(locked.lineage),
+        "wanted": wanted,
         "imports": locked.container.imports,
     }
     return Node(kind="image", name=str(locked), files=tuple(files), content=content)
-
-
-def _no_container(locked: Image) -> Node:
-    """Make the node of an image that is prebuilt or only for local runs. It has no build to report."""
-    files = (*_image_files(locked), *(folder / requirements.WANTED for folder in locked.lineage))
-    content = [locked.prebuilt, requirements.wanted(locked.lineage)]
-    return Node(kind="part", name=str(locked), files=files, content=content)
 
 
 def _image_files(locked: Image) -> Iterable[Path]:
