@@ -176,6 +176,15 @@ def test_an_older_run_is_not_credited_with_todays_conditions(cli, folder, monkey
     assert (cli(*ADD).status, level(cli)) == (1, ("ran", False))  # It replaces nothing that is current.
 
 
+@pytest.mark.parametrize("seed", [42, 43])
+def test_a_run_that_was_resumed_under_other_settings_is_stale(cli, folder, monkeypatch, seed):
+    monkeypatch.setenv("STAND_IN", "assert (attempt, step) != (0, 3)")
+    assert cli("tiny", "--output", "resumed").status == 1
+    monkeypatch.setitem(runner_defaults.SETTINGS, "data.seed", seed)
+    assert cli("resume", "resumed").status == 0
+    assert (cli("evidence", "add", "resumed").status, level(cli)) == (0, ("ran", seed != 42))
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_ends(cli, folder, repository):
     series = repository / "run" / metrics.METRICS
     line = next(metrics.read(series))

@@ -109,6 +109,8 @@ def start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Rec
             return current
         if not (planned.is_remote and current.is_on_cluster):
             local_attempts.stop_leftovers(current)
+            if current.attempts and current.plan.conditions_hash != planned.conditions_hash:
+                planned = replace(planned, conditions_hash=None)  # Its earlier steps had other conditions.
             current = replace(current, plan=replace(planned, id=current.plan.id), state="running", cause=None)
             index.add(current)
             try:
