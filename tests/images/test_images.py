@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rl_recipes import images
 from rl_recipes.base import catalog
 from rl_recipes.base.problems import Refused
-from rl_recipes.images import build, build_site, digests, dockerfile, registry, requirements
-from rl_recipes.images.build_site import Site
+from rl_recipes.formats.site import BuildSettings, build_settings
+from rl_recipes.images import build, digests, dockerfile, registry, requirements
 from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import docker
@@ -146,7 +146,7 @@ def test_a_wrong_description_is_refused_at_its_key(repository, description, key)
 def test_a_prebuilt_image_is_fingerprinted_by_digest_and_never_replaced_by_a_lock(repository, cli):
     def fingerprint_with(reference):
         own_images.write(repository, "theirs", extends="tunix-cpu@v1", prebuilt=reference)
-        assert registry.pinned(images.load("theirs"), Site()) == reference
+        assert registry.pinned(images.load("theirs"), BuildSettings()) == reference
         return fingerprint.of(selection.resolve(Selection("tiny")))
 
     tiny.write_recipe(repository, "tunix", HPARAMS, image="theirs@v1")
@@ -162,21 +162,29 @@ def test_a_prebuilt_image_is_fingerprinted_by_digest_and_never_replaced_by_a_loc
 
 def test_the_tag_follows_content_and_not_where_it_comes_from(repository):
     cuda, cpu = images.load("verl-cuda"), images.load("verl-cpu")
-    mirrors = Site(registry="a.example", base_mirror="b.example", index_url="https://c.example")
-    others = [Site(), Site(base_image=f"x@{DIGEST}"), Site(apt_mirror="http://d.example")]
-    assert build.tag(cuda, mirrors) == build.tag(cuda, Site())
+    mirrors = BuildSettings(registry="a.example", base_mirror="b.example", index_url="https://c.example")
+    others = [
+        BuildSettings(),
+        BuildSettings(base_image=f"x@{DIGEST}"),
+        BuildSettings(apt_mirror="http://d.example"),
+    ]
+    assert build.tag(cuda, mirrors) == build.tag(cuda, BuildSettings())
     assert len({build.tag(cuda, each) for each in others}) == 3
     assert len({build.tag(cpu, each) for each in others}) == 2
     shutil.copytree(cuda.entry.folder, repository / "images/verl-cuda" / cuda.entry.version)
-    assert build.tag(images.load("verl-cuda"), Site()) == build.tag(cuda, Site())
+    assert build.tag(images.load("verl-cuda"), BuildSettings()) == build.tag(cuda, BuildSettings())
 
 
 def test_a_recorded_digest_serves_only_its_own_tag_and_registry(repository):
     cpu, reference = images.load("verl-cpu"), f"a.example/team/verl-cpu@{DIGEST}"
-    digests.record(cpu, build.tag(cpu, Site()), reference)
-    assert registry.pinned(cpu, Site()) == registry.pinned(cpu, Site(registry="a.example/team")) == reference
-    assert registry.pinned(cpu, Site(registry="b.example")) is None
-    assert registry.pinned(cpu, Site(base_image=f"x@{DIGEST}")) is None
+    digests.record(cpu, build.tag(cpu, BuildSettings()), reference)
+    assert (
+        registry.pinned(cpu, BuildSettings())
+        == registry.pinned(cpu, BuildSettings(registry="a.example/team"))
+        == reference
+    )
+    assert registry.pinned(cpu, BuildSettings(registry="b.example")) is None
+    assert registry.pinned(cpu, BuildSettings(base_image=f"x@{DIGEST}")) is None
 
 
 @pytest.mark.parametrize(
@@ -188,12 +196,15 @@ def test_a_recorded_digest_serves_only_its_own_tag_and_registry(repository):
     ],
 )
 def test_a_base_mirror_keeps_the_path_and_the_digest(pinned, path):
-    assert Site(base_mirror="m.example/hub").base(f"{pinned}@{DIGEST}") == f"m.example/hub/{path}@{DIGEST}"
+    assert (
+        build.base_reference(f"{pinned}@{DIGEST}", BuildSettings(base_mirror="m.example/hub"))
+        == f"m.example/hub/{path}@{DIGEST}"
+    )
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
     monkeypatch.setenv("RECIPE_REGISTRY", "a.example/")
-    assert (build_site.load().registry, build_site.load(registry="b.example").registry) == (
+    assert (build_settings().registry, build_settings(registry="b.example").registry) == (
         "a.example",
         "b.example",
     )

@@ -104,7 +104,7 @@ def test_a_failed_stale_or_empty_result_is_not_evidence(cli, folder, result, rep
     assert "today's effective settings" in cli("evidence", "add", result(conditions_hash="other")).out
     assert "today's effective settings" in cli("evidence", "add", result(conditions_hash=None)).out
     assert "No model was trained" in cli("evidence", "add", result(checks=[])).out
-    assert "not a doctor's result" in cli("evidence", "add", result(checks=[1])).err
-    assert "not a doctor's result" in cli("evidence", "add", result(recipe=5)).err
+    assert "not a valid Result: checks.0" in cli("evidence", "add", result(checks=[1])).err
+    assert "not a valid Result: recipe" in cli("evidence", "add", result(recipe=5)).err
     assert cli("evidence", "add", "~nobody-has-this-name/result.json").status == 2
     assert not (folder / "evidence.json").exists()

@@ -11,8 +11,8 @@ import pytest
 
 from rl_recipes import formats, images
 from rl_recipes.base import catalog, documents
+from rl_recipes.formats.site import BuildSettings
 from rl_recipes.images import build, bundle
-from rl_recipes.images.build_site import Site
 from rl_recipes.jobs import fingerprint, recipe, selection
 from rl_recipes.tools import graph
 from rl_recipes.tools.graph import declare
@@ -63,7 +63,8 @@ def by_content(load):
 def own_fingerprints():
     """What names a run and a container, worked out without the graph."""
     found = {
-        f"image/{entry}": build.tag(images.load(str(entry)), Site()) for entry in catalog.entries("image")
+        f"image/{entry}": build.tag(images.load(str(entry)), BuildSettings())
+        for entry in catalog.entries("image")
     }
     for loaded in (recipe.load(str(entry)) for entry in catalog.entries("recipe")):
         for name, target in loaded.targets.items():

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ from rl_recipes.base import catalog, console
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.cli import options
+from rl_recipes.formats.site import BuildSettings, build_settings, flags_of
 from rl_recipes.images import (
     Image,
     build,
-    build_site,
     dockerfile,
     engine,
     generated,
@@ -41,9 +40,9 @@ def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_site(**given: Any) -> Any:
-        flags = {setting.name: given.pop(setting.name) for setting in fields(build_site.Site)}
+        flags = {name: given.pop(name) for name in flags_of(BuildSettings)}
         try:
-            return command(build_site.load(**flags), **given)
+            return command(build_settings(**flags), **given)
         except engine.Failed as failed:
             if given["as_json"]:
                 options.emit(options.problems_json(failed.problems))
@@ -51,9 +50,9 @@ def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
             return 1
 
     decorated: Callable[..., Any] = with_site
-    for setting in reversed(fields(build_site.Site)):
-        about = f"{setting.metadata['about']} Or RECIPE_{setting.name.upper()}."
-        decorated = click.option(f"--{setting.name.replace('_', '-')}", help=about)(decorated)
+    for name, flag in reversed(flags_of(BuildSettings).items()):
+        about = f"{flag.description} Or RECIPE_{name.upper()}."
+        decorated = click.option(f"--{name.replace('_', '-')}", help=about)(decorated)
     return decorated
 
 
@@ -97,7 +96,7 @@ def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 @_site_options
 @options.json_option
 def _build(
-    here: build_site.Site, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool
+    here: BuildSettings, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool
 ) -> None:
     """Build containers that the engine does not have, and test their imports."""
     images = _images(names)
@@ -114,7 +113,7 @@ def _build(
 @_variant
 @_site_options
 @options.json_option
-def _push(here: build_site.Site, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
+def _push(here: BuildSettings, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
     """Build and push containers that the registry does not have, and record their digests."""
     images = _images(names)
     if not here.registry:
@@ -138,7 +137,7 @@ def _images(names: tuple[str, ...]) -> list[Image]:
 
 
 def _facts(
-    api: APIClient, image: Image, variant: str | None, here: build_site.Site, reference: str
+    api: APIClient, image: Image, variant: str | None, here: BuildSettings, reference: str
 ) -> dict[str, Any]:
     """The sizes are unknown if only the registry has the container."""
     found = engine.inspect(api, reference)

@@ -29,7 +29,10 @@ tag_option = click.option(
 )
 
 _SITE: dict[str, dict[str, Any]] = {
-    **{name: {"help": f"{each.about} Or RECIPE_{name.upper()}."} for name, each in site.SETTINGS.items()},
+    **{
+        name: {"help": f"{flag.description} Or RECIPE_{name.upper()}."}
+        for name, flag in site.flags_of(site.ClusterFlags).items()
+    },
     "site": {"metavar": "FILE", "help": f"The site file. Or RECIPE_SITE; default: ./{site.FILE}."},
     "allow_dirty": {
         "is_flag": True,

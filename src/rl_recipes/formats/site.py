@@ -1,109 +1,191 @@
-"""What differs between the places where recipes run: a flag, or else a variable, or else the site file."""
+"""What differs between the places where recipes run and images are built, and the definition of site.yaml.
+
+A setting comes from a flag, or else from a variable, or else from the site file.
+"""
 
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, get_args
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read typing's.
 
 from rl_recipes import formats
 from rl_recipes.base import leaks
 from rl_recipes.base.documents import Document, expanded
 from rl_recipes.base.problems import Problem, refusal, refuse_errors
-
-_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
+from rl_recipes.formats import VARIABLE_NAMES, Constraint, Count
 
 FILE = "site.yaml"
 
 
-class Setting(NamedTuple):
-    about: str
-    pattern: str
-    example: str
+class Flag(Constraint):
+    """Makes a field a flag and a RECIPE_ variable as well as a key of the site file.
+
+    A run's record or an image's history keeps the value, so no `pattern` admits credentials or a query. The
+    pattern stays out of the JSON Schema, whose refusal would print them.
+    """
+
+    def __init__(self, description: str, pattern: str, example: str) -> None:
+        super().__init__(description)
+        self.description, self.pattern, self.example = description, pattern, example
 
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-# All of these are stored in the run's record, so none may hold credentials or a query.
-SETTINGS = {
-    "project": Setting("The Google Cloud project.", r"[a-z0-9][a-z0-9.:-]*", "my-project"),
-    "zone": Setting("The cluster's zone.", _LABEL, "us-central1-a"),
-    "cluster": Setting("The cluster's name, or its kubeconfig context.", r"\w[\w.:/@-]*", "training"),
-    "namespace": Setting("The Kubernetes namespace.", _LABEL, "rl-team"),
-    "queue": Setting("A Kueue LocalQueue.", _LABEL, "gpu-queue"),
-    "registry": Setting(
-        "Where images are pushed and looked for.",
-        r"[a-z0-9][a-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*",
-        "ghcr.io/me",
-    ),
-    "address": Setting(
-        "Ray's dashboard, or Iris's controller.",
-        r"https?://([\w.-]+|\[(?!.*:::)[0-9a-f]*:[0-9a-f:]+\])(:\d{1,5})?(/[\w./~-]*)?",
-        "http://127.0.0.1:8265",
-    ),
-    "bucket": Setting(
-        "Holds the runs that have no --output.",
-        r"((s3|gs)://[\w.-]+|/[^/*?\[\]]+)(/[^/*?\[\]]+)*",
-        "s3://my-bucket/runs",
-    ),
-}
-SWITCHES = ("allow_dirty", "plain_secrets")
-FLAGS = (*SETTINGS, "site", *SWITCHES)
-_OF_ONE_CLUSTER = ("address", "cluster", "context", "plain_secrets")
-"""A run that moves to another cluster leaves these behind."""
+_REPOSITORY = r"[a-z0-9][a-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
+_DIGEST = r"[\w.:/-]+@sha256:[0-9a-f]{64}"
+_MIRROR = r"https?://[\w.-]+(:\d+)?(/[\w./+~-]*)?"
+_ADDRESS = r"https?://([\w.-]+|\[(?!.*:::)[0-9a-f]*:[0-9a-f:]+\])(:\d{1,5})?(/[\w./~-]*)?"
+_BUCKET = r"((s3|gs)://[\w.-]+|/[^/*?\[\]]+)(/[^/*?\[\]]+)*"
+_REGISTRY = Flag("Where images are pushed and looked for.", _REPOSITORY, "ghcr.io/me")
+_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|KEY)$")
+
+_AbsolutePath = Annotated[str, Constraint(pattern="^/.")]
+_ObjectName = Annotated[str, Constraint(pattern="^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
+_Quoted = Annotated[str, Constraint("Write it as text, in quotes.")]
+_QuotedOrInteger = Annotated[_Quoted, Constraint(type=["string", "integer"])]
+_VariableName = Annotated[str, Constraint(**VARIABLE_NAMES.keywords["propertyNames"])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterFlags:
+    """Which cluster a run goes to."""
+
+    project: Annotated[
+        str | None, Flag("The Google Cloud project.", "[a-z0-9][a-z0-9.:-]*", "my-project")
+    ] = None
+    zone: Annotated[str | None, Flag("The cluster's zone.", _LABEL, "us-central1-a")] = None
+    cluster: Annotated[
+        str | None, Flag("The cluster's name, or its kubeconfig context.", r"\w[\w.:/@-]*", "training")
+    ] = None
+    namespace: Annotated[str | None, Flag("The Kubernetes namespace.", _LABEL, "rl-team")] = None
+    queue: Annotated[str | None, Flag("A Kueue LocalQueue.", _LABEL, "gpu-queue")] = None
+    registry: Annotated[str | None, _REGISTRY] = None
+    address: Annotated[
+        str | None,
+        Flag("The URL of the cluster's dashboard or controller.", _ADDRESS, "http://127.0.0.1:8265"),
+    ] = None
+    bucket: Annotated[
+        str | None, Flag("Holds the runs that have no --output.", _BUCKET, "s3://my-bucket/runs")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings:
+    """Where a build of an image gets its parts from, and where the image is pushed."""
+
+    registry: Annotated[str | None, _REGISTRY] = None
+    base_mirror: Annotated[
+        str | None, Flag("A registry to pull the pinned base from.", _REPOSITORY, "mirror.gcr.io")
+    ] = None
+    base_image: Annotated[
+        str | None, Flag("Another base, by digest.", _DIGEST, "example.com/python@sha256:DIGEST")
+    ] = None
+    apt_mirror: Annotated[
+        str | None, Flag("A Debian mirror, in place of the snapshot.", _MIRROR, "http://deb.debian.org")
+    ] = None
+    index_url: Annotated[str | None, Flag("A mirror of PyPI.", _MIRROR, "https://example.com/simple")] = None
+    build_network: Annotated[str | None, Flag("The Docker network of a build.", r"[\w.-]+", "host")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mount:
-    path: str
-    claim: str | None = None
-    nfs: str | None = None
-    host_path: str | None = None
+    """A folder that every node has."""
+
+    path: _AbsolutePath
+    """The absolute path, which is the same on the nodes and here."""
+    claim: _ObjectName | None = None
+    """A PersistentVolumeClaim."""
+    nfs: Annotated[str, Constraint(pattern="^[^:/]+:/")] | None = None
+    """Write it as SERVER:/PATH."""
+    host_path: _AbsolutePath | None = None
+    """An absolute path on each machine's own disk."""
     read_only: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Site:
-    project: str | None = None
-    zone: str | None = None
-    cluster: str | None = None
-    namespace: str | None = None
-    queue: str | None = None
-    registry: str | None = None
-    address: str | None = None
-    bucket: str | None = None
+class NodeResources(TypedDict, total=False):
+    """What each node asks for besides its accelerators."""
 
-    # From the site file alone; formats/site.schema.json describes them.
-    environment: dict[str, str] = field(default_factory=dict)
-    secrets: list[str] = field(default_factory=list)
-    kubernetes_secret: str | None = None
-    image_pull_secret: str | None = None
-    service_account: str | None = None
-    scratch: str | None = None
-    environments: str | None = None
+    cpu: Count
+    """Cores."""
+    memory_gib: Count
+    """Memory, including /dev/shm."""
+    disk_gib: Count
+    """Scratch disk."""
+    ipc_lock: bool
+    """Write false where pods may not add the capability IPC_LOCK, which RDMA needs."""
+    extra: dict[str, Count]
+    """Other resources by name, such as rdma/ib."""
+
+
+class Toleration(TypedDict, total=False):
+    """As in a pod's spec."""
+
+    key: str
+    operator: Literal["Exists", "Equal"]
+    value: str
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+    tolerationSeconds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings:
+    """What a cluster's nodes have and ask for. Only the site file gives these."""
+
+    environment: Annotated[dict[str, _QuotedOrInteger], VARIABLE_NAMES] = field(default_factory=dict)
+    """Variables for every node, none of them secret."""
+    secrets: list[_VariableName] = field(default_factory=list)
+    """Names of secrets that every run needs, such as the bucket's keys."""
+    kubernetes_secret: _ObjectName | None = None
+    """The Secret that holds each secret under its name."""
+    image_pull_secret: _ObjectName | None = None
+    """The Secret with which pods pull from the registry."""
+    service_account: _ObjectName | None = None
+    """The pods' service account."""
+    scratch: _AbsolutePath | None = None
+    """An absolute path on each node's own disk."""
+    environments: _AbsolutePath | None = None
+    """The `envs` folder that `recipe prepare` fills, at the path where the nodes see it."""
     mounts: list[Mount] = field(default_factory=list)
-    resources: dict[str, Any] = field(default_factory=dict)
-    node_selector: dict[str, str] = field(default_factory=dict)
-    annotations: dict[str, str] = field(default_factory=dict)
-    tolerations: list[dict[str, Any]] = field(default_factory=list)
+    """Folders that every node has."""
+    resources: NodeResources = field(default_factory=lambda: NodeResources())
+    node_selector: dict[str, _Quoted] = field(default_factory=dict)
+    """Labels of the nodes that may train."""
+    annotations: dict[str, _Quoted] = field(default_factory=dict)
+    """For the training pods, such as those that attach an RDMA network."""
+    tolerations: list[Toleration] = field(default_factory=list)
+    """As in a pod's spec."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteFile(NodeSettings, BuildSettings, ClusterFlags):
+    """Say what is particular to the place where your runs train and your images are built."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(NodeSettings, ClusterFlags):
+    """The cluster that a run goes to, as its record keeps it."""
 
     file: str | None = None
     user: str | None = None
-    """Iris files jobs under a user's name. A run keeps it, so that a colleague finds the same job."""
+    """Where jobs are filed under a user's name, a run keeps it, so that a colleague finds the same job."""
     context: str | None = None
-    """The kubeconfig's current one when a RayJob was planned, so that a later switch loses no job."""
+    """The kubeconfig's current one when the job was planned, so that a later switch loses no job."""
 
     # From a flag alone, so that nobody's file can grant them.
     allow_dirty: bool = False
     plain_secrets: bool = False
 
     def require(self, launcher: str, *names: str) -> None:
+        """Refuse to go on unless each of these settings has a value."""
         refuse_errors(missing(name, f"--on {launcher} needs it") for name in names if not getattr(self, name))
 
     def mount_of(self, path: str | Path) -> Mount | None:
-        holders = [
-            mount for mount in self.mounts if PurePosixPath(os.path.normpath(path)).is_relative_to(mount.path)
-        ]
+        """Return the innermost mount that holds `path`, if any does."""
+        normal = PurePosixPath(os.path.normpath(path))
+        holders = [mount for mount in self.mounts if normal.is_relative_to(mount.path)]
         return max(holders, key=lambda mount: len(mount.path), default=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -111,51 +193,74 @@ class Site:
 
     @classmethod
     def from_json(cls, tree: Mapping[str, Any]) -> "Site":
-        known = {each.name: tree[each.name] for each in fields(cls) if each.name in tree}
-        known["mounts"] = [Mount(**mount) for mount in tree.get("mounts", ())]
-        return cls(**known)
+        return formats.build(cls, tree)
+
+
+def flags_of(kind: type[ClusterFlags | BuildSettings]) -> dict[str, Flag]:
+    return {each.name: get_args(each.type)[1] for each in fields(kind)}
+
+
+SWITCHES = ("allow_dirty", "plain_secrets")
+FLAGS = (*flags_of(ClusterFlags), "site", *SWITCHES)
+_OF_ONE_CLUSTER = ("address", "cluster", "context", "plain_secrets")
+"""A run that moves to another cluster leaves these behind."""
 
 
 def missing(name: str, why: str) -> Problem:
-    fix = f"Pass --{name}, set RECIPE_{name.upper()}, or write `{name}: {SETTINGS[name].example}` in {FILE}."
+    """Return the problem of a setting that has no value, with the three ways to give it one."""
+    example = flags_of(ClusterFlags)[name].example
+    fix = f"Pass --{name}, set RECIPE_{name.upper()}, or write `{name}: {example}` in {FILE}."
     return Problem(key=f"--{name}", message=f"It is not set, and {why}.", fix=fix)
 
 
-def document(path: str | Path | None = None) -> Document | None:
-    """The named site file, or else ./site.yaml if there is one."""
-    if not (named := path or os.environ.get("RECIPE_SITE")):
+def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Site:
+    """Gather a run's site. `recorded` is that of a resumed run, and holds wherever nothing else is set."""
+    file = _read_file(flags.get("site"))
+    given = _flag_values(ClusterFlags, flags, file)
+    tree = dict(recorded or {})
+    if any(name in given and given[name] != tree.get(name) for name in ("address", "cluster")):
+        tree = {name: value for name, value in tree.items() if name not in _OF_ONE_CLUSTER}
+    switches = {name: True for name in SWITCHES if flags.get(name)}
+    return Site.from_json(tree | (_node_settings(file) if file else {}) | given | switches)
+
+
+def build_settings(file: str | None = None, /, **flags: str | None) -> BuildSettings:
+    """Gather the settings for building and pushing images."""
+    return BuildSettings(**_flag_values(BuildSettings, flags, _read_file(file)))
+
+
+def _read_file(path: str | Path | None) -> Document | None:
+    """Read the named site file, or else ./site.yaml if there is one."""
+    if not (name := path or os.environ.get("RECIPE_SITE")):
         return formats.load(Path(FILE).absolute(), "site") if Path(FILE).exists() else None
-    if not (file := expanded(named).absolute()).is_file():
-        raise refusal("--site" if path else "RECIPE_SITE", f"There is no file {named}.", "Correct the path.")
+    if not (file := expanded(name).absolute()).is_file():
+        raise refusal("--site" if path else "RECIPE_SITE", f"There is no file {name}.", "Correct the path.")
     return formats.load(file, "site")
 
 
-def scalar(name: str, setting: Setting, flag: str | None, file: Document | None) -> str | None:
-    variable = f"RECIPE_{name.upper()}"
-    sources = [(flag, f"--{name.replace('_', '-')}", None), (os.environ.get(variable), variable, None)]
-    sources += [(file.tree.get(name), name, file.origin(name))] if file else []  # type: ignore[list-item]
-    for value, key, origin in sources:
-        if value := str(value or "").rstrip("/"):
-            if not re.fullmatch(setting.pattern, value):
-                fix = f"Write it like {setting.example}, with no credentials."
-                raise refusal(key, "This value is not valid.", fix, origin)
-            return value
-    return None
+def _flag_values(
+    kind: type[ClusterFlags | BuildSettings], flags: Mapping[str, Any], file: Document | None
+) -> dict[str, str]:
+    """Return each field of `kind` that has a value, from the first source that gives one."""
+    values = {}
+    for name, flag in flags_of(kind).items():
+        variable = f"RECIPE_{name.upper()}"
+        for value, key, origin in [
+            (flags.get(name), f"--{name.replace('_', '-')}", None),
+            (os.environ.get(variable), variable, None),
+            *([(file.tree.get(name), name, file.origin(name))] if file else []),
+        ]:
+            if name not in values and (text := str(value or "").rstrip("/")):
+                if not re.fullmatch(flag.pattern, text):
+                    fix = f"Write it like {flag.example}, with no credentials."
+                    raise refusal(key, "This value is not valid.", fix, origin)
+                values[name] = text
+    return values
 
 
-def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Site:
-    """`recorded` is the site of a run that is being resumed, and holds wherever nothing else is said."""
-    file = document(flags.get("site"))
-    told = {name: scalar(name, setting, flags.get(name), file) for name, setting in SETTINGS.items()}
-    tree = dict(recorded or {})
-    if any(told[name] not in (None, tree.get(name)) for name in ("address", "cluster")):
-        tree = {name: value for name, value in tree.items() if name not in _OF_ONE_CLUSTER}
-    tree |= (_file_settings(file) if file else {}) | {name: value for name, value in told.items() if value}
-    return Site.from_json(tree | {name: True for name in SWITCHES if flags.get(name)})
-
-
-def _file_settings(file: Document) -> dict[str, Any]:
-    tree = {name: value for name, value in file.tree.items() if name not in SETTINGS}
+def _node_settings(file: Document) -> dict[str, Any]:
+    """Return the keys that only the file gives, after the checks that a JSON Schema cannot make."""
+    tree = {each.name: file.tree[each.name] for each in fields(NodeSettings) if each.name in file.tree}
     for name, value in tree.get("environment", {}).items():
         names_a_secret = leaks.is_secret(name, value) or _SECRET_NAME.search(name)
         has_credentials = re.search(r"https?://[^/@]*@|://[^/@]*:[^/@]*@", str(value))

@@ -5,7 +5,7 @@ This module only reads an image's files. Its siblings generate them, and build a
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.hardware import Kind
 from rl_recipes.base.problems import refusal
 from rl_recipes.images import cuda_home, requirements
+from rl_recipes.images.image_file import Container, ImageFile, Needs
 
 PREFIX = "/opt/venv"
 """The folder of the locked packages' environment in a container."""
@@ -25,30 +26,6 @@ PREFIX = "/opt/venv"
 _BUILD_KEYS = frozenset(
     ["base", "system", "source_packages", "overrides", "environment", "layers", "cuda_toolkit", "rdma"]
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Needs:
-    disk_gib: int = 0
-    memory_gib: int = 0
-    shm_gib: int = 0
-    driver: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Container:
-    """What a container needs besides the lock."""
-
-    base: str | None
-    snapshot: str | None
-    system_packages: tuple[str, ...]
-    source_packages: tuple[str, ...]
-    imports: tuple[str, ...]
-    environment: Mapping[str, str]
-    layers: Mapping[str, Sequence[str]]
-    """A layer's name -> patterns for the names of its packages, from the lowest layer up."""
-    cuda_toolkit: bool
-    rdma: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,54 +94,43 @@ def lock_hash(requirements: str, python: str) -> str:
 
 
 def load(reference: str, origin: str | None = None) -> Image:
+    """Load the image `NAME@vN`, or the newest version of `NAME`."""
     entry = catalog.find("image", reference, origin)
-    lineage, tree = _read(entry, ())
-    system = tree.get("system", {})
+    lineage, schema_folder, tree = _read_merged(entry, ())
     toolkit = {"CUDA_HOME": f"{PREFIX}/{cuda_home.FOLDER}"} if tree.get("cuda_toolkit") else {}
+    file = formats.build(ImageFile, _merge({"environment": toolkit}, tree))
+    assert file.framework and file.accelerator and file.python
     return Image(
         entry=entry,
         lineage=lineage,
-        description=tree.get("description", ""),
-        framework=tree["framework"],
-        accelerator=tree["accelerator"],
-        python=tree["python"],
-        needs=Needs(**tree.get("needs", {})),
-        overrides=tuple(tree.get("overrides", ())),
-        schema_path=tree["schema_from"] / "schema.json",
-        prebuilt=tree.get("prebuilt"),
-        container=Container(
-            base=tree.get("base"),
-            snapshot=system.get("snapshot"),
-            system_packages=tuple(sorted({*system.get("packages", ())})),
-            source_packages=tuple(tree.get("source_packages", ())),
-            imports=tuple(tree.get("imports", ())),
-            environment=toolkit | tree.get("environment", {}),
-            layers=tree.get("layers", {}),
-            cuda_toolkit=tree.get("cuda_toolkit", False),
-            rdma=tree.get("rdma", False),
-        ),
+        description=file.description,
+        framework=file.framework,
+        accelerator=file.accelerator,
+        python=file.python,
+        needs=file.needs,
+        overrides=file.overrides,
+        schema_path=schema_folder / "schema.json",
+        container=file,
+        prebuilt=file.prebuilt,
     )
 
 
-def _read(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], dict[str, Any]]:
-    """The image's lineage, and its image.yaml laid over that of the image it extends."""
+def _read_merged(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], Path, dict[str, Any]]:
+    """Return the image's lineage, the folder of its schema, and its image.yaml laid over its parent's."""
     document = formats.load(entry.folder / "image.yaml", "image")
-    own = dict(document.tree)
+    own = document.tree
     lineage: tuple[Path, ...] = ()
-    inherited: dict[str, Any] = {}
+    schema_folder, tree = entry.folder, own
     if "extends" in own:
-        parent = catalog.find("image", own["extends"], document.origin("extends"))
-        if parent in (*heirs, entry):
-            raise refusal(
-                "extends", f"{entry} extends itself.", "Name another image.", document.origin("extends")
-            )
-        lineage, inherited = _read(parent, (*heirs, entry))
+        origin = document.origin("extends")
+        if (parent := catalog.find("image", own["extends"], origin)) in (*heirs, entry):
+            raise refusal("extends", f"{entry} extends itself.", "Name another image.", origin)
+        lineage, schema_folder, inherited = _read_merged(parent, (*heirs, entry))
+        tree = _merge(inherited, own)
     if "schema_from" in own:
-        own["schema_from"] = catalog.find("image", own["schema_from"], document.origin("schema_from")).folder
-    elif not lineage or requirements.replaces(entry.folder, lineage):
-        # Another version or a fork of the framework may have other settings.
-        own["schema_from"] = entry.folder
-    tree = _merge(inherited, own)
+        schema_folder = catalog.find("image", own["schema_from"], document.origin("schema_from")).folder
+    elif lineage and requirements.replaces(entry.folder, lineage):
+        schema_folder = entry.folder  # Another version or a fork of the framework may have other settings.
     for key in ("framework", "accelerator", "python"):
         if key not in tree:
             fix = "Add it, or name an image to add to, as in `extends: verl-cuda@v2`."
@@ -174,11 +140,11 @@ def _read(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], dic
         if added or not lineage or (entry.folder / requirements.WANTED).exists():
             fix = "Give only `prebuilt` and `extends`, the image that it is like, and no requirements.in."
             raise refusal("prebuilt", "A prebuilt image is used as it is.", fix, document.origin("prebuilt"))
-    return (*lineage, entry.folder), tree
+    return (*lineage, entry.folder), schema_folder, tree
 
 
 def _merge(inherited: Any, own: Any) -> Any:
-    """Mappings merge, lists add up, and anything else replaces what was there."""
+    """Lay `own` over `inherited`: mappings merge, lists add up, and anything else replaces what was there."""
     if isinstance(inherited, dict) and isinstance(own, dict):
         return inherited | {key: _merge(inherited.get(key), value) for key, value in own.items()}
     return [*inherited, *own] if isinstance(inherited, list) else own

@@ -1,6 +1,7 @@
 """Builds an image's container, unless the engine has it, and tags it once its imports work."""
 
 import io
+import re
 import tarfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,11 +12,11 @@ from docker.errors import APIError
 
 from rl_recipes.base import console, hashing
 from rl_recipes.base.problems import refuse_errors
+from rl_recipes.formats.site import BuildSettings
 from rl_recipes.images import Image, dockerfile, engine, generated, layers
-from rl_recipes.images.build_site import Site
 
 
-def tag(image: Image, site: Site) -> str:
+def tag(image: Image, site: BuildSettings) -> str:
     """`NAME:vN-FINGERPRINT`. A mirror of pinned content changes nothing, but other content does."""
     fingerprint = dockerfile.fingerprint(image)
     base = site.base_image and site.base_image.partition("@")[2]
@@ -25,7 +26,7 @@ def tag(image: Image, site: Site) -> str:
     return f"{image.entry.name.lower()}:{image.entry.version}-{fingerprint[:16]}"
 
 
-def local_name(image: Image, site: Site) -> str:
+def local_name(image: Image, site: BuildSettings) -> str:
     return f"rl-recipes/{tag(image, site)}"
 
 
@@ -35,7 +36,7 @@ def require_fresh(image: Image) -> None:
     refuse_errors(each for each in generated.verify(image) if not str(each.origin).endswith(schema))
 
 
-def build(api: APIClient, image: Image, site: Site, *, again: bool = False) -> str:
+def build(api: APIClient, image: Image, site: BuildSettings, *, again: bool = False) -> str:
     """The container image's id. `again` builds even one that exists, with no cached layer."""
     require_fresh(image)
     name = local_name(image, site)
@@ -62,13 +63,23 @@ def build(api: APIClient, image: Image, site: Site, *, again: bool = False) -> s
     return built
 
 
-def _arguments(image: Image, site: Site) -> dict[str, str]:
-    arguments = {"BASE_IMAGE": site.base(str(image.container.base))}
+def _arguments(image: Image, site: BuildSettings) -> dict[str, str]:
+    arguments = {"BASE_IMAGE": base_reference(str(image.container.base), site)}
     if site.index_url:
         arguments["INDEX_URL"] = site.index_url
     if site.apt_mirror and image.container.system_packages:
         arguments |= {"APT_MIRROR": site.apt_mirror, "APT_SNAPSHOT": ""}
     return arguments
+
+
+def base_reference(pinned: str, site: BuildSettings) -> str:
+    """Return the base to pull in place of the pinned one: the site's own, its mirror's, or that one."""
+    if site.base_image or not site.base_mirror:
+        return site.base_image or pinned
+    first, slash, rest = pinned.partition("/")
+    is_host = slash and (first == "localhost" or re.search("[.:]", first))
+    # Docker Hub keeps its official images under library/.
+    return f"{site.base_mirror}/{rest if is_host else pinned if slash else f'library/{pinned}'}"
 
 
 def archive(context: Mapping[str, Path | str]) -> io.BytesIO:

@@ -1,34 +1,46 @@
-"""images/digests.json in the working folder: the newest push of each image."""
+"""images/digests.json in the working folder, which records the newest push of each image."""
 
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rl_recipes import formats
 from rl_recipes.images import Image
-from rl_trainer.metrics import write_atomically
+
+
+@dataclass(frozen=True)
+class Push:
+    tag: str
+    reference: str
+    """`REPOSITORY@sha256:DIGEST`."""
+
+
+@dataclass(frozen=True)
+class Digests:
+    images: dict[str, Push] = field(default_factory=dict)
+    """Under `NAME@vN`, or `NAME@vN for VARIANT`."""
 
 
 def path() -> Path:
     return Path.cwd() / "images" / "digests.json"
 
 
-def of(image: Image | str) -> dict[str, str]:
-    """The `tag` that was pushed and its digest `reference`, or nothing."""
-    return _all().get(str(image), {})
+def last_push(image: Image | str) -> Push | None:
+    return _read().images.get(str(image))
 
 
 def current(image: Image | str, tag: str, registry: str | None) -> str | None:
-    """The digest reference, if the push was of this tag, and to this registry where one is named."""
-    entry = of(image)
-    in_registry = entry.get("reference", "").startswith(f"{registry}/") or not registry
-    return entry.get("reference") if in_registry and entry.get("tag") == tag else None
+    """Return the digest reference if the last push was of this tag, and to `registry` if one is named."""
+    push = last_push(image)
+    if push and push.tag == tag and (not registry or push.reference.startswith(f"{registry}/")):
+        return push.reference
+    return None
 
 
 def record(image: Image | str, tag: str, reference: str) -> None:
-    images = _all() | {str(image): {"tag": tag, "reference": reference}}
-    path().parent.mkdir(exist_ok=True)
-    write_atomically(path(), formats.to_json({"images": dict(sorted(images.items()))}))
+    images = _read().images | {str(image): Push(tag, reference)}
+    formats.write(path(), asdict(Digests(dict(sorted(images.items())))))
 
 
-def _all() -> dict[str, dict[str, str]]:
+def _read() -> Digests:
     fix = "Delete it and run `recipe image push`."
-    return formats.read_json(path(), fix).get("images", {}) if path().exists() else {}
+    return formats.read(Digests, path(), fix) if path().exists() else Digests()

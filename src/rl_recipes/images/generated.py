@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rl_recipes import formats
@@ -24,8 +25,18 @@ STAMPS = "image.lock"
 _PLATFORM = "x86_64-manylinux_2_34"
 _MEND = "Run `recipe lock`."
 
-Stamp = dict[str, str | None]
-"""The hashes of a file's `inputs` and of its `content`."""
+
+@dataclass(frozen=True)
+class Stamp:
+    """The hashes of what a generated file was made from, and of the file itself."""
+
+    inputs: str | None = None
+    content: str | None = None
+
+
+@dataclass(frozen=True)
+class ImageLock:
+    files: dict[str, Stamp] = field(default_factory=dict)
 
 
 def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
@@ -34,12 +45,10 @@ def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
         return
     yield from _unpinned(image)
     for path in _stamped_files(image):
-        now, recorded = _stamp(image, path), _stamps(image).get(path.name, {})
+        now, recorded = _stamp(image, path), _stamps(image).get(path.name, Stamp())
         if now != recorded:
             why = (
-                "What it is generated from has changed"
-                if now["inputs"] != recorded.get("inputs")
-                else "It was edited"
+                "It was edited" if now.inputs == recorded.inputs else "What it is generated from has changed"
             )
             frozen = released_in and path == image.requirements
             fix = f"{_MEND} If that would change a package: {_new_version(image)}" if frozen else _MEND
@@ -58,7 +67,7 @@ def write(image: Image, released_in: Sequence[str] = ()) -> Iterator[Path]:
             yield from _replace(path, _resolve(image, released_in) if is_lock else _schema(image))
             image = load(str(image))
             stamps = _stamps(image) | {path.name: _stamp(image, path)}
-            write_atomically(image.entry.folder / STAMPS, formats.to_json({"files": stamps}))
+            formats.write(image.entry.folder / STAMPS, asdict(ImageLock(stamps)))
     refuse_errors(_unpinned(image))
     yield from render(image)
 
@@ -103,21 +112,17 @@ def _has_dockerfile(image: Image) -> bool:
 
 def _stamps(image: Image) -> dict[str, Stamp]:
     path = image.entry.folder / STAMPS
-    return (
-        formats.read_json(path, "Delete it and run `recipe lock`.").get("files", {}) if path.exists() else {}
-    )
+    return formats.read(ImageLock, path, "Delete it and run `recipe lock`.").files if path.exists() else {}
 
 
 def _stamp(image: Image, path: Path) -> Stamp:
     lock = _text(image.requirements)
     locked = None if lock is None else lock_hash(lock, image.python)
     if path == image.requirements:
-        inputs = [requirements.wanted(image.lineage), image.python, _PLATFORM, *image.overrides]
-        return {"inputs": hashing.of_value(inputs), "content": locked}
-    return {
-        "inputs": hashing.of_value([locked, bundle.digest(schema_sources(image.framework))]),
-        "content": hashing.of_text_file(path) if path.exists() else None,
-    }
+        inputs: list[object] = [requirements.wanted(image.lineage), image.python, _PLATFORM, *image.overrides]
+        return Stamp(hashing.of_value(inputs), locked)
+    inputs = [locked, bundle.digest(schema_sources(image.framework))]
+    return Stamp(hashing.of_value(inputs), hashing.of_text_file(path) if path.exists() else None)
 
 
 def _unpinned(image: Image) -> Iterator[Problem]:
@@ -168,7 +173,7 @@ def _resolve(image: Image, released_in: Sequence[str]) -> str:
         for each in requirements.parse(lock, image.requirements)
         if not each.is_pinned
     )
-    frozen = _stamps(image).get(requirements.LOCKED, {}).get("content") if released_in else None
+    frozen = _stamps(image).get(requirements.LOCKED, Stamp()).content if released_in else None
     if frozen not in (None, lock_hash(lock, image.python)):
         message = f"Its packages would change, and the released {', '.join(released_in)} uses them."
         raise Refused(_problem(image, image.requirements, message, _new_version(image)))
@@ -179,7 +184,7 @@ def _preferred(image: Image) -> str:
     """The pins that uv keeps where it can: the image's own, or at first those of the image it extends."""
     paths = [folder / requirements.LOCKED for folder in reversed(image.lineage)]
     text = next(filter(None, map(_text, paths)), "")
-    recorded = _stamps(image).get(requirements.LOCKED, {}).get("content")
+    recorded = _stamps(image).get(requirements.LOCKED, Stamp()).content
     if recorded in (None, lock_hash(text, image.python)):
         return text
     # uv keeps hashes too, and those of an edited file cannot be trusted.

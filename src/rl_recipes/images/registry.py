@@ -6,8 +6,8 @@ from docker import APIClient
 from docker.errors import APIError
 
 from rl_recipes.base import console
+from rl_recipes.formats.site import BuildSettings
 from rl_recipes.images import Image, build, digests, engine
-from rl_recipes.images.build_site import Site
 
 _ABSENT = (401, 403, 404)
 """Many registries deny access to a repository that does not exist yet."""
@@ -15,13 +15,13 @@ _UNKNOWN = ("manifest unknown", "name unknown", "not found", "denied", "unauthor
 """The same answers, from an engine that passes them on under status 500."""
 
 
-def push(api: APIClient, image: Image, site: Site) -> str:
+def push(api: APIClient, image: Image, site: BuildSettings) -> str:
     """Build and push the container unless the registry has it, and record its digest reference."""
     build.require_fresh(image)
     return send(api, site, str(image), build.tag(image, site), lambda: build.build(api, image, site))
 
 
-def send(api: APIClient, site: Site, image: str, tag: str, make: Callable[[], str]) -> str:
+def send(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callable[[], str]) -> str:
     assert site.registry
     if reference := _look_up(api, site, tag):
         console.say(f"{site.registry}/{tag} is already pushed.")
@@ -38,14 +38,14 @@ def send(api: APIClient, site: Site, image: str, tag: str, make: Callable[[], st
     return reference
 
 
-def pinned(image: Image, site: Site) -> str | None:
+def pinned(image: Image, site: BuildSettings) -> str | None:
     """The digest reference that is known without asking an engine or a registry."""
     if image.prebuilt:
         return image.prebuilt
     return digests.current(image, build.tag(image, site), site.registry)
 
 
-def obtain(api: APIClient, image: Image, site: Site) -> str:
+def obtain(api: APIClient, image: Image, site: BuildSettings) -> str:
     """Get the container into the engine by the cheapest way, and return its digest reference or its id."""
     build.require_fresh(image)
     reference = pinned(image, site)
@@ -68,7 +68,7 @@ def pull(api: APIClient, reference: str) -> None:
         engine.follow(events, reference, "Check the network and `docker login`.")
 
 
-def _look_up(api: APIClient, site: Site, tag: str) -> str | None:
+def _look_up(api: APIClient, site: BuildSettings, tag: str) -> str | None:
     name = f"{site.registry}/{tag}"
     try:
         return f"{name.rpartition(':')[0]}@{api.inspect_distribution(name)['Descriptor']['digest']}"

@@ -8,8 +8,8 @@ from pathlib import Path
 from docker import APIClient
 
 from rl_recipes.base import console, hashing
+from rl_recipes.formats.site import BuildSettings
 from rl_recipes.images import Image, build, bundle, digests, dockerfile, engine, registry
-from rl_recipes.images.build_site import Site
 
 NAMES = ("kinetic", "kuberay")
 
@@ -22,21 +22,21 @@ def context(image: Image, variant: str) -> dict[str, Path]:
     }
 
 
-def tag(image: Image, variant: str, site: Site) -> str:
+def tag(image: Image, variant: str, site: BuildSettings) -> str:
     if not variant:
         return build.tag(image, site)
     fingerprint = hashing.of_value([build.tag(image, site), bundle.digest(context(image, variant))])
     return f"{image.entry.name.lower()}-{variant}:{image.entry.version}-{fingerprint[:16]}"
 
 
-def pinned(image: Image, variant: str, site: Site) -> str | None:
+def pinned(image: Image, variant: str, site: BuildSettings) -> str | None:
     """The digest reference that is known without asking anything."""
     if not variant:
         return registry.pinned(image, site)
     return digests.current(f"{image} for {variant}", tag(image, variant, site), site.registry)
 
 
-def make(api: APIClient, image: Image, variant: str, site: Site, *, again: bool = False) -> str:
+def make(api: APIClient, image: Image, variant: str, site: BuildSettings, *, again: bool = False) -> str:
     """The container image's id. Its Dockerfile ends by trying what it has added."""
     name = f"rl-recipes/{tag(image, variant, site)}"
     if not again and (existing := engine.inspect(api, name)):
@@ -59,6 +59,6 @@ def make(api: APIClient, image: Image, variant: str, site: Site, *, again: bool 
     return built
 
 
-def push(api: APIClient, image: Image, variant: str, site: Site) -> str:
+def push(api: APIClient, image: Image, variant: str, site: BuildSettings) -> str:
     key, named = f"{image} for {variant}", tag(image, variant, site)
     return registry.send(api, site, key, named, lambda: make(api, image, variant, site))

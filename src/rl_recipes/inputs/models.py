@@ -9,24 +9,27 @@ from typing import Any
 
 from rl_recipes.base.documents import decode, expanded, short
 from rl_recipes.base.problems import refusal
+from rl_recipes.formats import Count, Text
 from rl_recipes.inputs import hub
 
 
 @dataclass(frozen=True)
 class Shape:
-    family: str
-    """`model_type` in the model's config.json."""
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
+    """A model's architecture, as its config.json gives it."""
+
+    family: Text
+    """Give model_type from the model's config.json."""
+    layers: Count
+    hidden: Count
+    intermediate: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    vocab: Count
     tied_embeddings: bool
-    max_positions: int
-    sliding_window: int | None = None
-    experts: int | None = None
+    max_positions: Count
+    sliding_window: Count | None = None
+    experts: Count | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape | None":

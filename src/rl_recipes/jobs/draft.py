@@ -42,7 +42,7 @@ class Draft:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, self.folder / name)
         self.folder.mkdir(exist_ok=True)
-        own_schema = Path(formats.__file__).with_name("recipe.schema.json")
+        own_schema = formats.schema_path("recipe")
         for name, tree, schema in [
             ("recipe", self.recipe, own_schema),
             ("hparams", self.hparams, self.schema),

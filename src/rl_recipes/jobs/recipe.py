@@ -1,9 +1,7 @@
-"""A recipe as its files give it."""
+"""Loads a recipe from its folder: recipe.yaml, hparams.yaml and the task's files."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rl_recipes import formats
 from rl_recipes.base import catalog, documents, hardware
@@ -12,35 +10,39 @@ from rl_recipes.base.problems import Problem, Refused, refusal
 from rl_recipes.base.settings import Settings
 from rl_recipes.inputs import models
 from rl_recipes.inputs.data import sources
-from rl_recipes.inputs.models import Model, Shape
+from rl_recipes.inputs.models import Model
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Recipe, Target
-from rl_recipes.jobs.recipe_file import Expectation
+from rl_recipes.jobs.recipe_file import DataSection, ModelSection, RecipeFile
 
 # A task's code, and the text files that it may read from beside itself.
-_CARRIED = (".py", ".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".toml", ".j2", ".jinja")
-_THE_RUNNERS = ("recipe.yaml", "hparams.yaml", "evidence.json")
+_TASK_SUFFIXES = (".py", ".json", ".jsonl", ".csv", ".tsv", ".txt", ".yaml", ".yml", ".toml", ".j2", ".jinja")
+_RUNNER_FILES = ("recipe.yaml", "hparams.yaml", "evidence.json")
 
 
 def load(reference: str) -> Recipe:
+    """Load the recipe `NAME@vN`, or the newest version of `NAME`."""
     entry = catalog.find("recipe", reference)
-    document, hparams = _read_both(entry.folder)
-    tree = document.tree
-    framework = frameworks.load(tree["framework"], document.origin("framework"))
-    settings = hparams.settings()
+    document, hparams = _read_files(entry.folder)
+    file = formats.build(RecipeFile, document.tree)
+    framework = frameworks.load(file.framework, document.origin("framework"))
+    task_files = _task_files(entry.folder, file.task, document.origin("task"))
+    if "task.py" not in task_files and framework.REWARD_KEY not in hparams:
+        fix = "Name a shared one, as in `task: gsm8k@v1`, or put a task.py beside recipe.yaml."
+        raise refusal("task", "The recipe has no task.", fix, document.origin("task"))
     return Recipe(
         entry=entry,
-        description=tree.get("description", ""),
-        framework=tree["framework"],
-        task_files=_task_files(document, required=framework.REWARD_KEY not in settings),
-        secrets=tuple(tree.get("secrets", ())),
-        hparams=settings,
-        targets={name: _target(document, name, settings) for name in tree["targets"]},
+        description=file.description,
+        framework=file.framework,
+        task_files=task_files,
+        secrets=file.secrets,
+        hparams=hparams,
+        targets={name: _target(file, name, document, hparams) for name in file.targets},
     )
 
 
-def _read_both(folder: Path) -> tuple[Document, Document]:
-    """So that a mistake in one file does not hide those in the other."""
+def _read_files(folder: Path) -> tuple[Document, Settings]:
+    """Read recipe.yaml and hparams.yaml. A mistake in one file does not hide those in the other."""
     problems: list[Problem] = []
     try:
         document = formats.load(folder / "recipe.yaml", "recipe")
@@ -52,51 +54,49 @@ def _read_both(folder: Path) -> tuple[Document, Document]:
         problems += refused.problems
     if problems:
         raise Refused(*problems)
-    return document, hparams
+    return document, hparams.settings()
 
 
-def _task_files(document: Document, *, required: bool) -> dict[str, Path]:
-    folders = [document.path.parent]
-    if shared := document.tree.get("task"):
-        folders.insert(0, catalog.find("task", shared, document.origin("task")).folder)
-    found = (path for folder in folders for path in sorted(folder.glob("[!.]*")))
-    files = {path.name: path for path in found if path.suffix in _CARRIED and path.name not in _THE_RUNNERS}
-    if required and "task.py" not in files:
-        fix = "Name a shared one, as in `task: gsm8k@v1`, or put a task.py beside recipe.yaml."
-        raise refusal("task", "The recipe has no task.", fix, document.origin("task"))
-    return files
+def _task_files(folder: Path, shared_task: str | None, origin: str) -> dict[str, Path]:
+    folders = [catalog.find("task", shared_task, origin).folder, folder] if shared_task else [folder]
+    paths = (path for each in folders for path in sorted(each.glob("[!.]*")) if path.suffix in _TASK_SUFFIXES)
+    return {path.name: path for path in paths if path.name not in _RUNNER_FILES}
 
 
-def _target(document: Document, name: str, hparams: Settings) -> Target:
-    own = document.tree["targets"][name]
-    tree = document.tree | own
-    folder = document.path.parent
+def _target(file: RecipeFile, name: str, document: Document, hparams: Settings) -> Target:
+    own, folder = file.targets[name], document.path.parent
+    model, data = own.model or file.model, own.data or file.data
 
     def origin(key: str) -> str:
-        return document.origin(f"targets.{name}.{key}" if key in own else key)
+        return document.origin(f"targets.{name}.{key}" if getattr(own, key) else key)
 
-    framework, overrides = frameworks.load(tree["framework"]), document.settings("targets", name, "overrides")
-    for key, stand_ins in [("model", [framework.MODEL_KEY]), ("data", framework.DATA_KEYS)]:
-        if key not in tree and not any(each in hparams or each in overrides for each in stand_ins):
-            fix = "Add it, as docs/recipes.md shows" + "".join(f", or set {each}" for each in stand_ins[:1])
+    framework, overrides = frameworks.load(file.framework), document.settings("targets", name, "overrides")
+    for key, section, settings in [
+        ("model", model, [framework.MODEL_KEY]),
+        ("data", data, framework.DATA_KEYS),
+    ]:
+        if not section and not any(each in hparams or each in overrides for each in settings):
+            fix = "Add it, as docs/recipes.md shows" + "".join(f", or set {each}" for each in settings[:1])
             raise refusal(key, "It is missing.", f"{fix}.", origin(key))
     return Target(
         name=name,
-        hardware=hardware.parse(own["hardware"], own.get("nodes"), origin("hardware")),
-        image=own["image"],
+        hardware=hardware.parse(own.hardware, own.nodes, origin("hardware")),
+        image=own.image,
         image_origin=origin("image"),
-        model=_model(tree["model"], folder, origin("model")) if "model" in tree else Model("unnamed"),
-        data=sources.parse(tree["data"], folder) if "data" in tree else None,
+        model=_model(model, folder, origin("model")) if model else Model("unnamed"),
+        data=_data(data, folder) if data else None,
         overrides=overrides,
-        expect=Expectation(**tree["expect"]) if "expect" in tree else None,
+        expect=own.expect or file.expect,
     )
 
 
-def _model(tree: Mapping[str, Any], folder: Path, origin: str) -> Model:
-    model = models.parse(tree["id"], folder, origin)
-    return replace(
-        model,
-        revision=tree.get("revision", model.revision),
-        gated=tree.get("gated", model.gated),
-        shape=Shape(**tree["shape"]) if "shape" in tree else None,
+def _model(section: ModelSection, folder: Path, origin: str) -> Model:
+    model = models.parse(section.id, folder, origin)
+    gated = model.gated if section.gated is None else section.gated
+    return replace(model, revision=section.revision or model.revision, gated=gated, shape=section.shape)
+
+
+def _data(section: DataSection, folder: Path) -> sources.Source:
+    return (
+        section.hub or section.generate or sources.from_path(folder / documents.expanded(str(section.path)))
     )

@@ -23,8 +23,8 @@ from rl_recipes.base import hardware
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.checks import preflight as checks
-from rl_recipes.formats.site import Site
-from rl_recipes.images import build, build_site, engine, registry
+from rl_recipes.formats.site import Site, build_settings
+from rl_recipes.images import build, engine, registry
 from rl_recipes.inputs import hub
 from rl_recipes.jobs.job import Job
 from rl_recipes.launchers import Launcher, Status
@@ -46,7 +46,7 @@ class Docker(Launcher[Container]):
         return Site(registry=site.registry)
 
     def downloads(self, job: Job) -> dict[str, tuple[Path, float]]:
-        here = build_site.load()
+        here = build_settings()
         with engine.connect() as api:
             reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
             root = Path(api.info()["DockerRootDir"])
@@ -63,7 +63,7 @@ class Docker(Launcher[Container]):
             return list(checks.host(job)) if job else []
 
     def prepare(self, plan: Plan, job: Job) -> Plan:
-        here = build_site.load(registry=plan.site.registry)
+        here = build_settings(registry=plan.site.registry)
         with engine.connect() as api:
             return replace(plan, image=replace(plan.image, reference=registry.obtain(api, job.image, here)))
 

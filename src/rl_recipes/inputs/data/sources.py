@@ -2,21 +2,23 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rl_recipes.base import hashing
 from rl_recipes.base.documents import expanded, short
 from rl_recipes.base.problems import either, refusal
+from rl_recipes.formats import Commit, Constraint, Count, NotInFile, Text
 from rl_recipes.inputs import hub
 from rl_recipes.inputs.data.folders import TaskFolders, holds_tasks
 from rl_recipes.inputs.data.splits import SUFFIXES, choose, suffix_of
 
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>[^@]+?))?/?(?:@(?P<revision>\S+))?")
 _DEEPEST = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
+_FileOrShards = Annotated[str | list[str], Constraint(minLength=1, minItems=1)]
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,20 @@ class Splits:
 
 @dataclass(frozen=True, kw_only=True)
 class Hub:
-    id: str
-    revision: str
-    train: str | list[str]
-    validation: str | list[str] | None = None
-    rows: int | None = None
-    longest_prompt_words: int | None = None
-    unused: Sequence[str] = ()
+    """A data set on the Hugging Face hub, at one commit."""
+
+    id: Text
+    """Give the data set's Hugging Face id."""
+    revision: Commit
+    train: _FileOrShards
+    """Give the training file's path in the data set, or a list of its shards."""
+    validation: _FileOrShards | None = None
+    """Give the validation file's path or a list of its shards, or leave it out to hold rows out."""
+    rows: Count | None = None
+    """Give the number of training rows, so that checks run offline."""
+    longest_prompt_words: Count | None = None
+    """Give the number of words in the longest prompt, so that checks run offline."""
+    unused: Annotated[Sequence[str], NotInFile()] = ()
 
     def __str__(self) -> str:
         return f"{self.id}@{self.revision[:8]}"
@@ -128,8 +137,12 @@ class ConfiguredFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class Generated:
-    train: int
-    validation: int
+    """Rows that the task's own `generate` function makes."""
+
+    train: Count
+    """Give the number of training rows."""
+    validation: Count
+    """Give the number of validation rows."""
 
     def __str__(self) -> str:
         return f"{self.train} generated problems"
@@ -141,19 +154,11 @@ class Generated:
 Source = Hub | Files | ConfiguredFiles | Generated | TaskFolders
 
 
-def parse(tree: Mapping[str, Any], folder: Path) -> Source:
-    if "hub" in tree:
-        return Hub(**tree["hub"])
-    if "generate" in tree:
-        return Generated(**tree["generate"])
-    return at(folder / expanded(tree["path"]))
-
-
 def from_flag(flag: Path) -> Source:
     """What `--data` names: a path, or `OWNER/NAME[/FOLDER][@REVISION]` on the hub if no path begins so."""
     named = _HUB_ID.fullmatch(flag.as_posix())
     if not named or Path(flag.parts[0]).exists() or suffix_of(Path(named["id"])) in SUFFIXES:
-        return at(flag)
+        return from_path(flag)
     commit, names = hub.data_files(named["id"], named["revision"])
     if (inside := named["inside"]) in names:
         return Hub(id=named["id"], revision=commit, train=inside)
@@ -176,7 +181,7 @@ def is_gone(flag: Path) -> bool:
     return not expanded(flag).exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
 
 
-def at(path: Path) -> Files | TaskFolders:
+def from_path(path: Path) -> Files | TaskFolders:
     path = expanded(path).resolve()
     return TaskFolders(path) if holds_tasks(path) else Files(path)
 

@@ -11,8 +11,8 @@ from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.base.settings import flatten
 from rl_recipes.checks.preflight import model_gib, needs
 from rl_recipes.formats import site
-from rl_recipes.formats.site import Site
-from rl_recipes.images import build_site, environments, variables
+from rl_recipes.formats.site import Site, build_settings
+from rl_recipes.images import environments, variables
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Job
 from rl_recipes.launchers.cluster import revision
@@ -96,7 +96,7 @@ def _image(job: Job, plan: Plan, here: Site) -> PlannedImage:
     from rl_recipes.images import variants  # It imports Docker's SDK, which a local run need not wait for.
 
     building = replace(
-        build_site.load(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
+        build_settings(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
     )
     if reference := variants.pinned(job.image, variant, building):
         return replace(plan.image, reference=reference, variant=variant)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rl_recipes import checks, formats
 from rl_recipes.base import catalog
-from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal, refuse_errors
 from rl_recipes.estimates import exact, verdict
 from rl_recipes.estimates.exact import Reading
@@ -16,16 +15,19 @@ from rl_recipes.jobs import fingerprint, recipe, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.tools import evidence
-from rl_trainer.metrics import write_atomically
 
 GROWTH = 0.01
 _ACCEPT = "`recipe bench --memory --accept`"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Baseline:
+    """A target's accepted memory figures, as benchmarks/baselines keeps them."""
+
+    fingerprint: str = ""
+    code_hash: str = ""
     phases: dict[str, int]
-    """Bytes, without the allowance for overhead."""
+    """Each phase's bytes of tensors, without the allowance for overhead."""
     reading: Reading
 
 
@@ -68,14 +70,7 @@ def baseline_path(job: Job) -> Path:
 def baseline(job: Job) -> Baseline | None:
     if job.recipe is None or not (path := baseline_path(job)).exists():
         return None
-    fix = f"Restore it from git, or delete it and run {_ACCEPT}."
-    tree = formats.read_json(path, fix)
-    try:
-        return Baseline(
-            {name: int(size) for name, size in tree["phases"].items()}, Reading(**tree["reading"])
-        )
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise refusal(short(path), "It is not a memory baseline.", fix) from None
+    return formats.read(Baseline, path, f"Restore it from git, or delete it and run {_ACCEPT}.")
 
 
 def judge(job: Job, *, fresh: bool = False) -> Outcome:
@@ -87,15 +82,13 @@ def accept(job: Job, *, fresh: bool = False) -> Outcome:
     """Make today's figures the baseline, and the target's evidence, unless they are over the limit."""
     outcome = _measure(job, fresh)
     if outcome.usage and outcome.reading and not outcome.problems:
-        code_hash = exact.code_hash(job.framework)
-        document = {
-            "fingerprint": fingerprint.of(job),
-            "code_hash": code_hash,
-            "phases": {phase.name: round(phase.tensors) for phase in outcome.usage.phases},
-            "reading": asdict(outcome.reading),
-        }
-        baseline_path(job).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(baseline_path(job), formats.to_json(document))
+        accepted = Baseline(
+            fingerprint=fingerprint.of(job),
+            code_hash=exact.code_hash(job.framework),
+            phases={phase.name: round(phase.tensors) for phase in outcome.usage.phases},
+            reading=outcome.reading,
+        )
+        formats.write(baseline_path(job), asdict(accepted))
         evidence.record_memory(job, outcome.usage)
     return outcome
 

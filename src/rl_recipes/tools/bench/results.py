@@ -1,7 +1,6 @@
 """A benchmark's result, the folder that keeps them, and their export to github-action-benchmark."""
 
 import json
-import math
 import os
 import platform
 import re
@@ -12,7 +11,9 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rl_recipes import formats
 from rl_recipes.base.documents import short
@@ -23,6 +24,8 @@ from rl_trainer import machine
 from rl_trainer.metrics import write_atomically
 
 FOLDER = Path("benchmarks/results")
+
+Measure = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Comparison:
     ratio: float | None
     """The median over the rounds of ours over theirs. None if the rival failed."""
     note: str = ""
+
+    def __post_init__(self) -> None:
+        if self.figure not in FIGURES or (self.ratio is not None and self.theirs is None):
+            raise ValueError("a comparison needs a known figure, and a ratio needs both sides")
 
     @classmethod
     def of(cls, goal: Goal, ours: list[float], theirs: list[float], note: str = "") -> "Comparison":
@@ -94,6 +101,7 @@ class Result:
     recipe: str
     target: str
     time: str
+    """In ISO 8601."""
     commit: str | None
     fingerprint: str
     machine: str
@@ -101,8 +109,8 @@ class Result:
     workload: dict[str, Any]
     """The model, the batch and the lengths."""
     method: str
-    figures: dict[str, float] = field(default_factory=dict)
-    phases: dict[str, float] = field(default_factory=dict)
+    figures: dict[str, Measure] = field(default_factory=dict)
+    phases: dict[str, Measure] = field(default_factory=dict)
     """Seconds of a step."""
     rounds: dict[str, list[float]] = field(default_factory=dict)
     """The seconds of each round, from which the figures come."""
@@ -111,6 +119,9 @@ class Result:
     """`kind: message`, such as an OOM's."""
     accepted: bool = False
     """Later results are compared with this one, and with none before it."""
+
+    def __post_init__(self) -> None:
+        datetime.fromisoformat(self.time)
 
     @property
     def series(self) -> tuple[str, ...]:
@@ -170,28 +181,14 @@ def read(folder: Path) -> list[Result]:
 
 
 def _parse(line: bytes, origin: str) -> Result:
+    fix = "Restore the file from git, or delete the line."
     try:
         tree = json.loads(line)
+    except ValueError as error:
+        raise refusal(origin, f"This line is not JSON: {error}.", fix) from None
+    if isinstance(tree, dict):
         formats.require_version(tree, origin)
-        del tree["format_version"]
-        result = Result(**tree | {"comparison": tree.get("comparison") and Comparison(**tree["comparison"])})
-        _require_well_formed(result)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        fix = "Restore the file from git, or delete the line."
-        raise refusal("result", f"This is not a benchmark's result: {error!r}.", fix, origin) from None
-    return result
-
-
-def _require_well_formed(result: Result) -> None:
-    texts = (*result.series, result.method, result.commit or "", result.failure or "", result.fingerprint)
-    if not all(
-        isinstance(text, str) for text in (*texts, *result.versions.values(), *result.workload.keys())
-    ):
-        raise TypeError("a name is not text")
-    if not all(math.isfinite(value) and value >= 0 for value in (result.figures | result.phases).values()):
-        raise ValueError("a figure is negative or not finite")
-    datetime.fromisoformat(result.time)
-    str(result.comparison)
+    return formats.parse(Result, tree, origin, fix)
 
 
 def export(results: Iterable[Result], folder: Path) -> list[Path]:

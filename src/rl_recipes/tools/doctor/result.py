@@ -1,16 +1,13 @@
 """A doctor's result: the checks, and what they were made on."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import click
 
 from rl_recipes import formats
-from rl_recipes.base.documents import expanded, short
-from rl_recipes.base.problems import refusal
+from rl_recipes.base.documents import expanded
 from rl_recipes.runs import record
 from rl_trainer.doctor import Check
 
@@ -44,32 +41,17 @@ class Result:
 
 
 def find(name: str) -> Result | None:
-    """By its id, its folder, or a file that holds the output of `--json`. None for anything else."""
+    """Read the result with this id, in this folder or in this file. Return None if there is none."""
+    fix = "Name a run, or a file that holds the output of `recipe doctor --json`."
     given = expanded(name)
     for path in (given, given / NAME, record.INDEX / name / NAME):
         if path.is_file():
-            return _load(path)
+            return formats.read(Result, path, fix)
     return None
 
 
-def _load(path: Path) -> Result:
-    fix = "Name a run, or a file that holds the output of `recipe doctor --json`."
-    tree = formats.read_json(path, fix)
-    with suppress(KeyError, TypeError):
-        fields = {name: value for name, value in tree.items() if name not in ("format_version", "ok")}
-        fields["checks"] = tuple(Check(**check) for check in tree["checks"])
-        found = Result(**fields)
-        texts = [
-            found.recipe,
-            found.target,
-            *(text for check in found.checks for text in (check.name, check.figure)),
-        ]
-        if all(isinstance(text, str) for text in texts):
-            return found
-    raise refusal(short(path), "This is not a doctor's result.", fix)
-
-
 def lines(checks: Iterable[Check]) -> str:
+    """Format checks for a terminal: one line each, and a second for a failure's fix."""
     return "\n".join(
         f"{click.style(check.state.ljust(7), fg=_COLOURS[check.state])}  {check.name:<24}  {check.figure}"
         + (f"\n{'':<35}{check.fix}" if check.fix else "")

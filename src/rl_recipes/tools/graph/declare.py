@@ -68,7 +68,7 @@ class Graph:
             files=(digests.path(), folder / "recipe.lock", errata.FILE),
             content={
                 "needs": asdict(job.image.needs),
-                "pushed": digests.of(job.image),
+                "pushed": asdict(push) if (push := digests.last_push(job.image)) else {},
                 "secrets": [job.recipe.secrets, job.model.gated],
                 "expect": asdict(target.expect) if target.expect else None,
             },
