@@ -7,7 +7,6 @@ dataclass. So every mistake is reported at once, and `recipe check` does not wai
 A file that the runner writes goes through `read` and `write`, and pydantic checks it against the dataclass.
 """
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
@@ -23,6 +22,7 @@ from rl_trainer.metrics import write_atomically
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
+_ADAPTERS: dict[type, Any] = {}
 
 
 class Constraint:
@@ -113,21 +113,16 @@ def read_json(path: Path, fix: str) -> dict[str, Any]:
 
 def parse(kind: type[T], tree: Any, origin: str, fix: str) -> T:
     """Build the dataclass `kind` from JSON. A tree that does not match it is refused, with `fix`."""
-    from pydantic import ValidationError
+    from pydantic import TypeAdapter, ValidationError
 
+    if kind not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(kind)
     try:
-        return cast(T, _adapter(kind).validate_python(tree))
+        return cast(T, _ADAPTERS[kind].validate_python(tree))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
         raise refusal(origin, f"It is not a valid {kind.__name__}: {place}: {first['msg']}.", fix) from None
-
-
-@functools.cache
-def _adapter(kind: type) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind)
 
 
 def write(path: Path, tree: dict[str, Any]) -> None:

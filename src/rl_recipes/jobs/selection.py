@@ -74,20 +74,21 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
 
 
 def _recorded(selection: Selection) -> RecordedSelection:
-    as_json = {"data": str(selection.data) if selection.data else None, "overrides": [*selection.overrides]}
-    return RecordedSelection(**asdict(selection) | as_json, repository=str(Path.cwd()))
+    recorded = RecordedSelection(**asdict(selection), repository=str(Path.cwd()))
+    return replace(
+        recorded, data=str(selection.data) if selection.data else None, overrides=[*selection.overrides]
+    )
 
 
 def resolve_recorded(recorded: RecordedSelection) -> Job | None:
     """Resolve a recorded selection with today's files. Return None if its recipe or its data is gone."""
-    fields = asdict(recorded) | {"data": Path(recorded.data) if recorded.data else None}
+    fields, data = asdict(recorded), Path(recorded.data) if recorded.data else None
     repository = Path(fields.pop("repository"))
     with chdir(repository if repository.is_dir() else Path.cwd()):
-        if recorded.name not in map(str, catalog.entries("recipe")):
+        has_recipe = any(str(entry) == recorded.name for entry in catalog.entries("recipe"))
+        if not has_recipe or (data and sources.is_gone(data)):
             return None
-        if recorded.data and sources.is_gone(Path(recorded.data)):
-            return None
-        return resolve(Selection(**fields))
+        return resolve(replace(Selection(**fields), data=data))
 
 
 def _bare(selection: Selection) -> Job:

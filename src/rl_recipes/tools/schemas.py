@@ -11,6 +11,8 @@ from rl_recipes.formats.site import SiteFile
 from rl_recipes.images import digests, generated
 from rl_recipes.images.image_file import ImageFile
 from rl_recipes.jobs.recipe_file import RecipeFile
+from rl_recipes.runs.record import Record
+from rl_recipes.tools import evidence, locks, releases
 from rl_recipes.tools.bench import memory_gate, results
 from rl_recipes.tools.doctor import result as doctor
 
@@ -21,7 +23,11 @@ WRITTEN_BY_THE_RUNNER = {
     "benchmark": results.Result,
     "digests": digests.Digests,
     "doctor": doctor.Result,
+    "evidence": evidence.EvidenceFile,
     "image-lock": generated.ImageLock,
+    "recipe-lock": locks.RecipeLock,
+    "released-lock": releases.ReleasedLock,
+    "run": Record,
 }
 
 

@@ -48,7 +48,7 @@ def trainer(
 ) -> dict[str, Any]:
     """A pod template. Unless it is `sized`, it asks only for the CPUs and memory that the site names."""
     site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
-    sizes = asdict(plan.per_node) if sized else site.resources
+    sizes = asdict(plan.per_node) if sized else dict(site.resources)
     units = {"cpu": ("cpu", ""), "memory_gib": ("memory", "Gi")}
     amounts = {resource: f"{sizes[key]}{unit}" for key, (resource, unit) in units.items() if key in sizes}
     amounts |= {resource: str(count) for resource, count in plan.per_node.extra.items()}
