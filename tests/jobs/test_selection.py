@@ -175,7 +175,9 @@ def test_a_check_imports_nothing_heavy():
         f"main(['check', '{PPO}', '--target', 'h100x1'])"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert not {"huggingface_hub", "numpy", "pyarrow", "pydantic", "rich", "tokenizers"} & set(done.stdout.split())
+    assert not {"huggingface_hub", "numpy", "pyarrow", "pydantic", "rich", "tokenizers"} & set(
+        done.stdout.split()
+    )
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,18 @@ class NotInFile:
         raise PydanticOmit
 
 
+class EmptyIsNone:
+    """Marks a field that a JSON file gives as `{}` while it has no value."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core.core_schema import no_info_before_validator_function
+
+        return no_info_before_validator_function(lambda value: value or None, handler(source))
+
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
+        return {"anyOf": [handler(core_schema), {"const": {}}]}
+
+
 Text = Annotated[str, Constraint(minLength=1)]
 Count = Annotated[int, Constraint("Give a whole number of at least 1.", minimum=1)]
 Commit = Annotated[str, Constraint("Give the hub commit, 40 hex digits.", pattern="^[0-9a-f]{40}$")]

@@ -9,11 +9,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
-
 from rl_recipes.base import hashing, leaks
 from rl_recipes.base.problems import refusal, show
 from rl_recipes.base.settings import flatten
+from rl_recipes.formats import EmptyIsNone
 from rl_recipes.formats.site import Site
 from rl_recipes.images import bundle
 from rl_recipes.jobs import conditions, fingerprint, frameworks
@@ -28,9 +27,6 @@ CODE = supervise.CODE
 """The folder on the trainer's PYTHONPATH, relative to the run's folder like every path in a plan."""
 MODEL = "inputs/model"
 REQUIREMENTS = "inputs/requirements.txt"
-
-EMPTY_IS_NONE = BeforeValidator(lambda value: value or None)
-"""For a field that run.json gives as `{}` while it has no value."""
 
 # The runner has fetched all that a trainer reads, so nothing in it has a reason to call out.
 _QUIET = {
@@ -114,7 +110,7 @@ class Plan:
     """The image's variables as its container has them, for a launcher that runs none."""
     site: Site = field(default_factory=Site)
     """The site settings that the launcher uses."""
-    resources: Annotated[Resources | None, EMPTY_IS_NONE] = None
+    resources: Annotated[Resources | None, EmptyIsNone()] = None
     """Only a plan for a cluster has them."""
 
     @property

@@ -16,7 +16,7 @@ from rl_recipes.base.problems import refusal
 from rl_recipes.formats.site import Site
 from rl_recipes.runs import buckets
 from rl_recipes.runs.causes import Cause
-from rl_recipes.runs.plan import EMPTY_IS_NONE, Plan
+from rl_recipes.runs.plan import Plan
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.metrics import write_atomically
 from rl_trainer.supervise import Report
@@ -99,7 +99,7 @@ class Record:
     created: str = field(default_factory=now)
     attempts: tuple[Attempt, ...] = ()
     cause: Cause | None = None
-    inputs: Annotated[StagedInputs | None, EMPTY_IS_NONE] = None
+    inputs: Annotated[StagedInputs | None, formats.EmptyIsNone()] = None
     checkpoint: str | None = None
     """The newest complete one when the last attempt ended, relative to the run's folder."""
 
