@@ -14,37 +14,20 @@ from rl_recipes.inputs import hub
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.selection import Selection
 from rl_trainer import metrics
-from support import ROOT, real, tiny
+from support import ROOT, curve_runs, real, tiny
 
 NAME = "tunix-gsm8k-grpo"
-STEPS = 30
-TINY = {
-    "mesh": {"fsdp": 2, "tp": 4},
-    "model_config": {"lora_config": {"rank": 8, "alpha": 16, "module_path": ".*(_proj|lm_head)"}},
-    "batch_size": 8,
-    "grpo_config": {"num_generations": 4, "beta": 0.001, "kl_loss_mode": "low_var_kl"},
-    "rollout_config": {"max_prompt_length": 16, "max_tokens_to_generate": 16, "temperature": 1.0},
-    "rl_training_config": {
-        "max_steps": STEPS,
-        "train_micro_batch_size": 4,
-        "actor_optimizer_config": {"learning_rate": 0.003},
-        "checkpointing_options": {"save_interval_steps": 4},
-    },
-}
+STEPS = curve_runs.TUNIX_GRPO["rl_training_config"]["max_steps"]
 
 
-@pytest.fixture(scope="module")
-def tiny_repository(tmp_path_factory):
-    repository = tmp_path_factory.mktemp("tunix")
-    tiny.write_recipe(repository, "tunix", TINY)
-    real.python_of("tunix-cpu@v1")
-    return repository
+@pytest.fixture
+def unbroken(tmp_path_factory):
+    return curve_runs.train(tmp_path_factory, "tunix/grpo")
 
 
-@pytest.fixture(scope="module")
-def unbroken(tiny_repository):
-    real.recipe("tiny", "--output", "unbroken", cwd=tiny_repository)
-    return tiny_repository / "unbroken"
+@pytest.fixture
+def tiny_repository(unbroken):
+    return unbroken.parent
 
 
 def test_a_tiny_model_learns_on_eight_devices(unbroken):
@@ -80,7 +63,7 @@ def test_a_stopped_run_resumes_to_the_same_rewards(tiny_repository, unbroken):
 
 def test_a_reward_that_is_not_a_number_fails_the_run_with_its_cause(tiny_repository):
     task = tiny.TASK + "\n\ndef compute_score(**_):\n    return float('nan')\n"
-    tiny.write_recipe(tiny_repository, "tunix", TINY, name="nan", task=task)
+    tiny.write_recipe(tiny_repository, "tunix", curve_runs.TUNIX_GRPO, name="nan", task=task)
     done = real.recipe("nan", "--json", cwd=tiny_repository, status=1)
     assert json.loads(done.stdout)["cause"]["kind"] == "reward-function"
     assert "Traceback" not in done.stderr

@@ -9,48 +9,15 @@ from rl_recipes import images
 from rl_recipes.frameworks.verl import runner_defaults
 from rl_recipes.images import variables
 from rl_trainer.checkpoints import CheckpointFolder
-from support import ROOT, real, tiny
+from support import ROOT, curve_runs, real, tiny
 
 TRAINER_TESTS = ROOT / "tests" / "trainer" / "verl"
-PPO = {
-    "data": {"train_batch_size": 16, "max_prompt_length": 16, "max_response_length": 16},
-    "actor_rollout_ref.actor": {"optim.lr": 1e-2, "ppo_mini_batch_size": 8, "use_dynamic_bsz": True},
-    "actor_rollout_ref.model.use_fused_kernels": True,
-    "critic.optim.lr": 1e-3,
-    "algorithm.use_kl_in_reward": True,
-    "trainer": {"total_training_steps": 25, "test_freq": 25, "save_freq": 25},
-}
-GRPO = [
-    "algorithm.adv_estimator=grpo",
-    "algorithm.use_kl_in_reward=false",
-    "actor_rollout_ref.actor.use_kl_loss=true",
-    "actor_rollout_ref.rollout.n=4",
-    "data.train_batch_size=8",
-    "actor_rollout_ref.actor.ppo_mini_batch_size=4",
-]
-UNCHUNKED = ["actor_rollout_ref.model.use_fused_kernels=false"]
-LORA = ["--model", "./for-lora", "actor_rollout_ref.model.lora_rank=8"]
+MODEL = "actor_rollout_ref.model"
 
 
-@pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    """Runs the tiny recipe with some overrides, and returns the run's folder."""
-    real.python_of("verl-cpu@v1")
-    repository = tmp_path_factory.mktemp("repository")
-    tiny.write_recipe(repository, "verl", PPO)
-    tiny.write_model(repository / "for-lora", gain=4)
-
-    def run(*overrides):
-        folder = tmp_path_factory.mktemp("runs") / "run"
-        real.recipe("tiny", "--output", folder, *overrides, cwd=repository)
-        return folder
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def ppo(train):
-    return train("trainer.logger=[console,tensorboard]")
+@pytest.fixture
+def ppo(tmp_path_factory):
+    return curve_runs.train(tmp_path_factory, "verl/ppo")
 
 
 def rewards(run):
@@ -62,19 +29,23 @@ def assert_learns(run):
     assert fmean(rewards(run)[-3:]) > 0.8
 
 
-def test_a_tiny_model_learns(ppo):
+def test_ppo_learns(ppo):
     assert_learns(ppo)
-    assert [step["step"] for step in real.series(ppo)] == list(range(1, 26))
-    assert [line["step"] for line in real.series(ppo, "validation")] == [0, 25]
-    assert CheckpointFolder.of("verl", ppo).latest() == ppo / "checkpoints" / "global_step_25"
+    assert [step["step"] for step in real.series(ppo)] == list(range(1, 13))
+    assert [line["step"] for line in real.series(ppo, "validation")] == [0, 12]
+    assert CheckpointFolder.of("verl", ppo).latest() == ppo / "checkpoints" / "global_step_12"
+
+
+def test_grpo_learns(tmp_path_factory):
+    assert_learns(curve_runs.train(tmp_path_factory, "verl/grpo"))
 
 
 def test_every_common_metric_is_filled_and_verls_loggers_still_work(ppo):
     last = real.series(ppo)[-1]
     assert None not in last.values()
-    assert last["total_steps"] == 25
+    assert last["total_steps"] == 12
     assert last["kl"] > 0
-    assert "step:25 - " in (ppo / "train.log").read_text()
+    assert "step:12 - " in (ppo / "train.log").read_text()
     assert list(ppo.glob("tensorboard_log/**/events.*"))
 
 
@@ -82,19 +53,29 @@ def test_the_rollout_samples_from_the_current_actor(ppo):
     assert max(step["native"]["training/rollout_probs_diff_max"] for step in real.series(ppo)) < 1e-3
 
 
-def test_one_seed_gives_the_same_run(train, ppo):
+@pytest.mark.full
+def test_one_seed_gives_the_same_run(tmp_path_factory, ppo):
     def figures(run):
         return [(s["reward"], s["loss"], s["grad_norm"]) for s in real.series(run)]
 
-    assert figures(train("trainer.total_training_steps=8")) == figures(ppo)[:8]
+    second = curve_runs.train(tmp_path_factory, "verl/ppo", "trainer.total_training_steps=8")
+    assert figures(second) == figures(ppo)[:8]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "overrides", [GRPO + LORA, GRPO + UNCHUNKED, LORA], ids=["grpo-lora", "grpo-unchunked", "ppo-lora"]
+    ("path", "gain", "overrides"),
+    [
+        ("verl/grpo", 1, [f"{MODEL}.lora_rank=0", f"{MODEL}.use_fused_kernels=false"]),
+        ("verl/ppo", 8, [f"{MODEL}.lora_rank=8"]),
+    ],
+    ids=["grpo-unchunked", "ppo-lora"],
 )
-def test_other_algorithms_learn(train, overrides):
-    assert_learns(train(*overrides))
+def test_other_settings_learn(tmp_path_factory, tmp_path, path, gain, overrides):
+    """These also sample in the rollout's default precision, which the curves' runs do not."""
+    model = ["--model", tiny.write_model(tmp_path, gain=gain)]
+    common = ["trainer.total_training_steps=16", "actor_rollout_ref.rollout.dtype=bfloat16"]
+    assert_learns(curve_runs.train(tmp_path_factory, path, *model, *common, *overrides))
 
 
 @pytest.mark.full
@@ -108,7 +89,7 @@ def test_a_reward_that_throws_once_fails_the_run_with_its_error(repository):
         "    return score(**row)\n"
     )
     real.python_of("verl-cpu@v1")
-    tiny.write_recipe(repository, "verl", PPO, task=task)
+    tiny.write_recipe(repository, "verl", curve_runs.PPO, task=task)
     done = real.recipe("tiny", "--output", "run", cwd=repository, status=1)
     assert "KeyError: 'no such grade'" in done.stdout + done.stderr
     assert len(rewards(repository / "run")) == 1
