@@ -5,8 +5,10 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from docker.errors import NotFound
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +16,7 @@ from rl_recipes import images
 from rl_recipes.base import catalog
 from rl_recipes.base.problems import Refused
 from rl_recipes.formats.site import BuildSettings, build_settings
-from rl_recipes.images import build, digests, dockerfile, registry, requirements
+from rl_recipes.images import build, digests, dockerfile, registry, requirements, variants
 from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import docker
@@ -288,3 +290,29 @@ def test_a_tpus_devices_are_passed_in(staged, tmp_path, monkeypatch):
 def test_a_wrong_launcher_setting_is_refused_first(staged, cli, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     assert [each["key"] for each in cli("tiny", "--on", "docker", "--json").json["problems"]] == [name]
+
+
+def test_a_variant_is_built_on_its_image_and_neither_is_built_twice(repository):
+    built, tagged = [], {}
+
+    def inspect_image(name):
+        if name not in tagged:
+            raise NotFound(name)
+        return {"Id": tagged[name]}
+
+    api = Mock(inspect_image=inspect_image, wait=lambda container: {"StatusCode": 0})
+    api.build = lambda **options: built.append(options) or [{"aux": {"ID": f"id-{len(built)}"}}]
+    api.tag = lambda reference, name, version: tagged.update({f"{name}:{version}": reference})
+    image, site = images.load("tunix-cpu"), BuildSettings(index_url="https://a.example", build_network="b")
+    assert variants.NAMES == ["kinetic", "kuberay"]
+    assert [variants.make(api, image, name, site) for name in ("kinetic", "kinetic", "")] == [
+        "id-2",
+        "id-2",
+        "id-1",
+    ]
+    assert [(each["buildargs"], each["network_mode"]) for each in built] == [
+        ({"BASE_IMAGE": base, "INDEX_URL": "https://a.example"}, "b")
+        for base in (image.container.base, "id-1")
+    ]
+    assert variants.make(api, image, "", site, no_cache=True) == "id-3"
+    assert [each["nocache"] for each in built] == [False, False, True]

@@ -71,7 +71,7 @@ def test_the_target_suits_the_machine_and_says_why(monkeypatch, gpus, target, wh
     monkeypatch.setattr(machine, "gpus", lambda: [Gpu("0", name, "580.1", gib, 0) for name, gib in gpus])
     job = resolve(Selection(PPO))
     assert job.target == target
-    assert why in job.why
+    assert why in job.target_reason
 
 
 def test_device_counts_follow_the_hardware_and_a_conflict_is_an_error(cli):

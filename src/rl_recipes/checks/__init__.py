@@ -98,6 +98,6 @@ def _data(job: Job) -> list[Problem]:
             limits = frameworks.load(job.framework).data_limits(job)
             return list(data_rules.check_declared(job.data, limits, job.settings)) if limits else []
         tokenizer = job.model.folder or hub.cached_model(job.model.id, job.model.revision, weights=False)
-        return check_examples(job, examples.load(job.data, job.recipe.task_files), tokenizer)
+        return check_examples(job, job.examples, tokenizer)
     except Refused as refused:
         return list(refused.problems)

@@ -22,7 +22,7 @@ def check_command(selection: Selection, as_json: bool) -> int:
         references = [selection.name] if selection.name else map(str, catalog.entries("recipe"))
         found = {subject: each for name in references for subject, each in check_recipe(name).items()}
     else:
-        job = options.announced(resolve(selection))
+        job = options.announce_target(resolve(selection))
         found = {str(job): check(job)}
     problems = list(dict.fromkeys(problem for each in found.values() for problem in each))
     if as_json:

@@ -33,11 +33,11 @@ def doctor(
     default = "tunix-gsm8k-grpo" if machine.tpu_chips() else "verl-gsm8k-ppo"
     job = resolve(replace(selection, name=selection.name or default))
     refuse_errors(check_settings(job))
-    console.say(f"Examining {job}" + (f", as {job.why}." if job.why else "."))
+    console.say(f"Examining {job}" + (f", as {job.target_reason}." if job.target_reason else "."))
     found = visit.examine(
         job, launcher, output, site_flags, lambda check: click.echo(result.lines([check]), err=as_json)
     )
-    counts = ", ".join(f"{len(found.those(state))} {state}" for state in ("passed", "failed", "skipped"))
+    counts = ", ".join(f"{len(found.with_state(state))} {state}" for state in ("passed", "failed", "skipped"))
     where = f"The result and the log are in {record.INDEX / found.id}."
     click.echo(f"\n{counts} in {console.duration(found.seconds)}. {where}", err=as_json)
     if as_json:

@@ -13,17 +13,7 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.cli import options
 from rl_recipes.formats.site import BuildSettings, build_settings, flags_of
-from rl_recipes.images import (
-    Image,
-    build,
-    dockerfile,
-    engine,
-    generated,
-    layers,
-    load,
-    registry,
-    variants,
-)
+from rl_recipes.images import Image, build, dockerfile, engine, generated, layers, load, variants
 
 _names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
 _variant = click.option(
@@ -36,24 +26,20 @@ _variant = click.option(
 
 
 def _site_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the site's flags to a command, and makes a failure in the engine exit with status 1."""
+    """Add the build's flags to a command, and make a failure in the engine exit with status 1."""
 
     @functools.wraps(command)
     def with_site(**given: Any) -> Any:
         flags = {name: given.pop(name) for name in flags_of(BuildSettings)}
         try:
             return command(build_settings(**flags), **given)
-        except engine.Failed as failed:
+        except engine.EngineFailure as failed:
             if given["as_json"]:
                 options.emit(options.problems_json(failed.problems))
             console.report(failed.problems)
             return 1
 
-    decorated: Callable[..., Any] = with_site
-    for name, flag in reversed(flags_of(BuildSettings).items()):
-        about = f"{flag.description} Or RECIPE_{name.upper()}."
-        decorated = click.option(f"--{name.replace('_', '-')}", help=about)(decorated)
-    return decorated
+    return options.with_all(options.flag_options(BuildSettings), with_site)
 
 
 @click.group("image")
@@ -91,21 +77,18 @@ def _render(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 
 @group.command("build")
 @_names
-@click.option("--again", is_flag=True, help="Build even what exists, with no cached layer.")
+@click.option("--again", "no_cache", is_flag=True, help="Build even what exists, with no cached layer.")
 @_variant
 @_site_options
 @options.json_option
 def _build(
-    here: BuildSettings, names: tuple[str, ...], again: bool, variant: str | None, as_json: bool
+    site: BuildSettings, names: tuple[str, ...], no_cache: bool, variant: str | None, as_json: bool
 ) -> None:
     """Build containers that the engine does not have, and test their imports."""
     images = _images(names)
     with engine.connect() as api:
-        make = functools.partial(variants.make, variant=variant) if variant else build.build
-        _show(
-            [_facts(api, each, variant, here, make(api, each, site=here, again=again)) for each in images],
-            as_json,
-        )
+        built = [variants.make(api, image, variant or "", site, no_cache=no_cache) for image in images]
+        _print_containers(api, images, built, variant or "", site, as_json)
 
 
 @group.command("push")
@@ -113,14 +96,14 @@ def _build(
 @_variant
 @_site_options
 @options.json_option
-def _push(here: BuildSettings, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
+def _push(site: BuildSettings, names: tuple[str, ...], variant: str | None, as_json: bool) -> None:
     """Build and push containers that the registry does not have, and record their digests."""
     images = _images(names)
-    if not here.registry:
+    if not site.registry:
         raise refusal("--registry", "No registry is named.", "Give --registry, or set RECIPE_REGISTRY.")
     with engine.connect() as api:
-        push = functools.partial(variants.push, variant=variant) if variant else registry.push
-        _show([_facts(api, each, variant, here, push(api, each, site=here)) for each in images], as_json)
+        pushed = [variants.push(api, image, variant or "", site) for image in images]
+        _print_containers(api, images, pushed, variant or "", site, as_json)
 
 
 def _images(names: tuple[str, ...]) -> list[Image]:
@@ -136,28 +119,25 @@ def _images(names: tuple[str, ...]) -> list[Image]:
     return images
 
 
-def _facts(
-    api: APIClient, image: Image, variant: str | None, here: BuildSettings, reference: str
-) -> dict[str, Any]:
-    """The sizes are unknown if only the registry has the container."""
-    found = engine.inspect(api, reference)
-    layers_gib = engine.layers_gib(api, reference) if found else None
-    if layers_gib and max(layers_gib) > layers.LIMIT_GIB:
-        message = f"It has a layer of {max(layers_gib):.1f} GiB, which is pushed and pulled in one piece."
-        fix = f"Keep each within {layers.LIMIT_GIB} GiB, by naming packages under `layers` in image.yaml."
-        console.report([Problem(key=str(image), message=message, fix=fix, severity="warning")])
-    return {
-        "image": str(image),
-        "tag": variants.tag(image, variant or "", here),
-        "reference": reference,
-        "size_gib": round(found["Size"] / 2**30, 2) if found else None,
-        "layers_gib": layers_gib,
-    }
-
-
-def _show(results: list[dict[str, Any]], as_json: bool) -> None:
-    rows = [
-        [each["tag"], f"{each['size_gib']} GiB" if each["size_gib"] else "", each["reference"]]
-        for each in results
-    ]
-    options.emit(results) if as_json else click.echo(console.table(rows))
+def _print_containers(
+    api: APIClient,
+    images: list[Image],
+    references: list[str],
+    variant: str,
+    site: BuildSettings,
+    as_json: bool,
+) -> None:
+    """Print each container's tag, size and reference. The size is unknown if only the registry has it."""
+    described, rows = [], []
+    for image, reference in zip(images, references, strict=True):
+        tag, found = variants.tag(image, variant, site), engine.inspect(api, reference)
+        size_gib = round(found["Size"] / 2**30, 2) if found else None
+        layers_gib = engine.layers_gib(api, reference) if found else None
+        if layers_gib and max(layers_gib) > layers.LIMIT_GIB:
+            message = f"It has a layer of {max(layers_gib):.1f} GiB, which is pushed and pulled in one piece."
+            fix = f"Keep each within {layers.LIMIT_GIB} GiB, by naming packages under `layers` in image.yaml."
+            console.report([Problem(key=str(image), message=message, fix=fix, severity="warning")])
+        sizes = {"size_gib": size_gib, "layers_gib": layers_gib}
+        described.append({"image": str(image), "tag": tag, "reference": reference, **sizes})
+        rows.append([tag, f"{size_gib} GiB" if size_gib else "", reference])
+    options.emit(described) if as_json else click.echo(console.table(rows))

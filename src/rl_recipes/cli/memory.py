@@ -28,7 +28,7 @@ _UNKNOWN = ("peak_gib", "fits", "weights_gib", "kv_bytes_per_token", "host_gib")
 @options.json_option
 def memory_command(selection: Selection, is_exact: bool, as_json: bool) -> None:
     """Show the peak memory of one device in each phase, with sequences at their limits."""
-    job = options.announced(resolve(selection))
+    job = options.announce_target(resolve(selection))
     refuse_errors(check_settings(job))
     try:
         usage = _exact(job) if is_exact else verdict.estimate(job)
@@ -51,7 +51,7 @@ def memory_command(selection: Selection, is_exact: bool, as_json: bool) -> None:
 @options.json_option
 def fit_command(selection: Selection, confirm: bool, as_json: bool) -> None:
     """Find the fastest memory settings that fit, leaving the batch, lengths and algorithm as they are."""
-    found = fit(selection, options.announced(resolve(selection)), confirm=confirm)
+    found = fit(selection, options.announce_target(resolve(selection)), confirm=confirm)
     if as_json:
         usage = found.usage
         figures = {"peak_gib": gib(usage.peak.total), "limit_gib": usage.limit_gib, "method": usage.method}

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from rl_recipes.jobs import errata
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.selection import Selection, resolve
 
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 launcher_option = click.option(
     "--on", "launcher", default="local", show_default=True, help="Where it trains."
@@ -28,21 +31,32 @@ tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="A label that groups runs."
 )
 
-_SITE: dict[str, dict[str, Any]] = {
-    **{
-        name: {"help": f"{flag.description} Or RECIPE_{name.upper()}."}
-        for name, flag in site.flags_of(site.ClusterFlags).items()
-    },
-    "site": {"metavar": "FILE", "help": f"The site file. Or RECIPE_SITE; default: ./{site.FILE}."},
-    "allow_dirty": {
-        "is_flag": True,
-        "help": "Launch uncommitted changes on a cluster, and store their diff.",
-    },
-    "plain_secrets": {
-        "is_flag": True,
-        "help": "Let secrets travel in plain text where nothing else can carry them.",
-    },
-}
+
+def flag_options(kind: type[site.ClusterFlags | site.BuildSettings]) -> list[Decorator]:
+    """Return an option for each of the site's settings in `kind`."""
+    return [
+        click.option(f"--{name.replace('_', '-')}", help=f"{flag.description} Or RECIPE_{name.upper()}.")
+        for name, flag in site.flags_of(kind).items()
+    ]
+
+
+def with_all(options: Sequence[Decorator], command: Command) -> Command:
+    """Add options to a command, so that its help lists them in this order."""
+    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), command)
+
+
+_SITE = [
+    *flag_options(site.ClusterFlags),
+    click.option("--site", metavar="FILE", help=f"The site file. Or RECIPE_SITE; default: ./{site.FILE}."),
+    click.option(
+        "--allow-dirty", is_flag=True, help="Launch uncommitted changes on a cluster, and store their diff."
+    ),
+    click.option(
+        "--plain-secrets",
+        is_flag=True,
+        help="Let secrets travel in plain text where nothing else can carry them.",
+    ),
+]
 
 _SELECTION = [
     click.argument("words", nargs=-1, metavar="NAME[@vN] [KEY=VALUE]..."),
@@ -56,56 +70,55 @@ _SELECTION = [
 ]
 
 
-def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds SELECTION to a command, which gets it as its first argument."""
+def selection_options(command: Command) -> Command:
+    """Add SELECTION to a command, which gets it as its first argument."""
 
     @functools.wraps(command)
     def with_selection(words: tuple[str, ...], **options: Any) -> Any:
-        named = bool(words) and "=" not in words[0] and not words[0].startswith(("~", "+"))
+        has_name = bool(words) and "=" not in words[0] and not words[0].startswith(("~", "+"))
         flags = {flag: options.pop(flag) for flag in ("target", "hardware", "nodes", "model", "data")}
         framework = options.pop("framework", None)
-        if named and framework:
+        if has_name and framework:
             raise refusal(
                 "--framework", f"It takes the place of a recipe, and {words[0]} is one.", "Give one."
             )
         selection = Selection(
-            words[0] if named else None, overrides=words[named:], framework=framework, **flags
+            words[0] if has_name else None, overrides=words[has_name:], framework=framework, **flags
         )
         return command(selection, **options)
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_SELECTION), with_selection)
+    return with_all(_SELECTION, with_selection)
 
 
-def site_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds a cluster's settings to a command, which gets them as `site_flags`."""
+def site_options(command: Command) -> Command:
+    """Add a cluster's settings to a command, which gets them as `site_flags`."""
 
     @functools.wraps(command)
     def with_site(*arguments: Any, **options: Any) -> Any:
-        flags = {name: options.pop(name) for name in _SITE}
+        flags = {name: options.pop(name) for name in site.FLAGS}
         return command(*arguments, site_flags=flags, **options)
 
-    decorated: Callable[..., Any] = with_site
-    for name, settings in reversed(_SITE.items()):
-        decorated = click.option(f"--{name.replace('_', '-')}", **settings)(decorated)
-    return decorated
+    return with_all(_SITE, with_site)
 
 
 def recipe_job(selection: Selection) -> Job:
     """Resolve a selection that must name a recipe, and say which target it came to."""
     if selection.name is None:
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
-    return announced(resolve(selection))
+    return announce_target(resolve(selection))
 
 
-def announced(job: Job) -> Job:
-    if job.why:
+def announce_target(job: Job) -> Job:
+    """Say why the job's target was taken and what errata it has, and return the job."""
+    if job.target_reason:
         smoke = f" It is a smoke run of {job.model.name}." if job.hardware.kind == "cpu" else ""
-        console.say(f"Taking {job}, as {job.why}.{smoke}")
+        console.say(f"Taking {job}, as {job.target_reason}.{smoke}")
     errata.announce(job)
     return job
 
 
 def emit(document: Any) -> None:
+    """Print the one JSON document of `--json`."""
     click.echo(json.dumps(document, indent=2, default=str))
 
 

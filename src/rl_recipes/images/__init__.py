@@ -50,7 +50,7 @@ class Image:
 
     @property
     def requirements(self) -> Path:
-        """The lock. An image that adds no requirement shares that of the image it extends."""
+        """Return the lock's path. An image that adds no requirement shares the lock of its parent."""
         owners = [folder for folder in self.lineage if (folder / requirements.WANTED).exists()]
         return (owners or self.lineage)[-1] / requirements.LOCKED
 
@@ -68,7 +68,7 @@ class Image:
 
     @cached_property
     def packages(self) -> Mapping[str, str]:
-        """Locked package -> version."""
+        """Map each locked package to its version."""
         return dict(re.findall(r"^([\w.-]+)(?:==| @ )(\S+)", self.lock, re.MULTILINE))
 
     @cached_property
@@ -88,7 +88,7 @@ class Image:
 
 @cache  # Many targets share a lock of some thousand lines.
 def lock_hash(requirements: str, python: str) -> str:
-    """Covers what gets installed, and not the comments or the layout."""
+    """Hash what a lock installs, and not its comments or its layout."""
     lines = (line for line in requirements.splitlines() if not line.lstrip().startswith("#"))
     return hashing.of_value([python, [word for line in lines for word in line.split() if word != "\\"]])
 

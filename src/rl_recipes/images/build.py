@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError
@@ -15,9 +16,13 @@ from rl_recipes.base.problems import refuse_errors
 from rl_recipes.formats.site import BuildSettings
 from rl_recipes.images import Image, dockerfile, engine, generated, layers
 
+Context = Mapping[str, Path | str]
+"""Path in a build context -> its source file, or its text."""
+_PLATFORM = "linux/amd64"  # What the locks are resolved for.
+
 
 def tag(image: Image, site: BuildSettings) -> str:
-    """`NAME:vN-FINGERPRINT`. A mirror of pinned content changes nothing, but other content does."""
+    """Return `NAME:vN-FINGERPRINT`. Other content changes it, and a mirror of pinned content does not."""
     fingerprint = dockerfile.fingerprint(image)
     base = site.base_image and site.base_image.partition("@")[2]
     apt_mirror = site.apt_mirror if image.container.system_packages else None
@@ -31,45 +36,58 @@ def local_name(image: Image, site: BuildSettings) -> str:
 
 
 def require_fresh(image: Image) -> None:
-    """A container of stale files would not be what its image.yaml says. The schema is not in it."""
+    """Refuse an image whose lock or Dockerfile is stale. The container does not hold the schema."""
     schema = image.schema_path.name
     refuse_errors(each for each in generated.verify(image) if not str(each.origin).endswith(schema))
 
 
-def build(api: APIClient, image: Image, site: BuildSettings, *, again: bool = False) -> str:
-    """The container image's id. `again` builds even one that exists, with no cached layer."""
+def build(api: APIClient, image: Image, site: BuildSettings, *, no_cache: bool = False) -> str:
+    """Build the container unless the engine has it, and return its id. `no_cache` builds every layer anew."""
     require_fresh(image)
     name = local_name(image, site)
-    if not again and (existing := engine.inspect(api, name)):
-        console.say(f"{name} is already built.")
-        return str(existing["Id"])
-    console.say(f"Building {name}.")
-    events = api.build(
-        fileobj=archive({**dockerfile.context(image), **layers.locks(image)}),
-        custom_context=True,
-        buildargs=_arguments(image, site),
-        labels={"rl-recipes.tag": tag(image, site)},
-        network_mode=site.build_network,
-        platform="linux/amd64",  # What the locks are resolved for.
-        nocache=again,
-        rm=True,
-        forcerm=True,
-        decode=True,
-    )
-    fix = "Check the image's files, the disk and the network. `recipe image build --help` lists the mirrors."
-    built = str(engine.follow(events, str(image), fix)["ID"])
+    if not no_cache and (existing := existing_id(api, name)):
+        return existing
+    arguments = {"BASE_IMAGE": base_reference(str(image.container.base), site)}
+    if site.apt_mirror and image.container.system_packages:
+        arguments |= {"APT_MIRROR": site.apt_mirror, "APT_SNAPSHOT": ""}
+    context: Context = {**dockerfile.context(image), **layers.locks(image)}
+    labels = {"rl-recipes.tag": tag(image, site)}
+    built = run(api, name, context, arguments, site, nocache=no_cache, labels=labels, platform=_PLATFORM)
     _test_imports(api, image, built)
-    engine.name(api, built, name)
+    engine.add_tag(api, built, name)
     return built
 
 
-def _arguments(image: Image, site: BuildSettings) -> dict[str, str]:
-    arguments = {"BASE_IMAGE": base_reference(str(image.container.base), site)}
-    if site.index_url:
-        arguments["INDEX_URL"] = site.index_url
-    if site.apt_mirror and image.container.system_packages:
-        arguments |= {"APT_MIRROR": site.apt_mirror, "APT_SNAPSHOT": ""}
-    return arguments
+def existing_id(api: APIClient, name: str) -> str | None:
+    """Return the id of the container with this name, and say so, if the engine has one."""
+    if existing := engine.inspect(api, name):
+        console.say(f"{name} is already built.")
+        return str(existing["Id"])
+    return None
+
+
+def run(
+    api: APIClient,
+    name: str,
+    context: Context,
+    arguments: dict[str, str],
+    site: BuildSettings,
+    **options: Any,
+) -> str:
+    """Have the engine build a context, show its progress, and return the id of what it built."""
+    console.say(f"Building {name}.")
+    events = api.build(
+        fileobj=archive(context),
+        custom_context=True,
+        buildargs=arguments | ({"INDEX_URL": site.index_url} if site.index_url else {}),
+        network_mode=site.build_network,
+        rm=True,
+        forcerm=True,
+        decode=True,
+        **options,
+    )
+    fix = "Check the image's files, the disk and the network. `recipe image build --help` lists the mirrors."
+    return str(engine.follow(events, name, fix)["ID"])
 
 
 def base_reference(pinned: str, site: BuildSettings) -> str:
@@ -82,7 +100,7 @@ def base_reference(pinned: str, site: BuildSettings) -> str:
     return f"{site.base_mirror}/{rest if is_host else pinned if slash else f'library/{pinned}'}"
 
 
-def archive(context: Mapping[str, Path | str]) -> io.BytesIO:
+def archive(context: Context) -> io.BytesIO:
     """Pack files and texts, with no owner, mode, time or line ending that would differ between checkouts."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:

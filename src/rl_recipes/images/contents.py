@@ -47,7 +47,7 @@ _LEFT_THE_STANDARD_LIBRARY = {
 
 
 def has(image: Image, module: str) -> bool | None:
-    """None if only a package whose modules are not on record could provide it."""
+    """Say whether the image can import a module. Return None if only an unrecorded package might."""
     name = root(module)
     if image.prebuilt or "PYTHONPATH" in image.container.environment:
         return True  # Its lock does not tell all that it holds.
@@ -64,12 +64,13 @@ def has(image: Image, module: str) -> bool | None:
 
 
 def package_of(module: str) -> str:
+    """Return the name of the package that provides a module, or words that stand for it."""
     name = root(module)
     return next(iter(_packages_with(name)), f"the package that provides {name}")
 
 
 def root(module: str) -> str:
-    """The part of a dotted name that one package installs."""
+    """Return the part of a dotted name that one package installs."""
     name, *rest = module.split(".")
     while name in NAMESPACES and rest:
         name += f".{rest.pop(0)}"

@@ -24,7 +24,7 @@ def path(image: Image) -> Path:
 
 
 def template_file(image: Image, name: str) -> Path:
-    """The one in the image's own repository, or else the shipped one."""
+    """Return the template in the image's own repository, or else the shipped one."""
     own = image.entry.folder.parents[1] / "templates" / name
     return own if own.exists() else catalog.SHIPPED / "images/templates" / name
 
@@ -48,7 +48,7 @@ def render(image: Image) -> str:
 
 
 def context(image: Image) -> dict[str, Path]:
-    """Path in the build context -> source file. The engine gets only these and the layers' locks."""
+    """Map each path in the build context to its source. The engine gets these and the layers' locks."""
     code = {f"code/{name}": source for name, source in bundle.trainer_files(image.framework).items()}
     files = {NAME: path(image), TOOLS: template_file(image, TOOLS), requirements.LOCKED: image.requirements}
     if image.container.layers:
@@ -68,7 +68,7 @@ def write_context(image: Image, folder: Path) -> None:
 
 
 def fingerprint(image: Image) -> str:
-    """Of all that goes into the container. It is the same in a checkout and in an installed package."""
+    """Hash all that goes into the container, alike in a checkout and in an installed package."""
     if image.prebuilt:
         return image.lock_hash
     _require_base(image)

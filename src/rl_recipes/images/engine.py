@@ -20,16 +20,17 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _BOOKKEEPING = re.compile(r" ---> (?!Using cache)|Remov\w+ intermediate container")
 
 
-class Failed(Refused):
+class EngineFailure(Refused):
     """The input was fine, and the engine could not do the work."""
 
 
-def failure(key: str, message: str, fix: str) -> Failed:
-    return Failed(Problem(key=key, message=message, fix=fix))
+def failure(key: str, message: str, fix: str) -> EngineFailure:
+    return EngineFailure(Problem(key=key, message=message, fix=fix))
 
 
 @contextmanager
 def connect() -> Iterator[docker.APIClient]:
+    """Yield a client of the Docker engine, and turn its errors into refusals."""
     try:
         api = docker.from_env(timeout=_CONNECT_S).api
     except DockerException as error:
@@ -59,12 +60,12 @@ def inspect(api: docker.APIClient, reference: str) -> dict[str, Any] | None:
 
 
 def layers_gib(api: docker.APIClient, reference: str) -> list[float]:
-    """The sizes of the layers that hold a megabyte or more, from the base up."""
+    """Return the sizes of the layers that hold a megabyte or more, from the base up."""
     sizes = (step["Size"] for step in reversed(api.history(reference)))
     return [round(size / 2**30, 3) for size in sizes if size >= 2**20]
 
 
-def name(api: docker.APIClient, reference: str, tagged: str) -> None:
+def add_tag(api: docker.APIClient, reference: str, tagged: str) -> None:
     repository, _, tag = tagged.rpartition(":")
     api.tag(reference, repository, tag)
 

@@ -27,7 +27,7 @@ def is_built(requirements: Path, python: str) -> bool:
 
 
 def ensure(requirements: Path, python: str, label: str) -> Path:
-    """The environment's interpreter. Safe to interrupt, and to call from several processes at once."""
+    """Build the environment if need be, and return its Python. Callers may race, or be interrupted."""
     environment = folder(requirements, python)
     if not is_built(requirements, python):
         environment.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ def ensure(requirements: Path, python: str, label: str) -> Path:
 
 
 def uv() -> list[str]:
-    """The uv that this package depends on, deaf to the settings of whatever project it is run in."""
+    """Return the command for this package's own uv, which ignores the settings of the working folder."""
     from uv import find_uv_bin
 
     return [find_uv_bin(), "--directory", "/"]
@@ -70,7 +70,7 @@ def _build(environment: Path, requirements: Path, python: str, lock: int) -> Non
 
 
 def interpreter(version: str) -> str | None:
-    """One that is installed, if any is: uv cannot download one everywhere, and does not look into pyenv."""
+    """Find an installed Python. uv cannot download one everywhere, and does not look into pyenv."""
     command = [*uv(), "python", "find", "--no-project", "--system", "--no-python-downloads", version]
     found = subprocess.run(command, capture_output=True, text=True).stdout.strip()
     if found and "shims" not in Path(found).parts:  # A pyenv shim means another interpreter in each folder.

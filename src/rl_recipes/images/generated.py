@@ -40,7 +40,7 @@ class ImageLock:
 
 
 def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
-    """`released_in` names the released recipes that use the image's lock."""
+    """Yield a problem for each stale file. `released_in` names the released recipes that use the lock."""
     if image.prebuilt:
         return
     yield from _unpinned(image)
@@ -78,7 +78,7 @@ def render(image: Image) -> Iterator[Path]:
 
 
 def schema_sources(framework: str) -> dict[str, Path]:
-    """The schema's generator and the trainer-side modules that it imports, which are few."""
+    """Return the files of the schema's generator and of the trainer-side modules that it imports."""
     files = bundle.trainer_files(framework)
     found: dict[str, Path] = {}
     modules = [f"rl_trainer.{framework}.schema"]
@@ -100,13 +100,13 @@ def _imports(path: Path) -> Iterator[str]:
 
 
 def _stamped_files(image: Image) -> list[Path]:
-    """A requirements.txt with no requirements.in beside it is its owner's to keep."""
+    """List the files that image.lock covers. A lock with no requirements.in is kept by hand."""
     resolved = [image.requirements] if image.requirements.with_name(requirements.WANTED).exists() else []
     return [path for path in (*resolved, image.schema_path) if path.parent == image.entry.folder]
 
 
 def _has_dockerfile(image: Image) -> bool:
-    """An image with no base serves local runs only."""
+    """Say whether the image has a container. One with no base serves local runs only."""
     return bool(image.container.base) or dockerfile.path(image).exists()
 
 
@@ -139,6 +139,7 @@ def _unpinned(image: Image) -> Iterator[Problem]:
 
 
 def _resolve(image: Image, released_in: Sequence[str]) -> str:
+    """Resolve the image's requirements with uv, and return the text of the lock."""
     wanted = requirements.wanted(image.lineage)
     if not wanted:
         raise Refused(
@@ -181,7 +182,7 @@ def _resolve(image: Image, released_in: Sequence[str]) -> str:
 
 
 def _preferred(image: Image) -> str:
-    """The pins that uv keeps where it can: the image's own, or at first those of the image it extends."""
+    """Return the pins for uv to keep where it can: the image's own, or at first its parent's."""
     paths = [folder / requirements.LOCKED for folder in reversed(image.lineage)]
     text = next(filter(None, map(_text, paths)), "")
     recorded = _stamps(image).get(requirements.LOCKED, Stamp()).content
@@ -192,6 +193,7 @@ def _preferred(image: Image) -> str:
 
 
 def _schema(image: Image) -> str:
+    """Run the framework's generator in the image's environment, and return the schema's text."""
     python = environments.ensure(image.requirements, image.python, str(image))
     console.say(f"Generating the schema of {image}.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -218,6 +220,7 @@ def _run(command: list[str], variables: dict[str, str], failure: Problem) -> str
 
 
 def _replace(path: Path, text: str) -> Iterator[Path]:
+    """Write `text` to the file and yield its path, unless the file already holds that text."""
     if _text(path) != text:
         write_atomically(path, text)
         yield path

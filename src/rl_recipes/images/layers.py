@@ -13,7 +13,7 @@ LIMIT_GIB = 4
 
 
 def locks(image: Image) -> dict[str, str]:
-    """Path in the build context -> that layer's part of the lock, from the lowest layer up.
+    """Map each path in the build context to one layer's part of the lock, from the lowest layer up.
 
     A package goes to the first layer that names it. A part has no comments and a fixed order, so two locks
     that pin the same files give the same bytes, and the engine reuses the layer. The packages that are in no
@@ -32,7 +32,7 @@ def locks(image: Image) -> dict[str, str]:
 
 
 def from_source(image: Image) -> list[str]:
-    """The packages that a build may compile: those that image.yaml lists, and URLs that are no wheel."""
+    """List the packages that a build may compile: those in image.yaml, and URLs that are no wheel."""
     urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
     unbuilt = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
     return sorted({*image.container.source_packages, *unbuilt})
@@ -40,7 +40,7 @@ def from_source(image: Image) -> list[str]:
 
 @cache  # The build graph asks for every image's layers several times.
 def _pins(lock: str, path: Path) -> Mapping[str, str]:
-    """Package -> its lines. A lock that is kept by hand may pin one package once for each marker."""
+    """Map each package to its lines. A lock that is kept by hand may pin one package for each marker."""
     pins: dict[str, str] = {}
     for each in requirements.parse(lock, path):
         pins[each.name] = pins.get(each.name, "") + " \\\n    ".join([each.text, *each.hashes]) + "\n"

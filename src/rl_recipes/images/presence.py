@@ -23,7 +23,10 @@ _TIMEOUT_S = 4
 
 
 def problems(reference: str) -> Iterator[Problem]:
-    """Only a clear no is an error, since a cluster may reach a registry that this machine cannot."""
+    """Yield a problem unless the registry confirms that it has the image.
+
+    Only a clear no is an error, since a cluster may reach a registry that this machine cannot.
+    """
     try:
         status = _head(reference)
     except (requests.RequestException, DockerException, ValueError, KeyError):
@@ -42,6 +45,7 @@ def problems(reference: str) -> Iterator[Problem]:
 
 
 def _head(reference: str) -> int:
+    """Ask the registry for the image's manifest, logging in if it demands that, and return the status."""
     repository, _, digest = reference.partition("@")
     index, name = auth.resolve_repository_name(re.sub(r":[^/]*$", "", repository))
     host = index
@@ -64,7 +68,7 @@ def _head(reference: str) -> int:
 
 
 def _login(index: str) -> tuple[str, str] | None:
-    """From `docker login`. Credential helpers capitalise the keys."""
+    """Return the name and password from `docker login`. Credential helpers capitalise the keys."""
     with suppress(DockerException, KeyError):
         found = {
             key.lower(): value for key, value in (auth.load_config().resolve_authconfig(index) or {}).items()

@@ -15,15 +15,10 @@ _UNKNOWN = ("manifest unknown", "name unknown", "not found", "denied", "unauthor
 """The same answers, from an engine that passes them on under status 500."""
 
 
-def push(api: APIClient, image: Image, site: BuildSettings) -> str:
-    """Build and push the container unless the registry has it, and record its digest reference."""
-    build.require_fresh(image)
-    return send(api, site, str(image), build.tag(image, site), lambda: build.build(api, image, site))
-
-
-def send(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callable[[], str]) -> str:
+def push(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callable[[], str]) -> str:
+    """Push what `make` builds unless the registry has `tag`. Record the digest reference, and return it."""
     assert site.registry
-    if reference := _look_up(api, site, tag):
+    if reference := _digest_in_registry(api, site, tag):
         console.say(f"{site.registry}/{tag} is already pushed.")
     else:
         repository, version = f"{site.registry}/{tag}".rsplit(":", 1)
@@ -31,7 +26,9 @@ def send(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callab
         fix = f"Check the registry's name, and `docker login {site.registry.partition('/')[0]}`."
         facts = engine.follow(api.push(repository, version, stream=True, decode=True), image, fix)
         # An engine that stores its images in containerd does not report the digest.
-        reference = f"{repository}@{facts['Digest']}" if "Digest" in facts else _look_up(api, site, tag)
+        reference = (
+            f"{repository}@{facts['Digest']}" if "Digest" in facts else _digest_in_registry(api, site, tag)
+        )
     if reference is None:
         raise engine.failure(image, f"{site.registry} does not show {tag} after the push.", "Push again.")
     digests.record(image, tag, reference)
@@ -39,7 +36,7 @@ def send(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callab
 
 
 def pinned(image: Image, site: BuildSettings) -> str | None:
-    """The digest reference that is known without asking an engine or a registry."""
+    """Return the digest reference, if it is known without asking an engine or a registry."""
     if image.prebuilt:
         return image.prebuilt
     return digests.current(image, build.tag(image, site), site.registry)
@@ -50,11 +47,11 @@ def obtain(api: APIClient, image: Image, site: BuildSettings) -> str:
     build.require_fresh(image)
     reference = pinned(image, site)
     if not reference and site.registry and not engine.inspect(api, build.local_name(image, site)):
-        reference = _look_up(api, site, build.tag(image, site))
+        reference = _digest_in_registry(api, site, build.tag(image, site))
         if reference:
             pull(api, reference)
             # So that the next run finds it with no network.
-            engine.name(api, reference, build.local_name(image, site))
+            engine.add_tag(api, reference, build.local_name(image, site))
     if not reference:
         return build.build(api, image, site)
     pull(api, reference)
@@ -68,7 +65,7 @@ def pull(api: APIClient, reference: str) -> None:
         engine.follow(events, reference, "Check the network and `docker login`.")
 
 
-def _look_up(api: APIClient, site: BuildSettings, tag: str) -> str | None:
+def _digest_in_registry(api: APIClient, site: BuildSettings, tag: str) -> str | None:
     name = f"{site.registry}/{tag}"
     try:
         return f"{name.rpartition(':')[0]}@{api.inspect_distribution(name)['Descriptor']['digest']}"

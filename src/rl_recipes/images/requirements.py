@@ -35,7 +35,7 @@ class Requirement:
 
     @property
     def is_pinned(self) -> bool:
-        """A git checkout has no file to hash, and its commit does the same job."""
+        """Say whether it has a version and a hash, or is a git checkout at a commit."""
         if self.is_git:
             return bool(re.search(r"@[0-9a-f]{40}(#|$)", self.url or ""))
         return bool(self.hashes and (self.url or "==" in self.text))
@@ -75,7 +75,7 @@ def read(path: Path) -> list[Requirement]:
 
 
 def wanted(lineage: Iterable[Path]) -> list[str]:
-    """What to resolve. Naming an inherited package replaces its version, and keeps its extras."""
+    """List the requirements to resolve. Naming an inherited package replaces its version, not its extras."""
     lines: dict[str, list[str]] = {}
     extras: dict[str, set[str]] = {}
     for folder in lineage:
@@ -89,17 +89,18 @@ def wanted(lineage: Iterable[Path]) -> list[str]:
 
 
 def replaces(folder: Path, ancestors: Iterable[Path]) -> bool:
+    """Say whether the folder's requirements.in names a package that an ancestor's names too."""
     inherited = {each.name for ancestor in ancestors for each in read(ancestor / WANTED)}
     return any(each.name in inherited for each in read(folder / WANTED))
 
 
 def versions(lock: str) -> list[str]:
-    """The `name==version` and `name @ git+URL` pins in a lock, however damaged the rest of it is."""
+    """List the `name==version` and `name @ git+URL` pins in a lock, however damaged the rest of it is."""
     return re.findall(r"^[\w.-]+(?:==[\w.+!]+| @ git\+\S+)", lock, re.MULTILINE)
 
 
 def hash_option(lock: str) -> str:
-    """uv's --require-hashes turns down git checkouts. The weaker option still checks every hash there is."""
+    """Return uv's option for checking a lock's hashes. --require-hashes turns down git checkouts."""
     return "--verify-hashes" if re.search(r"^\S+ @ git\+", lock, re.MULTILINE) else "--require-hashes"
 
 

@@ -11,7 +11,7 @@ _SEARCH_PATHS = ("LIBRARY_PATH", "INCLUDE_PATH", "CPATH", "PKG_CONFIG_PATH")
 
 
 def on_this_machine(declared: Mapping[str, str], environment: Path) -> dict[str, str]:
-    """This process's variables with the image's added, for a program in the image's local `environment`.
+    """Return this process's variables with the image's added, for a program in its local `environment`.
 
     A value of the caller's own stays, and a search path gains the image's folders after the caller's. But a
     path among the locked packages wins, as `PATH` does: another CUDA_HOME would replace the locked compiler.
@@ -32,7 +32,7 @@ def on_this_machine(declared: Mapping[str, str], environment: Path) -> dict[str,
 
 
 def on_a_node(declared: Mapping[str, str], environment: Path) -> dict[str, str]:
-    """Those that hold on any machine with the image's `environment`: all but the paths outside that."""
+    """Return the variables that hold on any machine with this `environment`: no path outside that."""
     variables = {}
     for name, value in declared.items():
         if not value.startswith("/"):

@@ -1,25 +1,27 @@
-"""An image with one more layer, for an engine that needs its own program inside the container.
+"""Builds and pushes an image, or a variant: the image with one more layer, for a launcher's own program.
 
-The layer's packages have their own lock and folder, so the trainer's are exactly those of the image.
+Each folder of images/templates is a variant. Its packages have their own lock and folder, so the trainer's
+are exactly those of the image. Where `variant` is empty, these functions take the image itself.
 """
 
 from pathlib import Path
 
 from docker import APIClient
 
-from rl_recipes.base import console, hashing
+from rl_recipes.base import catalog, hashing
 from rl_recipes.formats.site import BuildSettings
-from rl_recipes.images import Image, build, bundle, digests, dockerfile, engine, registry
+from rl_recipes.images import Image, build, bundle, digests, dockerfile, engine, registry, requirements
 
-NAMES = ("kinetic", "kuberay")
+NAMES = sorted(path.parent.name for path in catalog.SHIPPED.glob(f"images/templates/*/{dockerfile.NAME}"))
 
 
 def context(image: Image, variant: str) -> dict[str, Path]:
-    return {
-        dockerfile.NAME: dockerfile.template_file(image, f"{variant}/Dockerfile"),
-        dockerfile.TOOLS: dockerfile.template_file(image, dockerfile.TOOLS),
-        "requirements.txt": dockerfile.template_file(image, f"{variant}/requirements.txt"),
+    """Map each path in the variant's build context to its source file."""
+    own = {
+        name: dockerfile.template_file(image, f"{variant}/{name}")
+        for name in (dockerfile.NAME, requirements.LOCKED)
     }
+    return own | {dockerfile.TOOLS: dockerfile.template_file(image, dockerfile.TOOLS)}
 
 
 def tag(image: Image, variant: str, site: BuildSettings) -> str:
@@ -30,35 +32,29 @@ def tag(image: Image, variant: str, site: BuildSettings) -> str:
 
 
 def pinned(image: Image, variant: str, site: BuildSettings) -> str | None:
-    """The digest reference that is known without asking anything."""
+    """Return the digest reference, if it is known without asking an engine or a registry."""
     if not variant:
         return registry.pinned(image, site)
     return digests.current(f"{image} for {variant}", tag(image, variant, site), site.registry)
 
 
-def make(api: APIClient, image: Image, variant: str, site: BuildSettings, *, again: bool = False) -> str:
-    """The container image's id. Its Dockerfile ends by trying what it has added."""
+def make(api: APIClient, image: Image, variant: str, site: BuildSettings, *, no_cache: bool = False) -> str:
+    """Build the container unless the engine has it, and return its id."""
+    if not variant:
+        return build.build(api, image, site, no_cache=no_cache)
     name = f"rl-recipes/{tag(image, variant, site)}"
-    if not again and (existing := engine.inspect(api, name)):
-        console.say(f"{name} is already built.")
-        return str(existing["Id"])
+    if not no_cache and (existing := build.existing_id(api, name)):
+        return existing
     arguments = {"BASE_IMAGE": registry.obtain(api, image, site)}
-    console.say(f"Building {name}.")
-    events = api.build(
-        fileobj=build.archive(context(image, variant)),
-        custom_context=True,
-        buildargs=arguments | ({"INDEX_URL": site.index_url} if site.index_url else {}),
-        network_mode=site.build_network,
-        nocache=again,
-        rm=True,
-        forcerm=True,
-        decode=True,
-    )
-    built = str(engine.follow(events, name, "Check the disk and the network.")["ID"])
-    engine.name(api, built, name)
+    # The variant's Dockerfile ends by trying what it has added, so there are no imports to test.
+    built = build.run(api, name, context(image, variant), arguments, site, nocache=no_cache)
+    engine.add_tag(api, built, name)
     return built
 
 
 def push(api: APIClient, image: Image, variant: str, site: BuildSettings) -> str:
-    key, named = f"{image} for {variant}", tag(image, variant, site)
-    return registry.send(api, site, key, named, lambda: make(api, image, variant, site))
+    """Build and push the container unless the registry has it. Record its digest reference, and return it."""
+    if not variant:
+        build.require_fresh(image)
+    key = f"{image} for {variant}" if variant else str(image)
+    return registry.push(api, site, key, tag(image, variant, site), lambda: make(api, image, variant, site))

@@ -31,6 +31,7 @@ def has_token() -> bool:
 
 
 def cached(repo: str, revision: str | None, name: str, kind: str = "model") -> Path | None:
+    """Return a file's path in the hub's cache, or None if it is not there."""
     # The cache's layout is documented, and the function that reads it takes a quarter of a second to import.
     pinned = cache() / f"{kind}s--{repo.replace('/', '--')}" / "snapshots" / (revision or "") / name
     if re.fullmatch(r"[0-9a-f]{40}", revision or "") and pinned.is_file():
@@ -45,7 +46,7 @@ def cached(repo: str, revision: str | None, name: str, kind: str = "model") -> P
 
 
 def model_config(repo: str, revision: str | None) -> dict[str, Any] | None:
-    """The model's config.json, or None if it is neither cached nor quickly reachable."""
+    """Return the model's config.json, or None if it is neither cached nor quickly reachable."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -61,7 +62,7 @@ def model_config(repo: str, revision: str | None) -> dict[str, Any] | None:
 
 
 def commit_of(repo: str, revision: str | None) -> str | None:
-    """What a model's branch or tag stands for: by the cache, or else by the hub if it answers quickly."""
+    """Return the commit of a model's branch or tag, from the cache or else from a hub that is quick."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
@@ -76,7 +77,7 @@ def commit_of(repo: str, revision: str | None) -> str | None:
 
 
 def cached_model(repo: str, revision: str | None, *, weights: bool = True) -> Path | None:
-    """The model's folder in the cache, if a download of it has finished."""
+    """Return the model's folder in the cache, if a download of it has finished."""
     config = cached(repo, revision, "config.json")
     if config is None:
         return None
@@ -104,7 +105,7 @@ def fetch_model(repo: str, revision: str | None, *, weights: bool = True) -> Pat
 
 
 def data_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
-    """A data set's commit and the names of its files, from the hub or else from the cache."""
+    """Return a data set's commit and the names of its files, from the hub or else from the cache."""
     from huggingface_hub import dataset_info
 
     home = cache() / f"datasets--{repo.replace('/', '--')}"

@@ -33,7 +33,7 @@ class Shape:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape | None":
-        """None where the config lacks a decoder's usual fields."""
+        """Read the shape from a model's config. Return None if that lacks a decoder's usual fields."""
         try:
             text = {**config, **(config.get("text_config") or {})}
             heads = text["num_attention_heads"]
@@ -62,7 +62,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        """Weights in the matrices; norms and biases add well under 1%."""
+        """Count the weights in the matrices. Norms and biases add well under 1%."""
         attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
         embeddings = self.vocab * self.hidden * (1 if self.tied_embeddings else 2)
         return self.layers * (attention + 3 * self.hidden * self.intermediate) + embeddings
@@ -106,7 +106,7 @@ class Model:
 
 
 def parse(reference: str, base: Path, origin: str | None = None) -> Model:
-    """`ID[@REV]`, or a folder, which is relative to `base`."""
+    """Read `ID[@REV]`, or the path of a folder, which is relative to `base`."""
     folder = base / expanded(reference)
     if reference and folder.is_dir():
         return Model(str(folder.resolve()))
@@ -131,7 +131,7 @@ def with_shape(model: Model) -> Model:
 
 
 def require_shape(model: Model, actual: Shape | None) -> None:
-    """A recipe's `shape` is easily left behind when its `id` is edited, and every check would trust it."""
+    """Refuse a recipe's `shape` that is not the model's, as when only its `id` was edited."""
     for size in (
         ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocab") if model.shape and actual else ()
     ):

@@ -19,7 +19,7 @@ from rl_recipes.inputs.data import modules
 from rl_recipes.inputs.data.folders import TaskFolders
 from rl_recipes.inputs.data.sources import Files, Hub, Source
 from rl_recipes.inputs.models import Model
-from rl_recipes.jobs import recipe
+from rl_recipes.jobs import frameworks, recipe
 
 SMALL_MODEL_PARAMETERS = 200_000_000
 """A CPU takes a few steps with a model up to this size in minutes."""
@@ -65,16 +65,16 @@ def _yaml() -> YAML:
 
 
 def read(path: Path) -> CommentedMap:
-    """With its comments, which explain the settings that the user is about to change."""
+    """Read a YAML file with its comments, which explain the settings that the user is about to change."""
     lines = documents.decode(path.read_bytes(), path).splitlines(keepends=True)
     tree = _yaml().load("".join(line for line in lines if not line.startswith(_MODELINE)))
-    return _spelled_out(tree or CommentedMap())
+    return _without_aliases(tree or CommentedMap())
 
 
-def _spelled_out(tree: CommentedMap) -> CommentedMap:
-    """Without aliases and `<<`, so that a change to one section changes no other."""
+def _without_aliases(tree: CommentedMap) -> CommentedMap:
+    """Copy a tree without aliases and `<<`, so that a change to one section changes no other."""
     copy = CommentedMap(
-        (name, _spelled_out(branch) if isinstance(branch, CommentedMap) else branch)
+        (name, _without_aliases(branch) if isinstance(branch, CommentedMap) else branch)
         for name, branch in tree.items()
     )
     setattr(copy, Comment.attrib, tree.ca)
@@ -83,7 +83,7 @@ def _spelled_out(tree: CommentedMap) -> CommentedMap:
 
 
 def relative(path: Path, folder: Path) -> str:
-    """From a recipe's folder, if both lie in the repository, so that it can be cloned elsewhere."""
+    """Write a path from a recipe's folder if it lies in the repository, so that a clone finds it too."""
     return os.path.relpath(path, folder) if path.is_relative_to(Path.cwd()) else str(path)
 
 
@@ -120,7 +120,7 @@ def is_small(model: Model) -> bool:
 
 
 def data_tree(source: Source | None, folder: Path) -> dict[str, Any]:
-    """The `data` of recipe.yaml for what `--data` named."""
+    """Return the `data` of recipe.yaml for what `--data` named."""
     if isinstance(source, Hub):
         files = {"train": source.train} | ({"validation": source.validation} if source.validation else {})
         return {"hub": {"id": source.id, "revision": source.revision, **files}}
@@ -129,10 +129,10 @@ def data_tree(source: Source | None, folder: Path) -> dict[str, Any]:
 
 
 def model_tree(model: Model, folder: Path) -> dict[str, Any]:
-    """A model as recipe.yaml gives it: pinned, and with its shape, so that checks need no network."""
+    """Return the `model` of recipe.yaml: pinned, and with its shape, so that checks need no network."""
     if model.folder:
         return {"id": relative(model.folder, folder)}
-    model = _pinned(model)
+    model = _pinned_model(model)
     tree: dict[str, Any] = {"id": model.id, "revision": model.revision, "gated": model.gated}
     if model.shape:
         tree["shape"] = CommentedMap(
@@ -142,7 +142,7 @@ def model_tree(model: Model, folder: Path) -> dict[str, Any]:
     return {key: value for key, value in tree.items() if value}
 
 
-def _pinned(model: Model) -> Model:
+def _pinned_model(model: Model) -> Model:
     if commit := hub.commit_of(model.id, model.revision):
         return replace(model, revision=commit)
     if model.revision:
@@ -158,7 +158,8 @@ def _pinned(model: Model) -> Model:
 
 
 def reward_modules(file: Path) -> dict[str, Path]:
-    """The user's modules that go into the recipe with a reward file."""
-    for name in modules.imported(file).keys() - modules.carried(file).keys():
+    """Return the user's modules that go into the recipe with a reward file."""
+    carried = modules.carried(file)
+    for name in modules.imported(file).keys() - carried.keys() - set(frameworks.names()):
         console.say(f"{file.name} imports the package {name}, and a run carries only modules.")
-    return modules.carried(file)
+    return carried

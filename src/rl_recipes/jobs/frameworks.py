@@ -11,7 +11,6 @@ from rl_recipes.base.problems import Problem, choose_from, refusal
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.inputs.data.sources import ConfiguredFiles
 from rl_recipes.jobs.job import Job
-from rl_trainer.durable import step_of as step_of
 
 PACKAGE = "rl_recipes.frameworks"
 FOLDER = Path(__file__).parents[1] / "frameworks"
@@ -54,7 +53,7 @@ class Reward:
 
 @dataclass(frozen=True, kw_only=True)
 class ConfiguredIO:
-    """What a job's settings name in the framework's own keys, and the runner must provide."""
+    """The reward, data, output and secrets that a job's settings name, which the runner must provide."""
 
     reward: Reward
     data: ConfiguredFiles | None = None
@@ -70,53 +69,57 @@ class Framework(Protocol):
     """The settings that name data files, if it has any. They take the place of the recipe's `data`."""
     REWARD_KEY: str | None
     """The setting that names a reward, if it has one. A recipe that sets it needs no task.py."""
+    REWARD_KWARGS: str
+    """A pattern for the settings that are passed to the reward as arguments."""
     REWARD_SECTIONS: tuple[str, ...]
     """The sections that belong to one reward, which a copy of a recipe drops when it takes another."""
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
     INERT_SETTINGS: tuple[str, ...]
     """Patterns for the keys and `$VARIABLES` that a release does not freeze, as they alter no training."""
+    UNDECLARED_IMPORTS: Mapping[str, str]
+    """A module of the framework -> what it imports, though the framework does not depend on that."""
     TESTED_VERSIONS: Mapping[str, tuple[str, ...]]
     """Package -> the versions that the trainer side was tested on. docs/upgrading.md says how to add one."""
 
     def configured_io(self, job: Job) -> ConfiguredIO:
-        """From `job.declared`, before any check."""
+        """Read what the runner must provide from `job.declared`. This runs before any check."""
 
     def machine_settings(self, job: Job) -> Mapping[str, Any]:
-        """Defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""
+        """Return defaults for the job's kind of hardware, as dotted keys. A recipe may override them."""
 
     def derived(self, job: Job) -> Mapping[str, Any]:
-        """Settings that follow from the hardware. A recipe that says otherwise is refused.
+        """Return the settings that follow from the hardware. A recipe that says otherwise is refused.
 
         This and `machine_settings` run before any check, so `job.settings` may hold anything.
         """
 
     def check(self, job: Job) -> Iterable[Problem]:
-        """Every problem with the settings, by `job.image.schema` and by the framework's rules."""
+        """Return every problem with the settings, by `job.image.schema` and by the framework's rules."""
 
     def check_rows(self, job: Job, rows: Examples) -> Iterable[Problem]:
-        """The problems that the framework's own scorers would have with these rows."""
+        """Return the problems that the framework's own scorers would have with these rows."""
 
     def data_limits(self, job: Job) -> DataLimits | None:
-        """None if the settings that it reads are invalid, which `check` reports."""
+        """Return what the settings ask of the data, or None if they are invalid, which `check` reports."""
 
     def saved_bytes_per_weight(self, job: Job) -> float:
-        """An estimate of one checkpoint's size, for each of the model's weights."""
+        """Estimate the bytes that one checkpoint holds for each of the model's weights."""
 
     def algorithm_path(self, job: Job) -> str:
         """Name the code that computes the job's loss, as its reference curve is named if it has one."""
 
     def sandbox(self, job: Job) -> str | None:
-        """The provider that runs the policy's commands, if the job has any."""
+        """Name the provider that runs the policy's commands, if the job has any."""
 
     def trainer_settings(self, job: Job) -> Mapping[str, Any]:
         """Return all that the command sets, over the defaults that are this project's own."""
 
     def command(self, job: Job) -> list[str]:
-        """The trainer's command, beginning with `python`. It runs in the run's folder."""
+        """Return the trainer's command, beginning with `python`. It runs in the run's folder."""
 
     def environment(self, job: Job) -> Mapping[str, str]:
-        """Variables for the trainer, none of them secret."""
+        """Return the variables for the trainer, none of them secret."""
 
 
 def names() -> list[str]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from rl_recipes.base.catalog import Entry
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.settings import Settings
 from rl_recipes.images import Image, bundle
+from rl_recipes.inputs.data import examples
+from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.inputs.data.sources import Source
 from rl_recipes.inputs.models import Model
 from rl_recipes.jobs.recipe_file import Expectation
@@ -71,7 +74,7 @@ class Job:
     """None for a bare command line, which has no target or data either."""
     target: str | None = None
     data: Source | None = None
-    why: str | None = None
+    target_reason: str | None = None
     """Why this target was taken, if the user named none."""
     selection: RecordedSelection = RecordedSelection()
     """What resolves to this job again."""
@@ -80,6 +83,12 @@ class Job:
     def code_files(self) -> dict[str, Path]:
         """Map each path on the trainer's PYTHONPATH to its source: the trainer side and the task."""
         return {**bundle.trainer_files(self.framework), **(self.recipe.task_files if self.recipe else {})}
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Load the job's rows on first use. The checks and then the run share them."""
+        assert self.recipe and self.data
+        return examples.load(self.data, self.recipe.task_files)
 
     def __str__(self) -> str:
         if self.recipe is None:

@@ -1,4 +1,4 @@
-"""A reward that imports what its image lacks fails only once the trainer has sampled a batch."""
+"""Finds what a reward imports and its image lacks, which would otherwise fail after the first rollout."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,28 +12,21 @@ from rl_recipes.jobs.job import Job
 
 _TRAINER_SIDE = "rl_trainer"
 
-# Modules of a package in the images, which need a package that it does not depend on.
-NEEDS = {
-    "verl.utils.reward_score.geo3k": "mathruler",
-    "verl.utils.reward_score.math_verify": "math_verify",
-    "verl.utils.reward_score.prime_math": "pylatexenc",
-}
-
 
 def problems(job: Job) -> list[Problem]:
-    """One for each package, at its first import."""
+    """Return a problem for each package that the reward needs and the image lacks, at its first import."""
     found: dict[str, Problem] = {}
     try:
         for each in _imports(job):
-            for problem in _unmet(job, each):
+            for problem in _missing_packages(job, each):
                 found.setdefault(problem.message, problem)
     except Refused as refused:
         return list(refused.problems)
     return list(found.values())
 
 
-def add_it(name: str) -> str:
-    """The fix for a module that an image lacks."""
+def fix_for_missing(name: str) -> str:
+    """Return the fix for a module that an image lacks."""
     return (
         f"Give the target an image of your own with {contents.package_of(name)} in its requirements.in, "
         "as docs/images.md shows."
@@ -53,13 +46,14 @@ def _imports(job: Job) -> list[Import]:
     return [Import(reward.module, origin)]
 
 
-def _unmet(job: Job, needed: Import) -> Iterator[Problem]:
+def _missing_packages(job: Job, needed: Import) -> Iterator[Problem]:
     if needed.name.startswith("."):
         message = "A run carries the reward's modules side by side, so a relative import finds no package."
         fix = "Import the module by its name alone."
         yield Problem(key="reward", message=message, fix=fix, origin=needed.origin)
         return
-    indirect = [name for module, name in NEEDS.items() if f"{needed.name}.".startswith(f"{module}.")]
+    undeclared = frameworks.load(job.framework).UNDECLARED_IMPORTS
+    indirect = [name for module, name in undeclared.items() if f"{needed.name}.".startswith(f"{module}.")]
     for name in [needed.name, *indirect]:
         top = contents.root(name)
         if top == _TRAINER_SIDE or (has := contents.has(job.image, name)):
@@ -70,7 +64,7 @@ def _unmet(job: Job, needed: Import) -> Iterator[Problem]:
         yield Problem(
             key="reward",
             message=f"The reward needs {top}, which the image {job.image} {lacks}.{own}",
-            fix=add_it(name),
+            fix=fix_for_missing(name),
             severity="warning" if has is None else "error",
             origin=needed.origin,
         )

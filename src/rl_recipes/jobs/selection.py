@@ -1,5 +1,6 @@
 """From what the user typed to a job: picks the target, and lays the settings over one another."""
 
+import fnmatch
 from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +12,7 @@ from rl_recipes.base.documents import expanded
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.problems import Problem, Refused, choose_from, either, refusal
 from rl_recipes.base.settings import COMMAND_LINE, Settings
+from rl_recipes.images import Image
 from rl_recipes.inputs import models
 from rl_recipes.inputs.data import modules, sources
 from rl_recipes.inputs.data.folders import TaskFolders
@@ -34,24 +36,26 @@ class Selection:
 
 
 def resolve(selection: Selection) -> Job:
+    """Turn a selection into a job, choosing a target if it names none."""
     if selection.name is None:
-        return _bare(selection)
+        return _bare_job(selection)
     loaded = recipe.load(selection.name)
-    target, why = _pick_target(loaded, selection)
-    return replace(of_target(loaded, target, selection), why=why)
+    target, reason = _pick_target(loaded, selection)
+    return replace(of_target(loaded, target, selection), target_reason=reason)
 
 
 def of_target(loaded: Recipe, target: Target, selection: Selection | None = None) -> Job:
+    """Return the job of one target, changed by the selection's flags and overrides."""
     selection = selection or Selection()
     wanted = target.hardware
     if selection.hardware or selection.nodes:
         nodes = selection.nodes or (wanted.nodes if wanted.kind == "gpu" else None)
         wanted = hardware.parse(selection.hardware or wanted.name, nodes)
-    locked = images.load(target.image, target.image_origin)
-    if (locked.framework, locked.accelerator) != (loaded.framework, wanted.kind):
+    image = images.load(target.image, target.image_origin)
+    if (image.framework, image.accelerator) != (loaded.framework, wanted.kind):
         message = (
-            f"The target {target.name} has the image {locked}, which is for {locked.framework} on a "
-            f"{locked.accelerator.upper()}, not for {loaded.framework} on {wanted}."
+            f"The target {target.name} has the image {image}, which is for {image.framework} on a "
+            f"{image.accelerator.upper()}, not for {loaded.framework} on {wanted}."
         )
         raise refusal(
             "image", message, "Name a target or an image that suits the hardware.", target.image_origin
@@ -63,14 +67,14 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
         recipe=loaded,
         target=target.name,
         hardware=wanted,
-        image=locked,
+        image=image,
         model=target.model,
         data=data,
         declared=loaded.hparams | target.overrides,
         settings=Settings(),
         selection=_recorded(replace(selection, name=str(loaded), target=target.name, data=pinned)),
     )
-    return _settle(job, selection)
+    return _apply_settings(job, selection)
 
 
 def _recorded(selection: Selection) -> RecordedSelection:
@@ -91,38 +95,36 @@ def resolve_recorded(recorded: RecordedSelection) -> Job | None:
         return resolve(replace(Selection(**fields), data=data))
 
 
-def _bare(selection: Selection) -> Job:
+def _bare_job(selection: Selection) -> Job:
     if not (selection.framework and selection.hardware) or selection.target or selection.data:
         message = "Name a recipe, or give --framework and --hardware (and no --target or --data)."
         raise refusal("selection", message, "`recipe list` shows the recipes.")
     frameworks.load(selection.framework)
     wanted = hardware.parse(selection.hardware, selection.nodes)
-    shipped = [images.load(str(entry)) for entry in catalog.entries("image") if entry.is_shipped]
-    suited = [
-        each for each in shipped if (each.framework, each.accelerator) == (selection.framework, wanted.kind)
-    ]
-    if not suited:
-        kinds = sorted(
-            {each.accelerator.upper() for each in shipped if each.framework == selection.framework}
-        )
-        raise refusal(
-            "hardware", f"{selection.framework} has no image for {wanted}.", f"Use a {either(kinds)}."
-        )
-    suited.sort(key=lambda each: len(each.lineage))  # Not one that adds packages to another.
-    newest = [each for each in suited if each.entry.name == suited[0].entry.name][-1]
     job = Job(
         framework=selection.framework,
         hardware=wanted,
-        image=newest,
+        image=_default_image(selection.framework, wanted),
         model=Model("unnamed"),
         declared=Settings(),
         settings=Settings(),
         selection=_recorded(selection),
     )
-    return _settle(job, selection)
+    return _apply_settings(job, selection)
 
 
-def _settle(job: Job, selection: Selection) -> Job:
+def _default_image(framework: str, wanted: Hardware) -> Image:
+    """Return the newest shipped image for this framework and hardware, of those that extend no other."""
+    shipped = [images.load(str(entry)) for entry in catalog.entries("image") if entry.is_shipped]
+    own = [image for image in shipped if image.framework == framework]
+    if not (suited := [image for image in own if image.accelerator == wanted.kind]):
+        kinds = sorted({image.accelerator.upper() for image in own})
+        raise refusal("hardware", f"{framework} has no image for {wanted}.", f"Use a {either(kinds)}.")
+    suited.sort(key=lambda image: len(image.lineage))
+    return [image for image in suited if image.entry.name == suited[0].entry.name][-1]
+
+
+def _apply_settings(job: Job, selection: Selection) -> Job:
     """Apply the command line, then the framework's own layers."""
     framework = frameworks.load(job.framework)
     declared = job.declared | command_line(selection.overrides)
@@ -132,11 +134,8 @@ def _settle(job: Job, selection: Selection) -> Job:
     model_name = declared[framework.MODEL_KEY] if is_spelt else model.id
     job = replace(job, model=model, declared=declared.without(framework.MODEL_KEY))
     job = _with_own_files(job, selection) if job.recipe else job
-    declared = job.declared
-    job = replace(job, settings=declared)
-    job = replace(
-        job, settings=Settings.of(framework.machine_settings(job), f"{job.hardware} default") | declared
-    )
+    defaults = framework.machine_settings(replace(job, settings=job.declared))
+    job = replace(job, settings=Settings.of(defaults, f"{job.hardware} default") | job.declared)
     derived = {**framework.derived(job), framework.MODEL_KEY: model_name}
     return replace(job, settings=job.settings | Settings.of(derived, f"{job.hardware}"))
 
@@ -146,31 +145,29 @@ def _is_in_a_file(declared: Settings, key: str) -> bool:
 
 
 def _with_own_files(job: Job, selection: Selection) -> Job:
-    """Data and a reward that the framework's own keys name take the place of the recipe's."""
+    """Put the data and the reward that the framework's own keys name in place of the recipe's."""
     framework, declared = frameworks.load(job.framework), job.declared
     if selection.data:
-        if typed := [key for key in framework.DATA_KEYS if declared.origins.get(key) == COMMAND_LINE]:
-            raise Refused(declared.problem(typed[0], "--data names the data too.", "Keep one of the two."))
+        if keys := [key for key in framework.DATA_KEYS if declared.origins.get(key) == COMMAND_LINE]:
+            raise Refused(declared.problem(keys[0], "--data names the data too.", "Keep one of the two."))
         job = replace(job, declared=declared.without(*framework.DATA_KEYS))
     if declared.origins.get(str(framework.REWARD_KEY)) == COMMAND_LINE:  # These were for the recipe's reward.
-        inherited = [key for key in declared if ".reward_kwargs" in key and _is_in_a_file(declared, key)]
+        inherited = [
+            key for key in fnmatch.filter(declared, framework.REWARD_KWARGS) if _is_in_a_file(declared, key)
+        ]
         job = replace(job, declared=job.declared.without(*inherited))
-    named, loaded = framework.configured_io(job), job.recipe
-    assert loaded
-    if named.reward.file and named.reward.file.is_file():
-        carried = {**modules.carried(named.reward.file), f"{named.reward.module}.py": named.reward.file}
-        loaded = replace(loaded, task_files={**loaded.task_files, **carried})
-    data = named.data or job.data
-    if isinstance(data, TaskFolders):
-        loaded = replace(loaded, task_files={**loaded.task_files, **data.files()})
-    loaded = replace(
-        loaded,
-        secrets=tuple(dict.fromkeys([*loaded.secrets, *named.secrets, *leaks.variables(job.declared)])),
-    )
-    return replace(job, recipe=loaded, data=data)
+    assert job.recipe
+    configured, task_files = framework.configured_io(job), dict(job.recipe.task_files)
+    if (file := configured.reward.file) and file.is_file():
+        task_files |= modules.carried(file) | {f"{configured.reward.module}.py": file}
+    if isinstance(data := configured.data or job.data, TaskFolders):
+        task_files |= data.files()
+    secrets = tuple(dict.fromkeys([*job.recipe.secrets, *configured.secrets, *leaks.variables(job.declared)]))
+    return replace(job, recipe=replace(job.recipe, task_files=task_files, secrets=secrets), data=data)
 
 
 def command_line(texts: Sequence[str]) -> Settings:
+    """Parse overrides into settings, refusing all the malformed ones at once."""
     settings = Settings()
     problems: list[Problem] = []
     for text in texts:
@@ -210,11 +207,11 @@ def _pick_target(loaded: Recipe, selection: Selection) -> tuple[Target, str | No
         return loaded.targets[selection.target], None
     if selection.hardware:
         wanted = hardware.parse(selection.hardware, selection.nodes)
-        return _nearest(loaded, wanted), f"it is the nearest to {wanted}"
-    return _for_this_machine(loaded)
+        return _nearest_target(loaded, wanted), f"it is the nearest to {wanted}"
+    return _target_for_this_machine(loaded)
 
 
-def _nearest(loaded: Recipe, wanted: Hardware) -> Target:
+def _nearest_target(loaded: Recipe, wanted: Hardware) -> Target:
     def distance(target: Target) -> tuple[float, float]:
         memory = (target.hardware.device.memory_gib or 0) - (wanted.device.memory_gib or 0)
         return abs(target.hardware.devices - wanted.devices), abs(memory)
@@ -225,8 +222,8 @@ def _nearest(loaded: Recipe, wanted: Hardware) -> Target:
     raise refusal("hardware", message, f"Use --target {either(loaded.targets)}.")
 
 
-def _for_this_machine(loaded: Recipe) -> tuple[Target, str]:
-    """The largest target that this machine's accelerators can hold, or else the one for a CPU."""
+def _target_for_this_machine(loaded: Recipe) -> tuple[Target, str]:
+    """Return the largest target that this machine can hold, or else the CPU's, and the reason."""
     gpus, chips = machine.gpus(), machine.tpu_chips()
 
     def fits(wanted: Hardware) -> bool:

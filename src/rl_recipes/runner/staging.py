@@ -39,7 +39,7 @@ def fetch(job: Job, *, weights: bool = True, rows: bool = True) -> Inputs:
         console.say(f"Downloading {model.id}.")
     tokenizer = model.folder or hub.fetch_model(model.id, model.revision, weights=False)
     require_shape(model, shape_in(tokenizer))
-    loaded = examples.load(job.data, job.recipe.task_files) if rows else None
+    loaded = job.examples if rows else None
     warnings = refuse_errors(checks.check_examples(job, loaded, tokenizer)) if loaded else []
     if not weights and not model.folder:  # A cluster's nodes fetch their own.
         return Inputs(tokenizer, loaded, warnings)
@@ -71,7 +71,7 @@ def stage(job: Job, inputs: Inputs, folder: Path, recorded: StagedInputs | None 
 
     if recorded and all(hashes(split) == getattr(recorded, split).sha256 for split in _SPLITS):
         return replace(recorded, model_revision=revision)
-    loaded, staged = inputs.examples or examples.load(job.data, job.recipe.task_files), {}
+    loaded, staged = inputs.examples or job.examples, {}
     for split, rows in zip(_SPLITS, (loaded.train, loaded.validation), strict=True):
         for name, file in copies.get(split, {}).items():
             shutil.copyfile(file, folder / name)

@@ -16,6 +16,7 @@ from rl_recipes.runs.causes import Cause, Exit
 from rl_recipes.runs.episodes import Episodes
 from rl_recipes.runs.record import Record
 from rl_trainer import metrics, supervise
+from rl_trainer.durable import step_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ def of_run(found: Record) -> History:
         cause=_cause(found),
         idle_seconds=_idle_seconds(found) if found.state == "running" and not is_copy else None,
         save_every=save_every if isinstance(save_every, int) and save_every > 0 else None,
-        saved_step=frameworks.step_of(Path(checkpoint)) if checkpoint else None,
+        saved_step=step_of(Path(checkpoint)) if checkpoint else None,
         record=found,
         episodes=episodes.read(folder),
     )

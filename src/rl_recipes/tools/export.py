@@ -18,6 +18,7 @@ from rl_recipes.runner import staging
 from rl_recipes.runs import buckets, causes
 from rl_recipes.runs.plan import MODEL, REQUIREMENTS
 from rl_recipes.runs.record import Record
+from rl_trainer.durable import step_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".py")
@@ -43,7 +44,7 @@ class Export:
 def export(run: Record, output: Path | None, step: int | None, *, merge: bool, dtype: str | None) -> Export:
     """Write the checkpoint of `step`, or the newest sound one, into a new folder."""
     checkpoint = _choose_checkpoint(run, step)
-    step = frameworks.step_of(checkpoint)
+    step = step_of(checkpoint)
     home = Path("export", run.plan.id) if buckets.is_uri(run.plan.output) else run.folder / "export"
     folder = expanded(output or home / f"step-{step}{'-merged' * merge}").absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -24,7 +24,7 @@ from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.checks import own_files
 from rl_recipes.images import bundle, environments
 from rl_recipes.inputs import hub
-from rl_recipes.inputs.data import examples, prompts, tasks
+from rl_recipes.inputs.data import prompts, tasks
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.frameworks import Reward
 from rl_recipes.jobs.job import Job
@@ -97,7 +97,7 @@ def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
     assert job.recipe and job.data
     framework = frameworks.load(job.framework)
     refuse_errors(problem for problem in own_files.missing_files(job) if problem.key != framework.MODEL_KEY)
-    loaded, tokenizer = examples.load(job.data, job.recipe.task_files), _tokenizer(job)
+    loaded, tokenizer = job.examples, _tokenizer(job)
     tokens = prompts.token_counts(loaded, tokenizer) if tokenizer else None
     lengths = tokens or prompts.word_counts(loaded.train + loaded.validation)
     limits = framework.data_limits(job)

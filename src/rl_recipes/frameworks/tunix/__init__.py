@@ -17,9 +17,11 @@ from rl_recipes.jobs.job import Job
 MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()
 REWARD_KEY = None
+REWARD_KWARGS = "reward_kwargs*"
 REWARD_SECTIONS = ("reward_kwargs",)
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 INERT_SETTINGS = (MODEL_KEY, "$TPU_*", "$TRANSFORMERS_NO_ADVISORY_WARNINGS")
+UNDECLARED_IMPORTS: dict[str, str] = {}
 TESTED_VERSIONS = {"google-tunix": ("0.1.8",)}
 
 

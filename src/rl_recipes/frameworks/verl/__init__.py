@@ -18,6 +18,7 @@ from rl_recipes.frameworks.verl import (
     shadowed_keys,
 )
 from rl_recipes.frameworks.verl.agents import sandbox
+from rl_recipes.frameworks.verl.builtin_scorers import UNDECLARED_IMPORTS
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
 from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, configured_io
@@ -32,9 +33,11 @@ __all__ = [
     "INERT_SETTINGS",
     "MODEL_KEY",
     "REWARD_KEY",
+    "REWARD_KWARGS",
     "REWARD_SECTIONS",
     "SAVE_KEY",
     "TESTED_VERSIONS",
+    "UNDECLARED_IMPORTS",
     "algorithm_path",
     "check",
     "check_rows",
@@ -51,6 +54,7 @@ __all__ = [
 ]
 
 MODEL_KEY = f"{MODEL}.path"
+REWARD_KWARGS = "*.reward_kwargs*"
 REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
 RUNNER = "the runner"
 TESTED_VERSIONS = {"verl": ("0.9.1",), "vllm": ("0.24.0",)}

@@ -14,6 +14,12 @@ from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.inputs.data.spool import Example
 from rl_recipes.jobs import reward_packages
 
+UNDECLARED_IMPORTS = {
+    "verl.utils.reward_score.geo3k": "mathruler",
+    "verl.utils.reward_score.math_verify": "math_verify",
+    "verl.utils.reward_score.prime_math": "pylatexenc",
+}
+
 VERSION = "0.9.1"
 """Another version of verl, or a fork, may have other scorers."""
 
@@ -67,8 +73,10 @@ def _can_be_scored(layout: Layout, row: Example) -> Iterator[Problem]:
         message = f"No reward is named, and verl has no scorer of its own for the data_source {source}."
         fix = f"Name a reward with {REWARD_KEY}, or change the data_source. {choose_from(source, _BY_SOURCE)}"
         yield Problem(key="data", message=message, fix=fix, origin=row.origin)
-    elif (name := reward_packages.NEEDS.get(f"verl.utils.reward_score.{scorer}")) and not contents.has(
+    elif (name := UNDECLARED_IMPORTS.get(f"verl.utils.reward_score.{scorer}")) and not contents.has(
         image, name
     ):
         message = f"verl's scorer for {source} needs {name}, which the image {image} does not have."
-        yield Problem(key="reward", message=message, fix=reward_packages.add_it(name), origin=row.origin)
+        yield Problem(
+            key="reward", message=message, fix=reward_packages.fix_for_missing(name), origin=row.origin
+        )

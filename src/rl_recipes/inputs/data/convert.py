@@ -17,7 +17,7 @@ from rl_recipes.inputs.data.tables import Row, canonical
 
 UNNAMED_SOURCE = "task"
 
-_VERL_COLUMNS = ("data_source", "prompt", "reward_model", "extra_info")
+_TRAINER_COLUMNS = ("data_source", "prompt", "reward_model", "extra_info")
 _MEDIA_COLUMN = re.compile(r"(image|img|picture|video|audio)s?(_(path|file|url|base64)s?)?_?\d*")
 _MEDIA_FILE = re.compile(
     r"(?i)^(data:|https?://|[\w+/=]{200})|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|webm|wav|mp3|flac|ogg)$"
@@ -28,7 +28,7 @@ _TURNS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*(['"])(role|content|from)\1\s*:"""
 
 
 class Cells(dict[str, Any]):
-    """What a task's `example` receives."""
+    """A row's cells, as a task's `example` function receives them."""
 
     decimal_comma = False
 
@@ -47,7 +47,7 @@ class Converter:
         if self._prompt_column in cells:
             cells["prompt"] = cells.pop(self._prompt_column)
         is_ready = isinstance(cells.get("reward_model"), Mapping) and isinstance(cells.get("prompt"), list)
-        example = self._ready_made(cells, row) if is_ready else self._through_task(cells, row)
+        example = self._from_trainer_row(cells, row) if is_ready else self._from_task(cells, row)
         media = _media_column(cells if self._copied else example.extra, example.prompt)
         if media and not self._copied:
             message = f"Its {media} would not reach the model, which would have to answer blind."
@@ -57,8 +57,8 @@ class Converter:
             raise refusal("data", message, fix, row.header_origin or row.origin)
         return example._replace(is_posed_by_prompt=False) if media or self._is_a_game else example
 
-    def _ready_made(self, cells: dict[str, Any], row: Row) -> Example:
-        """A row that verl's own preprocessing scripts wrote."""
+    def _from_trainer_row(self, cells: dict[str, Any], row: Row) -> Example:
+        """Convert a row that already has the trainers' columns, as verl's preprocessing scripts write."""
         reward, info = cells["reward_model"], cells.get("extra_info") or {}
         if "ground_truth" not in reward:
             raise refusal("data", "Its reward_model has no ground_truth.", "Add one.", row.origin)
@@ -75,7 +75,7 @@ class Converter:
                 "Add one, or pass the files' folder as --data.",
                 row.header_origin or row.origin,
             )
-        others = {} if self._copied else {name: cells[name] for name in cells if name not in _VERL_COLUMNS}
+        others = {} if self._copied else {name: cells[name] for name in cells if name not in _TRAINER_COLUMNS}
         return Example(
             cells.get("data_source") or self._source,
             _messages(cells["prompt"], row),
@@ -85,23 +85,23 @@ class Converter:
             cells.get("agent_name"),
         )
 
-    def _through_task(self, cells: dict[str, Any], row: Row) -> Example:
+    def _from_task(self, cells: dict[str, Any], row: Row) -> Example:
         try:
-            spellings = _spellings(tuple(cells), tuple(self._columns.values()))
+            spellings = _column_names(tuple(cells), tuple(self._columns.values()))
         except Refused as refused:
             (problem,) = refused.problems
             raise refusal("data", problem.message, problem.fix, row.header_origin or row.origin) from None
         wanted = {name: cells.pop(spelling) for name, spelling in zip(self._columns, spellings, strict=True)}
         for name, value in wanted.items():
             if _is_empty(value):
-                raise _empty(name, row)
+                raise _empty_refusal(name, row)
         if hasattr(self._task, "example"):
             prompt, truth = self._call_task(Cells(cells | wanted), row)
         else:
             prompt, truth = wanted.values()
             prompt = _parsed_turns(prompt)
         if _is_empty(prompt) or truth is None or truth != truth:
-            raise _empty("prompt" if _is_empty(prompt) else "ground truth", row)
+            raise _empty_refusal("prompt" if _is_empty(prompt) else "ground truth", row)
         if _holds_bytes(truth):
             raise refusal("data", "Its ground truth is binary data.", "Store it as text.", row.origin)
         # A bare number is text, as in a CSV file, so that a reward works alike on every format.
@@ -124,7 +124,7 @@ class Converter:
 
 
 def _columns(task: ModuleType) -> dict[str, tuple[str, ...]]:
-    """Each column that the task reads -> the names that it may have, best first."""
+    """Map each column that the task reads to the names that it may have, best first."""
     columns = getattr(task, "COLUMNS", {"prompt": ["question"], "answer": ["ground_truth"]})
     if not isinstance(columns, dict) or not all(
         isinstance(names, list | tuple) for names in columns.values()
@@ -138,8 +138,8 @@ def _columns(task: ModuleType) -> dict[str, tuple[str, ...]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _spellings(present: tuple[str, ...], columns: tuple[tuple[str, ...], ...]) -> list[str]:
-    """What a row calls each of the task's columns."""
+def _column_names(present: tuple[str, ...], columns: tuple[tuple[str, ...], ...]) -> list[str]:
+    """Return the name that a row has for each of the task's columns."""
     spellings = []
     for aliases in columns:
         matches = ([name for name in present if canonical(name) == alias] for alias in aliases)
@@ -158,12 +158,12 @@ def _is_empty(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
-def _empty(name: str, row: Row) -> Refused:
+def _empty_refusal(name: str, row: Row) -> Refused:
     return refusal("data", f"Its {name} is empty.", "Fill it in, or remove the row.", row.origin)
 
 
 def _parsed_turns(prompt: Any) -> Any:
-    """A spreadsheet's cell holds a conversation as JSON, or as Python prints it."""
+    """Parse a conversation that a cell holds as JSON or as Python prints it. Leave anything else."""
     for parse in (
         (json.loads, ast.literal_eval) if isinstance(prompt, str) and _TURNS_AS_TEXT.match(prompt) else ()
     ):
@@ -196,7 +196,7 @@ def _is_a_turn(turn: Any) -> bool:
 
 
 def _media_column(cells: Mapping[str, Any], prompt: list[dict[str, Any]]) -> str | None:
-    """The first column with pictures, sound or video, in words. Rewritten rows can hold only text."""
+    """Name the first column with pictures, sound or video. Rewritten rows can hold only text."""
     for name, value in cells.items():
         if _holds_bytes(value) or (
             value and _MEDIA_COLUMN.fullmatch(canonical(name)) and _is_media(value, prompt)
@@ -209,7 +209,7 @@ def _media_column(cells: Mapping[str, Any], prompt: list[dict[str, Any]]) -> str
 
 
 def _is_media(value: Any, prompt: list[dict[str, Any]]) -> bool:
-    """An `image` may also be the name of a container."""
+    """Say whether a cell holds or names media. An `image` may also be the name of a container."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
     return bool(_MEDIA_FILE.search(value.strip(" []'\"")) or _MEDIA_PLACEHOLDER.search(str(prompt)))

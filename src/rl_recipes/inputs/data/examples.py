@@ -16,11 +16,11 @@ from typing import Any
 
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, Refused, either, refusal
-from rl_recipes.inputs.data import limits, tables, tasks, text
+from rl_recipes.inputs.data import limits, tables, tasks
 from rl_recipes.inputs.data.convert import Converter
 from rl_recipes.inputs.data.folders import TaskFolders
 from rl_recipes.inputs.data.sources import ConfiguredFiles, Generated, Source
-from rl_recipes.inputs.data.splits import TEXT_SUFFIXES, TRAIN_NAMES, VALIDATION_NAMES, suffix_of
+from rl_recipes.inputs.data.splits import TRAIN_NAMES, VALIDATION_NAMES
 from rl_recipes.inputs.data.spool import Spool, Spooled
 from rl_recipes.inputs.data.tables import Row, canonical
 from rl_trainer.rewards import ORIGIN
@@ -43,8 +43,8 @@ class Examples:
     warnings: Sequence[Problem] = ()
 
     def as_trainer_reads(self, index: int) -> dict[str, Any]:
-        """The training row, with the very values and types that the reward will be given."""
-        row = _row(self.train, index)
+        """Return a training row with the very values and types that the reward will be given."""
+        row = _trainer_row(self.train, index)
         return (
             row | {"extra_info": self.train[index].extra} if self.copied else dict(json.loads(_as_json(row)))
         )
@@ -52,17 +52,20 @@ class Examples:
 
 @dataclass
 class _Table:
-    """What has been read of a file, or of one sheet, list or split in it."""
+    """The rows and problems of a file, or of one sheet, list or split in it."""
 
     numbers: "array[int]" = field(default_factory=lambda: array("I"))
     problems: dict[Problem, None] = field(default_factory=dict)
 
 
 def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
+    """Read a source's rows through the task. Hold some out for validation if it has none for that."""
     with redirect_stdout(sys.stderr):  # What a task prints must stay out of --json.
         task = tasks.load(task_files)
         if isinstance(source, Generated):
-            rows = _Reader(Converter(task), source).take(_generated(task, source.validation + source.train))
+            rows = _Reader(Converter(task), source).read_rows(
+                _generated_rows(task, source.validation + source.train)
+            )
             return Examples(
                 train=rows[source.validation :], validation=rows[: source.validation], from_files=False
             )
@@ -71,26 +74,26 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
         reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
         if isinstance(source, TaskFolders):
             train, validation = (
-                reader.take(Row(source.cells(path), short(path)) for path in paths)
+                reader.read_rows(Row(source.cells(path), short(path)) for path in paths)
                 for paths in source.by_split.values()
             )
         else:
             splits = source.splits()
             limits.require_within([*splits.train, *splits.validation], source)
             reader.unused += splits.unused
-            train, validation = reader.read(splits.train, splits.validation)
+            train, validation = reader.read_files(splits.train, splits.validation)
             if splits.validation and not validation:
                 raise _too_few(source, train, validation)
     if len(train) < (1 if validation else 2):
         raise _too_few(source, train, validation)
     held_out = not validation
     train, validation = _hold_out(train) if held_out else (train, validation)
-    warnings = [*reader.warnings(), *_overlap(train, validation)]
+    warnings = [*reader.warnings(), *_overlap_warning(train, validation)]
     return Examples(train=train, validation=validation, held_out=held_out, copied=copied, warnings=warnings)
 
 
-def _row(examples: Spooled, index: int) -> dict[str, Any]:
-    """As the trainers read it. Every row has every column in its `extra_info`, and its own index."""
+def _trainer_row(examples: Spooled, index: int) -> dict[str, Any]:
+    """Return a row as the trainers read it. Its `extra_info` has every column, and its index."""
     example = examples[index]
     return {
         "data_source": example.data_source,
@@ -102,35 +105,37 @@ def _row(examples: Spooled, index: int) -> dict[str, Any]:
 
 
 def write(examples: Spooled, path: Path) -> None:
-    """Both trainers parse each line with `json.loads`, so a value keeps the type that is written here."""
+    """Write rows as JSON Lines. The trainers parse each with `json.loads`, so values keep their types."""
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(_as_json(_row(examples, index)) + "\n" for index in range(len(examples)))
+        file.writelines(_as_json(_trainer_row(examples, index)) + "\n" for index in range(len(examples)))
 
 
 class _Reader:
     def __init__(self, convert: Converter, source: Source) -> None:
         self._convert, self._source, self._spool = convert, source, Spool()
-        self._not_unicode: dict[str, str] = {}
+        self._encodings: dict[str, str] = {}
         self.unused: list[str] = []
 
-    def take(self, rows: Iterable[Row]) -> Spooled:
-        return self._spool.select(_sound(self._tables(rows, by_column=False)[None]))
+    def read_rows(self, rows: Iterable[Row]) -> Spooled:
+        return self._spool.select(_valid_rows(self._convert_rows(rows, by_column=False)[None]))
 
-    def read(self, train_files: Sequence[Path], validation_files: Sequence[Path]) -> tuple[Spooled, Spooled]:
-        """With no validation file, the training files may mark validation rows of their own."""
+    def read_files(
+        self, train_files: Sequence[Path], validation_files: Sequence[Path]
+    ) -> tuple[Spooled, Spooled]:
+        """Return both splits. With no validation file, the training files may mark validation rows."""
         train, validation = array("I"), array("I")
-        files = [(path, self._file(path, by_column=not validation_files)) for path in train_files]
+        files = [(path, self._read_file(path, by_column=not validation_files)) for path in train_files]
         names = {name for _, found in files for name in found}
         marked = next((name for name in VALIDATION_NAMES if name in names), None)
         for path, found in files:
             if marked in found and marked and not validation_files and len(names) > 1:
-                validation += _sound(found.pop(marked))
+                validation += _valid_rows(found.pop(marked))
             if names.isdisjoint(TRAIN_NAMES) or not found.keys() <= set(VALIDATION_NAMES):
-                train += self._pick(found, TRAIN_NAMES, path)
+                train += self._choose_table(found, TRAIN_NAMES, path)
             else:  # A shard that holds no training row.
                 self.unused += [f"{name!r} in {path.name}" for name in found]
         for path in validation_files:
-            validation += self._pick(self._file(path, by_column=False), VALIDATION_NAMES, path)
+            validation += self._choose_table(self._read_file(path, by_column=False), VALIDATION_NAMES, path)
         return self._spool.select(train), self._spool.select(validation)
 
     def warnings(self) -> Iterator[Problem]:
@@ -138,19 +143,20 @@ class _Reader:
             message = f"Of {self._source}, this goes unused: {', '.join(self.unused)}."
             fix = f"What is called train is read, and the first there is of {either(VALIDATION_NAMES)}."
             yield Problem(key="data", message=message, fix=fix, severity="warning")
-        for name, encoding in self._not_unicode.items():
+        for name, encoding in self._encodings.items():
+            if encoding.startswith("utf"):
+                continue
             message = f"It is not Unicode, so it is read as {encoding}."
             fix = "If `recipe try` shows wrong letters, save it as UTF-8."
             yield Problem(key="data", origin=name, message=message, fix=fix, severity="warning")
 
-    def _file(self, path: Path, *, by_column: bool) -> dict[str | None, _Table]:
-        found = self._tables(tables.read(path, self._convert.known_columns), by_column=by_column)
-        if suffix_of(path) in TEXT_SUFFIXES and not (encoding := text.encoding_of(path)).startswith("utf"):
-            self._not_unicode[short(path)] = encoding
-        return found
+    def _read_file(self, path: Path, *, by_column: bool) -> dict[str | None, _Table]:
+        return self._convert_rows(
+            tables.read(path, self._convert.known_columns, self._encodings), by_column=by_column
+        )
 
-    def _tables(self, rows: Iterable[Row], *, by_column: bool) -> dict[str | None, _Table]:
-        """Problems are kept and not raised, since a table that goes unused may hold anything."""
+    def _convert_rows(self, rows: Iterable[Row], *, by_column: bool) -> dict[str | None, _Table]:
+        """Convert rows, by table. Problems are kept and not raised, as an unused table may hold anything."""
         found: dict[str | None, _Table] = defaultdict(_Table)
         for each in rows:
             name = _split_in(each) if by_column else None
@@ -167,8 +173,10 @@ class _Reader:
                 raise limits.too_many_rows(self._source)
         return found
 
-    def _pick(self, found: dict[str | None, _Table], names: Sequence[str], path: Path) -> "array[int]":
-        """The table with one of these names and the rows in no table, or else the only usable table."""
+    def _choose_table(
+        self, found: dict[str | None, _Table], names: Sequence[str], path: Path
+    ) -> "array[int]":
+        """Return the rows of the table with one of these names and of none, or of the only usable one."""
         chosen = [name for name in names if name in found][:1] + [name for name in found if name is None]
         chosen = chosen or [name for name, table in found.items() if table.numbers]
         if len(chosen) > 1 and None not in chosen:
@@ -178,17 +186,17 @@ class _Reader:
             )
         chosen = chosen or list(found)[:1]
         self.unused += [f"{name!r} in {path.name}" for name in found if name not in chosen]
-        return array("I", heapq.merge(*(_sound(found[name]) for name in chosen)))
+        return array("I", heapq.merge(*(_valid_rows(found[name]) for name in chosen)))
 
 
-def _sound(table: _Table) -> "array[int]":
+def _valid_rows(table: _Table) -> "array[int]":
     if table.problems:
         raise Refused(*table.problems)
     return table.numbers
 
 
 def _split_in(row: Row) -> str | None:
-    """The split that the row's own `split` column names."""
+    """Return the split that the row's own `split` column names."""
     value = row.cells.get("split") or row.cells.get("Split")
     name = canonical(value) if isinstance(value, str) else None
     return name if name in TRAIN_NAMES or name in VALIDATION_NAMES else None
@@ -210,7 +218,7 @@ def _hold_out(examples: Spooled) -> tuple[Spooled, Spooled]:
     return examples.spool.select(kept), examples.spool.select(sorted(held))
 
 
-def _overlap(train: Spooled, validation: Spooled) -> Iterator[Problem]:
+def _overlap_warning(train: Spooled, validation: Spooled) -> Iterator[Problem]:
     hashes = validation.hashes()
     shared = set(hashes).intersection(train.hashes())
     if count := sum(each in shared for each in hashes):
@@ -224,7 +232,7 @@ def _overlap(train: Spooled, validation: Spooled) -> Iterator[Problem]:
         )
 
 
-def _generated(task: ModuleType, count: int) -> Iterator[Row]:
+def _generated_rows(task: ModuleType, count: int) -> Iterator[Row]:
     if not hasattr(task, "generate"):
         raise refusal("data", "The task has no `generate` function.", "Define one, or name data files.")
     if count > limits.MAX_ROWS:

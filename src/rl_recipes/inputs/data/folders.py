@@ -36,7 +36,7 @@ class TaskFolders:
         return short(self.path)
 
     def identity(self) -> dict[str, Any]:
-        """Their contents count as the task's files."""
+        """Return the tasks' names and programs. The fingerprint covers their contents as the task's files."""
         return {
             split: {folder.name: _programs(folder) for folder in folders}
             for split, folders in self.by_split.items()
@@ -63,7 +63,7 @@ class TaskFolders:
         return [folder for folders in self.by_split.values() for folder in folders]
 
     def files(self) -> dict[str, Path]:
-        """Path beside task.py -> file."""
+        """Map each path beside task.py to the file that a run carries there."""
         paths = (path for folder in self.folders for path in _files(folder))
         return {self._carried(path): path for path in paths}
 
@@ -112,6 +112,6 @@ def _refuse_what_is_not_carried(folder: Path, task: Path, entries: set[str]) -> 
 
 
 def _programs(folder: Path) -> list[str]:
-    """The files that may be run. A bucket keeps no modes, so the row tells the sandbox."""
+    """List the files that may be run. A bucket keeps no modes, so the row tells the sandbox."""
     paths = (path for path in _files(folder) if path.stat().st_mode & stat.S_IXUSR)
     return [path.relative_to(folder).as_posix() for path in paths]

@@ -35,7 +35,7 @@ def require_within(paths: Iterable[Path], source: object) -> None:
 
 
 def _measure(path: Path) -> Iterator[tuple[int, int]]:
-    """Rows and bytes, in instalments, so that counting can stop at the limit."""
+    """Yield a file's rows and bytes in instalments, so that counting can stop at the limit."""
     is_compressed = path.suffix.lower() == ".gz"
     yield 0, 0 if is_compressed else path.stat().st_size
     with text.open_bytes(path) as file:

@@ -21,7 +21,7 @@ def parse(source: Path) -> ast.Module:
 
 
 def imported(file: Path) -> dict[str, Path]:
-    """The user's own modules and packages that a file imports, at any depth, from beside it or from here."""
+    """Find the user's modules and packages that a file imports, at any depth, from beside it or here."""
     found: dict[str, Path] = {}
     waiting = [file]
     for source in waiting:
@@ -33,20 +33,20 @@ def imported(file: Path) -> dict[str, Path]:
                 if (module := home / f"{name}.py").is_file() and module.name not in found:
                     found[module.name] = module
                     waiting.append(module)
-                elif (home / name).is_dir() and name != "verl" and any((home / name).glob("*.py")):
+                elif (home / name).is_dir() and any((home / name).glob("*.py")):
                     found.setdefault(name, home / name)
     return found
 
 
 def carried(file: Path) -> dict[str, Path]:
-    """Of those, the ones that a run can bring along."""
+    """Find the user's modules that a file imports. A run carries these, and no package."""
     return {name: path for name, path in imported(file).items() if path.is_file()}
 
 
 def signature(file: Path, name: str) -> Signature | None:
-    """Of the file's function `name`; one that takes anything if only running the file would tell.
+    """Return the signature of the function `name`, or one that takes anything if only a run would tell.
 
-    None if nothing in the file could define that name.
+    Return None if nothing in the file could define that name.
     """
     tree = parse(file)
     for node in reversed(tree.body):

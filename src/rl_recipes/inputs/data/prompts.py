@@ -26,16 +26,16 @@ class _TemplateError(Exception):
 
 
 def token_counts(examples: Examples, model_folder: Path) -> Sequence[int] | None:
-    """Of the training prompts and then the validation prompts. Counts for files are kept in the cache.
+    """Count the tokens of the training and then the validation prompts. Counts for files are cached.
 
-    None if the folder has no tokenizer.json, or no chat template that works here.
+    Return None if the folder has no tokenizer.json, or no chat template that works here.
     """
     everything = examples.train + examples.validation
     files = [model_folder / name for name in _TOKENIZER_FILES if (model_folder / name).is_file()]
     key = hashing.of_value([hashlib.sha256(everything.hashes()).hexdigest(), *map(hashing.of_file, files)])
-    kept = machine.cache() / "token-counts" / key
+    cache_file = machine.cache() / "token-counts" / key
     with suppress(OSError, ValueError):
-        if len(counts := array("I", kept.read_bytes())) == len(everything):
+        if len(counts := array("I", cache_file.read_bytes())) == len(everything):
             return counts
     try:
         counts = array("I", _count(everything, model_folder))
@@ -45,8 +45,8 @@ def token_counts(examples: Examples, model_folder: Path) -> Sequence[int] | None
         return None
     if examples.from_files:
         with suppress(OSError):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            kept.write_bytes(counts)
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            cache_file.write_bytes(counts)
     return counts
 
 
@@ -69,7 +69,7 @@ def _count(examples: Iterable[Example], model_folder: Path) -> Iterator[int]:
 
 @functools.lru_cache(maxsize=1)
 def _tokenizer(description: bytes) -> Any:
-    """A run counts twice, before and after its downloads, and parsing is most of the time."""
+    """Parse a tokenizer once: a run counts before and after its downloads, and this is most of the time."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_buffer(description)
@@ -79,11 +79,12 @@ def _tokenizer(description: bytes) -> Any:
 
 
 def word_counts(examples: Iterable[Example]) -> Sequence[int]:
-    """A floor for the token counts: no tokenizer in use merges across spaces."""
+    """Count each prompt's words. That is a floor for its tokens, as no tokenizer merges across spaces."""
     return array("I", (sum(len(str(turn["content"]).split()) for turn in each.prompt) for each in examples))
 
 
 def template(folder: Path) -> Callable[[list[dict[str, Any]]], str]:
+    """Return a function that renders a conversation with the model's chat template."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     config = json.loads((folder / "tokenizer_config.json").read_bytes())

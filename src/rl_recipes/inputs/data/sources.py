@@ -29,8 +29,8 @@ class Splits:
     unused: Sequence[str] = ()
 
     def hashes(self) -> dict[str, list[str]]:
-        named = {"train": self.train, "validation": self.validation}
-        return {split: [hashing.of_file(path) for path in paths] for split, paths in named.items()}
+        splits = {"train": self.train, "validation": self.validation}
+        return {split: [hashing.of_file(path) for path in paths] for split, paths in splits.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Files:
         return self.splits().hashes()
 
     def splits(self) -> Splits:
-        """A file, or a folder's files whose names say which split they are."""
+        """Return the one file, or a folder's files by the splits that their names say."""
         if self.path.is_file():
             return Splits([self.path], [])
         if not self.path.is_dir():
@@ -116,7 +116,7 @@ class ConfiguredFiles:
 
     @cached_property
     def copies(self) -> dict[str, dict[str, Path]]:
-        """Split -> path in a run's folder -> file, if the trainer can read them all as they are.
+        """Map each split's paths in a run's folder to the files, if the trainer can read them as they are.
 
         That keeps what rewritten rows would lose, such as images.
         """
@@ -155,29 +155,29 @@ Source = Hub | Files | ConfiguredFiles | Generated | TaskFolders
 
 
 def from_flag(flag: Path) -> Source:
-    """What `--data` names: a path, or `OWNER/NAME[/FOLDER][@REVISION]` on the hub if no path begins so."""
-    named = _HUB_ID.fullmatch(flag.as_posix())
-    if not named or Path(flag.parts[0]).exists() or suffix_of(Path(named["id"])) in SUFFIXES:
+    """Return what `--data` names: a path, or else `OWNER/NAME[/FOLDER][@REVISION]` on the hub."""
+    match = _HUB_ID.fullmatch(flag.as_posix())
+    if not match or Path(flag.parts[0]).exists() or suffix_of(Path(match["id"])) in SUFFIXES:
         return from_path(flag)
-    commit, names = hub.data_files(named["id"], named["revision"])
-    if (inside := named["inside"]) in names:
-        return Hub(id=named["id"], revision=commit, train=inside)
+    commit, names = hub.data_files(match["id"], match["revision"])
+    if (inside := match["inside"]) in names:
+        return Hub(id=match["id"], revision=commit, train=inside)
     prefix = f"{inside}/" if inside else ""
     below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    chosen = choose(below, f"{named['id']}/{prefix}".rstrip("/"))
+    chosen = choose(below, f"{match['id']}/{prefix}".rstrip("/"))
     train, validation = ([f"{prefix}{name}" for name in each] for each in (chosen.train, chosen.validation))
     return Hub(
-        id=named["id"], revision=commit, train=train, validation=validation or None, unused=chosen.unused
+        id=match["id"], revision=commit, train=train, validation=validation or None, unused=chosen.unused
     )
 
 
 def pinned(flag: Path, source: Source | None) -> Path:
-    """The `--data` that gives the same source again, wherever a branch on the hub has moved."""
+    """Return the `--data` that gives the same source again, wherever a branch on the hub has moved."""
     return Path(f"{flag.as_posix().partition('@')[0]}@{source.revision}") if isinstance(source, Hub) else flag
 
 
 def is_gone(flag: Path) -> bool:
-    """Whether a recorded `--data` is a path that is no longer there."""
+    """Say whether a recorded `--data` is a path that is no longer there."""
     return not expanded(flag).exists() and not re.search(r"@[0-9a-f]{40}$", flag.name)
 
 
@@ -187,7 +187,7 @@ def from_path(path: Path) -> Files | TaskFolders:
 
 
 def _is_in_row_format(path: Path) -> bool:
-    """Whether it has verl's `reward_model` column. A damaged file is reported when its rows are read."""
+    """Say whether a file has the `reward_model` column. Damage is reported when its rows are read."""
     if path.suffix not in (".parquet", ".jsonl", ".json") or not path.is_file():
         return path.suffix == ".parquet"
     try:

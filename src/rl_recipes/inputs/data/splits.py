@@ -30,30 +30,32 @@ _LISTED_ONE_BY_ONE = 10
 
 
 @dataclass(frozen=True)
-class Choice:
+class SplitFiles:
     train: list[PurePosixPath]
     validation: list[PurePosixPath]
     unused: list[str]
 
 
 def suffix_of(path: PurePath) -> str:
-    """The suffix that gives the format: `.jsonl` for `train.jsonl.gz`."""
+    """Return the suffix that gives the format: `.jsonl` for `train.jsonl.gz`."""
     inner = PurePath(path.stem).suffix.lower()
     return inner if path.suffix.lower() == ".gz" and inner in TEXT_SUFFIXES else path.suffix.lower()
 
 
-def choose(names: Iterable[str], folder: str) -> Choice:
-    """`names` are relative to the folder."""
+def choose(names: Iterable[str], folder: str) -> SplitFiles:
+    """Sort a folder's files into training, validation and unused. `names` are relative to the folder."""
     paths = sorted(PurePosixPath(name) for name in names if not re.search(r"(^|/)\.", name))
     paths = [path for path in paths if not _BOOKKEEPING.fullmatch(path.name)]
-    files = _data_set(_without_originals([path for path in paths if suffix_of(path) in SUFFIXES]), folder)
-    train = _named(files, TRAIN_NAMES)
-    validation = _named([path for path in files if path not in train], VALIDATION_NAMES) if train else []
+    files = _one_data_set(_without_originals([path for path in paths if suffix_of(path) in SUFFIXES]), folder)
+    train = _split_named(files, TRAIN_NAMES)
+    validation = (
+        _split_named([path for path in files if path not in train], VALIDATION_NAMES) if train else []
+    )
     if not train and not _are_shards(train := files):
         found = ", ".join(map(str, files)) or "no data file"
         fix = f"Call the files train and test, ending in {either(SUFFIXES)}, or name one file."
         raise refusal("data", f"{folder} holds {found}, so the training file is unknown.", fix)
-    return Choice(train, validation, _unused(paths, {*train, *validation}))
+    return SplitFiles(train, validation, _unused(paths, {*train, *validation}))
 
 
 def _stem(path: PurePath) -> str:
@@ -68,20 +70,20 @@ def _is_a_split(name: str) -> bool:
     return not {*TRAIN_NAMES, *VALIDATION_NAMES}.isdisjoint(_words(name))
 
 
-def _label(path: PurePath) -> str:
-    """The name that tells a file's split: its own, or else its folder's."""
+def _split_label(path: PurePath) -> str:
+    """Return the name that tells a file's split: its own, or else its folder's."""
     return _stem(path) if _is_a_split(_stem(path)) else path.parent.name
 
 
 def _without_originals(files: list[PurePosixPath]) -> list[PurePosixPath]:
-    """An archive or a workbook gives way to the file beside it that was unpacked or exported from it."""
+    """Drop each archive or workbook that lies beside the file unpacked or exported from it."""
     originals = {path for path in files if path.suffix.lower() in (".gz", ".xlsx")}
     derived = {(path.parent, _stem(path)) for path in files if path not in originals}
     return [path for path in files if path not in originals or (path.parent, _stem(path)) not in derived]
 
 
-def _data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath]:
-    """The files of one data set. A repository may hold several, each in a folder of its own."""
+def _one_data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath]:
+    """Return the files of one data set. A repository may hold several, each in a folder of its own."""
     homes = defaultdict(list)
     for path in files:
         # `save_to_disk` gives each split a folder, and those folders belong together.
@@ -89,7 +91,7 @@ def _data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath]:
     trainable = {
         home.as_posix(): own
         for home, own in homes.items()
-        if any(word in TRAIN_NAMES for path in own for word in _words(_label(path)))
+        if any(word in TRAIN_NAMES for path in own for word in _words(_split_label(path)))
     }
     for usual in (".", "*", *(name + below for name in _USUAL_FOLDERS for below in ("", "/*"))):
         if usual in trainable:
@@ -102,10 +104,10 @@ def _data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath]:
     return next(iter(trainable.values()))
 
 
-def _named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[PurePosixPath]:
-    """The files named after the first of `words` that names any: one file, or all of its shards."""
+def _split_named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[PurePosixPath]:
+    """Return the files named after the first of `words` that names any: one file, or its shards."""
     for word in words:
-        if found := [path for path in files if word in _words(_label(path))]:
+        if found := [path for path in files if word in _words(_split_label(path))]:
             if not _are_shards(found):
                 fix = f"Keep one of them in the folder, or call the parts of one set {word}-1, {word}-2…"
                 raise refusal("data", f"The {word} split could be {either(found)}.", fix)
@@ -114,7 +116,7 @@ def _named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[PurePos
 
 
 def _are_shards(files: Sequence[PurePosixPath]) -> bool:
-    """Whether they are numbered on from 0 or 1. Versions, years and sizes in names are not."""
+    """Say whether the files are numbered on from 0 or 1. Versions, years and sizes in names are not."""
     shards = [shard for path in files if (shard := _SHARD.fullmatch(_stem(path)))]
     shards = [shard for shard in shards if not _VERSION.search(shard["stem"])]
     kinds = {(path.parent, suffix_of(path)) for path in files}
@@ -129,7 +131,7 @@ def _are_shards(files: Sequence[PurePosixPath]) -> bool:
 
 
 def _unused(paths: Sequence[PurePosixPath], used: set[PurePosixPath]) -> list[str]:
-    """A large folder of which nothing is used is named as a whole."""
+    """Name the files that go unused. A large folder of which nothing is used is named as a whole."""
     by_top = defaultdict(list)
     for path in paths:
         by_top[path.parts[0]].append(path)

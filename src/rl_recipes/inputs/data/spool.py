@@ -41,7 +41,7 @@ class Spool:
         self.extra_columns: dict[str, None] = {}
 
     def add(self, example: Example) -> int:
-        """Returns the example's number."""
+        """Store an example, and return its number."""
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(tuple(example))))
         problem = (
             example.prompt if example.is_posed_by_prompt else [example.prompt, repr(example.ground_truth)]
@@ -62,7 +62,7 @@ class Spool:
 
 @dataclass(frozen=True)
 class Spooled(Sequence[Example]):
-    """Some of a spool's examples."""
+    """A sequence of some of a spool's examples, each read from the file on demand."""
 
     spool: Spool
     numbers: "array[int]"

@@ -36,38 +36,47 @@ class Row(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
-    """A column's name without the case and spacing that spreadsheets add."""
+    """Return a column's name without the case and spacing that spreadsheets add."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
-    """`known_columns`, in canonical form, tell a header from any title above it."""
+def read(
+    path: Path, known_columns: Collection[str], encodings: dict[str, str] | None = None
+) -> Iterator[Row]:
+    """Yield a file's rows, and add a text file's encoding to `encodings`.
+
+    `known_columns`, in canonical form, tell a header from any title above it.
+    """
     suffix, name = suffix_of(path), short(path)
     if suffix not in SUFFIXES:
-        raise _wrong(name, "This kind of file is not supported.", f"Save it as {either(SUFFIXES)}.")
+        raise _data_refusal(name, "This kind of file is not supported.", f"Save it as {either(SUFFIXES)}.")
     try:
         with text.open_bytes(path) as file:
             if file.read(64).startswith(b"version https://git-lfs"):
-                raise _wrong(name, "This is only Git LFS's pointer to the file.", "Run `git lfs pull`.")
+                raise _data_refusal(
+                    name, "This is only Git LFS's pointer to the file.", "Run `git lfs pull`."
+                )
         if suffix not in TEXT_SUFFIXES:
             yield from _workbook(path, known_columns) if suffix == ".xlsx" else _arrow(path)
             return
-        lines = text.lines(path, text.encoding_of(path))
+        lines = text.lines(path, encoding := text.encoding_of(path))
+        if encodings is not None:
+            encodings[name] = encoding
         if suffix in (".csv", ".tsv"):
             yield from _csv(lines, name, known_columns, is_tsv=suffix == ".tsv")
         else:
             yield from _json(lines, name, known_columns)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise _wrong(name, f"It cannot be read: {reason}.", "Check the file.") from None
+        raise _data_refusal(name, f"It cannot be read: {reason}.", "Check the file.") from None
 
 
-def _wrong(origin: str, message: str, fix: str) -> Refused:
+def _data_refusal(origin: str, message: str, fix: str) -> Refused:
     return refusal("data", message, fix, origin)
 
 
 def _arrow(path: Path) -> Iterator[Row]:
-    """Parquet, or the Arrow stream that `save_to_disk` writes."""
+    """Yield the rows of a parquet file, or of the Arrow stream that `save_to_disk` writes."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -81,7 +90,7 @@ def _arrow(path: Path) -> Iterator[Row]:
             for number, cells in enumerate(chain.from_iterable(map(_python_rows, batches)), 1):
                 yield Row(cells, f"{name} row {number}", name)
         except pyarrow.ArrowException as error:
-            raise _wrong(
+            raise _data_refusal(
                 name, f"This is not a {kind} file: {error}", "Download or export it again."
             ) from None
 
@@ -90,16 +99,16 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = batch.to_pylist()
     for field in batch.schema:
         for row in rows if "arrow.json" in str(field.type) else ():
-            row[field.name] = _decoded(row[field.name], field.type)
+            row[field.name] = _decode_json_cells(row[field.name], field.type)
     return rows
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """Hugging Face's data sets keep values of mixed types as JSON text, under an Arrow type that says so."""
+def _decode_json_cells(value: Any, kind: Any) -> Any:
+    """Decode the values that Hugging Face's data sets keep as JSON text, under their own Arrow type."""
     if isinstance(value, dict):
-        return {name: _decoded(each, kind.field(name).type) for name, each in value.items()}
+        return {name: _decode_json_cells(each, kind.field(name).type) for name, each in value.items()}
     if isinstance(value, list):
-        return [_decoded(each, getattr(kind, "value_type", None)) for each in value]
+        return [_decode_json_cells(each, getattr(kind, "value_type", None)) for each in value]
     return json.loads(value) if value and getattr(kind, "extension_name", None) == "arrow.json" else value
 
 
@@ -110,19 +119,19 @@ def _workbook(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         try:
             for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # Some writers state a size that cuts the sheet short.
-                records = enumerate((list(map(_shown, row)) for row in sheet.iter_rows()), 1)
+                records = enumerate((list(map(_cell_text, row)) for row in sheet.iter_rows()), 1)
                 rows = _under_header(records, f"{short(path)} [{sheet.title}]", known_columns)
                 yield from (row._replace(table=sheet.title) for row in rows)
         except Refused:
             raise
         except Exception as error:  # The errors of zipfile, of the XML parser and of openpyxl itself.
-            raise _wrong(
+            raise _data_refusal(
                 short(path), f"This is not a workbook: {error}.", "Save it again as .xlsx."
             ) from None
 
 
-def _shown(cell: Any) -> str:
-    """A cell as text, so that a workbook gives the same rows as the CSV file that it would save."""
+def _cell_text(cell: Any) -> str:
+    """Return a cell as text, so that a workbook gives the same rows as the CSV file it would save."""
     value = cell.value
     if value is None or cell.data_type == "e":
         return ""
@@ -135,7 +144,7 @@ def _shown(cell: Any) -> str:
 
 
 def _json(lines: Iterator[str], name: str, known_columns: Collection[str]) -> Iterator[Row]:
-    """Objects one after another, an array of them, or one object that holds such arrays."""
+    """Yield the rows of JSON objects one after another, of an array, or of an object that holds arrays."""
     values = _json_values(lines, name)
     head = list(islice(values, 2))
     if len(head) == 1 and (lists := _lists_of_rows(head[0][1], known_columns)):
@@ -169,7 +178,7 @@ def _has_any(names: Iterable[str], known_columns: Collection[str]) -> bool:
 
 def _json_row(value: Any, origin: str, table: str | None = None) -> Row:
     if not isinstance(value, dict):
-        raise _wrong(origin, "This row is not a JSON object.", 'Write rows as {"column": value, …}.')
+        raise _data_refusal(origin, "This row is not a JSON object.", 'Write rows as {"column": value, …}.')
     return Row(value, origin, table=table)
 
 
@@ -181,7 +190,7 @@ def _is_one_object(line: str) -> bool:
 
 
 def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
-    """Each value at the top of the file, with its first line."""
+    """Yield each value at the top of the file, with its first line."""
     decoder, number, is_by_line = json.JSONDecoder(object_pairs_hook=_unique_keys), 0, False
     try:
         for number, line in enumerate(lines, 1):
@@ -189,7 +198,7 @@ def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 continue
             # The first line tells JSON Lines from a document, which is read in one piece.
             is_by_line = line.rstrip() not in ("{", "[") and (is_by_line or _is_one_object(line))
-            piece, end = line.rstrip() if is_by_line else _joined(chain([line], lines), name), 0
+            piece, end = line.rstrip() if is_by_line else _whole_document(chain([line], lines), name), 0
             first_line = number
             while start := _NEXT_VALUE.search(piece, end):
                 first_line += piece.count("\n", end, start.start())
@@ -198,9 +207,13 @@ def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 first_line += piece.count("\n", start.start(), end)
     except json.JSONDecodeError as error:
         fix = "Write one JSON object on each line, or one array of objects."
-        raise _wrong(f"{name}:{number + error.lineno - 1}", f"This is not JSON: {error.msg}.", fix) from None
+        raise _data_refusal(
+            f"{name}:{number + error.lineno - 1}", f"This is not JSON: {error.msg}.", fix
+        ) from None
     except (RecursionError, ValueError) as error:
-        raise _wrong(f"{name}:{number}", f"This JSON cannot be read: {error}.", "Correct it.") from None
+        raise _data_refusal(
+            f"{name}:{number}", f"This JSON cannot be read: {error}.", "Correct it."
+        ) from None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -210,13 +223,13 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _joined(lines: Iterator[str], name: str) -> str:
+def _whole_document(lines: Iterator[str], name: str) -> str:
     pieces, size = [], 0
     while piece := "".join(islice(lines, _BATCH_ROWS)):
         pieces.append(piece)
         if (size := size + len(piece)) > text.MAX_TEXT_CHARACTERS:
             message = f"A JSON document is read whole, and may have {text.MAX_TEXT_CHARACTERS:,} characters."
-            raise _wrong(name, message, "Save it as JSON Lines or parquet, which are read row by row.")
+            raise _data_refusal(name, message, "Save it as JSON Lines or parquet, which are read row by row.")
     return "".join(pieces)
 
 
@@ -224,11 +237,11 @@ def _csv(lines: Iterator[str], name: str, known_columns: Collection[str], *, is_
     csv.field_size_limit(text.MAX_TEXT_CHARACTERS)
     head = list(islice(lines, _HEAD_LINES))
 
-    def merit(delimiter: str) -> tuple[int, int, int]:
+    def best_header_score(delimiter: str) -> tuple[int, int, int]:
         records = enumerate(csv.reader(head, delimiter=delimiter, skipinitialspace=True), 1)
-        return max((_merit(record, known_columns) for record in records), default=(0, 0, 0))
+        return max((_header_score(record, known_columns) for record in records), default=(0, 0, 0))
 
-    delimiter = max(_DELIMITERS, key=merit)
+    delimiter = max(_DELIMITERS, key=best_header_score)
     records = _csv_records(chain(head, lines), name, delimiter, is_tsv)
     rows = _under_header(records, name, known_columns)
     return (row._replace(decimal_comma=True) for row in rows) if delimiter == ";" else rows
@@ -237,7 +250,7 @@ def _csv(lines: Iterator[str], name: str, known_columns: Collection[str], *, is_
 def _csv_records(
     lines: Iterable[str], name: str, delimiter: str, is_tsv: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record's first line, and its cells."""
+    """Yield each record's first line and its cells."""
     parsed, written = tee(lines)
     reader, line = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True, strict=True), 1
     fix = 'Put a cell that holds a quote in quotes, and double the quote: "5"" long".'
@@ -246,15 +259,17 @@ def _csv_records(
             spanned = list(islice(written, reader.line_num + 1 - line))
             if len(spanned) > 1 and _look_like_rows(spanned, delimiter, len(cells), is_tsv):
                 message = f"A quote here joins {len(spanned)} lines into one row, and each looks like a row."
-                raise _wrong(f"{name}:{line}", message, f"{fix} If it is one row, save the file as .xlsx.")
+                raise _data_refusal(
+                    f"{name}:{line}", message, f"{fix} If it is one row, save the file as .xlsx."
+                )
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _wrong(f"{name}:{line}", f"This row is not valid CSV: {error}.", fix) from None
+        raise _data_refusal(f"{name}:{line}", f"This row is not valid CSV: {error}.", fix) from None
 
 
 def _look_like_rows(lines: Sequence[str], delimiter: str, width: int, is_tsv: bool) -> bool:
-    """Whether the lines are rows of a table if their quotes are taken as text."""
+    """Say whether the lines are rows of a table if their quotes are taken as text."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
     if is_tsv:
         return len(rows) > 1 and all(len(cells) > 1 for cells in rows)
@@ -263,8 +278,8 @@ def _look_like_rows(lines: Sequence[str], delimiter: str, width: int, is_tsv: bo
     return len(rows) >= least and all(len(cells) == width for cells in rows)
 
 
-def _merit(record: tuple[int, list[str]], known_columns: Collection[str]) -> tuple[int, int, int]:
-    """The header names the most known columns. Failing that it is the first record, with the most cells."""
+def _header_score(record: tuple[int, list[str]], known_columns: Collection[str]) -> tuple[int, int, int]:
+    """Rank a record as the header: by its known columns, then by coming first, then by its cells."""
     line, cells = record
     known = sum(name in known_columns for name in set(map(canonical, cells)))
     return (known, -line, len(cells)) if any(cells) else (-1, 0, 0)
@@ -274,12 +289,12 @@ def _under_header(
     records: Iterator[tuple[int, list[str]]], name: str, known_columns: Collection[str]
 ) -> Iterator[Row]:
     head = list(islice(records, _HEAD_LINES))
-    header_line, header = max(head, key=lambda record: _merit(record, known_columns), default=(1, []))
+    header_line, header = max(head, key=lambda record: _header_score(record, known_columns), default=(1, []))
     header, header_origin = [cell.strip() for cell in header], f"{name}:{header_line}"
     # Without one of the task's columns it may be a sheet of notes, and that is the thing to say of it.
     is_a_table = _has_any(header, known_columns)
     if is_a_table and (twice := [cell for cell in header if cell and header.count(cell) > 1]):
-        raise _wrong(header_origin, f"Two columns are called {twice[0]!r}.", "Rename one of them.")
+        raise _data_refusal(header_origin, f"Two columns are called {twice[0]!r}.", "Rename one of them.")
     for line, cells in chain(head, records):
         stripped = [cell.strip() for cell in cells]
         if line <= header_line or not any(stripped) or stripped == header:
@@ -287,7 +302,7 @@ def _under_header(
         if is_a_table and any(stripped[len(header) :]):
             message = f"This row has {len(cells)} cells, and the header has {len(header)}."
             fix = "Give each column a name, and put text that holds the separator in double quotes."
-            raise _wrong(f"{name}:{line}", message, fix)
+            raise _data_refusal(f"{name}:{line}", message, fix)
         cells += [""] * (len(header) - len(cells))
         named = {column: cell for column, cell in zip(header, cells, strict=False) if column}
         yield Row(named, f"{name}:{line}", header_origin)

@@ -43,7 +43,7 @@ def load(files: Mapping[str, Path]) -> ModuleType:
 
 
 def failure(error: BaseException, path: Path, fix: str) -> Refused:
-    """An exception in the task's code, at its line."""
+    """Turn an exception in the task's code into a refusal that names its line."""
     lines = [
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
     ]

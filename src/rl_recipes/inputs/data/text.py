@@ -24,7 +24,7 @@ def open_bytes(path: Path) -> BinaryIO:
 
 
 def encoding_of(path: Path) -> str:
-    """The one that a byte-order mark names, or UTF-8, or else Windows-1252."""
+    """Return the encoding that a byte-order mark names, or UTF-8, or else Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
     with open_bytes(path) as file:
@@ -37,7 +37,7 @@ def encoding_of(path: Path) -> str:
 
 
 def lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each ends in a plain newline, whatever the file uses."""
+    """Yield a text file's lines, each ending in a plain newline whatever the file uses."""
     number = 0
     with io.TextIOWrapper(open_bytes(path), encoding) as file:
         try:

@@ -1,6 +1,1 @@
-"""What a reward's source tells without being run.
-
-imports   the modules that the trainer would import in order to score a response
-packages  whether the target's image has them
-returns   the keys that the reward function can return
-"""
+"""Reads a reward's source, without running it, for what it imports and what it can return."""

@@ -27,17 +27,17 @@ class Import:
 
 
 def needed(files: Mapping[str, Path], module: str, entry: str) -> list[Import]:
-    """Those from outside `files`, the modules that a run carries, when `entry` in `module` is called."""
-    reader = _Reader(files, entry)
-    reader.load(module)
-    while reached := [each for each in reader.waiting if each[0].name in reader.named()]:
+    """List what a call of `entry` in `module` imports from outside `files`, the modules a run carries."""
+    tracer = _ImportTracer(files, entry)
+    tracer.load(module)
+    while reached := [each for each in tracer.waiting if each[0].name in tracer.used_names()]:
         for definition, file in reached:
-            reader.waiting.remove((definition, file))
-            reader.read(ast.iter_child_nodes(definition), file)
-    return [each for each in reader.imports if each.name.partition(".")[0] not in reader.optional]
+            tracer.waiting.remove((definition, file))
+            tracer.read(ast.iter_child_nodes(definition), file)
+    return [each for each in tracer.imports if each.name.partition(".")[0] not in tracer.optional]
 
 
-class _Reader:
+class _ImportTracer:
     def __init__(self, files: Mapping[str, Path], entry: str) -> None:
         self.files = files
         self.imports: list[Import] = []
@@ -49,7 +49,7 @@ class _Reader:
         self._attributes: set[tuple[str, str]] = set()
         self._aliases: set[tuple[str, str]] = set()
 
-    def named(self) -> set[str]:
+    def used_names(self) -> set[str]:
         own = self._loaded | {alias for alias, name in self._aliases if name in self._loaded}
         names = self._names | {attribute for owner, attribute in self._attributes if owner in own}
         return names | {name for alias, name in self._aliases if alias in names}
@@ -66,10 +66,10 @@ class _Reader:
         pending = list(nodes)[::-1]
         while pending:
             node = pending.pop()
-            self._note(node, file)
+            self._record(node, file)
             pending += self._parts_that_must_work(node)[::-1]
 
-    def _note(self, node: ast.AST, file: Path) -> None:
+    def _record(self, node: ast.AST, file: Path) -> None:
         match node:
             case ast.Name(id=name, ctx=ast.Load()):
                 self._names.add(name)
@@ -95,9 +95,9 @@ class _Reader:
                 return [*node.body]
             case ast.If() if _is_false_in_a_run(node.test):
                 return [*node.orelse]
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if "find_spec" in _words(node.func):
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if "find_spec" in _identifiers(node.func):
                 self.optional.add(name.partition(".")[0])
-            case ast.If() if _words(node.test) & _ABOUT_THE_MACHINE:
+            case ast.If() if _identifiers(node.test) & _ABOUT_THE_MACHINE:
                 return [node.test]
         return list(ast.iter_child_nodes(node))
 
@@ -114,13 +114,13 @@ def _imported(node: ast.AST) -> list[str]:
             package = "." * node.level + (f"{node.module}." if node.module else "")
             return [f"{package}{alias.name}".removesuffix(".*") for alias in node.names]
         case ast.Call(args=[ast.Constant(value=str(name))]) if name:
-            return [name] if _words(node.func) & {"import_module", "__import__"} else []
+            return [name] if _identifiers(node.func) & {"import_module", "__import__"} else []
     return []
 
 
 def _copes_without_a_package(handler: ast.ExceptHandler) -> bool:
-    """One that raises does not. Nor does a catch-all that returns a fixed score, which hides the error."""
-    caught, last = _words(handler.type) if handler.type else _ANY_ERROR, handler.body[-1]
+    """Say whether a handler makes an import optional. One that raises or gives a fixed score does not."""
+    caught, last = _identifiers(handler.type) if handler.type else _ANY_ERROR, handler.body[-1]
     if isinstance(last, ast.Raise):
         return False
     gives_up = isinstance(last, ast.Return) and last.value is not None and _is_a_fixed_score(last.value)
@@ -135,7 +135,7 @@ def _is_a_fixed_score(value: ast.expr) -> bool:
 
 
 def _suppresses_a_missing_package(manager: ast.expr) -> bool:
-    return "suppress" in _words(manager) and bool(_words(manager) & (_IMPORT_ERRORS | _ANY_ERROR))
+    return "suppress" in _identifiers(manager) and bool(_identifiers(manager) & (_IMPORT_ERRORS | _ANY_ERROR))
 
 
 def _is_false_in_a_run(test: ast.expr) -> bool:
@@ -147,6 +147,6 @@ def _is_false_in_a_run(test: ast.expr) -> bool:
     return False
 
 
-def _words(node: ast.AST) -> set[str]:
+def _identifiers(node: ast.AST) -> set[str]:
     names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
     return names | {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}

@@ -25,33 +25,33 @@ class Returns:
         return Returns(self.number or other.number, self.keys | other.keys)
 
 
-class _OnlyRunningTells(Exception):
+class _UnknownWithoutRunning(Exception):
     pass
 
 
 def of(file: Path, function: str, beside: Mapping[str, Path]) -> Returns | None:
-    """None where only running it would tell. `beside` holds the user's other modules, by file name."""
+    """Return what a reward can return, or None if only a run would tell. `beside` has the user's modules."""
     try:
-        return _call(file, function, beside, 0)
-    except (_OnlyRunningTells, Refused, OSError):
+        return _returns_of(file, function, beside, 0)
+    except (_UnknownWithoutRunning, Refused, OSError):
         return None
 
 
-def _call(file: Path, name: str, beside: Mapping[str, Path], depth: int) -> Returns:
+def _returns_of(file: Path, name: str, beside: Mapping[str, Path], depth: int) -> Returns:
     tree = modules.parse(file)
     if depth > _MAX_DEPTH or len(bindings := _bindings(tree, name)) != 1:
-        raise _OnlyRunningTells
+        raise _UnknownWithoutRunning
     for node in tree.body:
         if isinstance(node, Function) and node in bindings and not node.decorator_list:
-            return _Body(node, file, beside).returns(depth + 1)
+            return _FunctionBody(node, file, beside).returns(depth + 1)
         if isinstance(node, ast.ImportFrom) and (other := beside.get(f"{node.module}.py")):
             for alias in set(node.names) & set(bindings):
-                return _call(other, alias.name, beside, depth + 1)
-    raise _OnlyRunningTells
+                return _returns_of(other, alias.name, beside, depth + 1)
+    raise _UnknownWithoutRunning
 
 
 @dataclass(frozen=True)
-class _Body:
+class _FunctionBody:
     function: Function
     file: Path
     beside: Mapping[str, Path]
@@ -62,7 +62,7 @@ class _Body:
 
     def _any_of(self, values: list[ast.expr | None], depth: int) -> Returns:
         if not values or depth > _MAX_DEPTH:
-            raise _OnlyRunningTells
+            raise _UnknownWithoutRunning
         found = Returns()
         for value in values:
             found |= self._value(value, depth)
@@ -77,19 +77,19 @@ class _Body:
             case ast.IfExp():
                 return self._any_of([value.body, value.orelse], depth)
             case ast.Dict():
-                return Returns(keys=frozenset(map(_text, value.keys)))
+                return Returns(keys=frozenset(map(_literal_key, value.keys)))
             case ast.Call(func=ast.Name(id="dict"), args=[]) if all(each.arg for each in value.keywords):
                 return Returns(keys=frozenset(str(each.arg) for each in value.keywords))
             case ast.Call(func=ast.Name(id=name)) if name in _GIVE_NUMBERS:
                 return Returns(number=True)
             case ast.Call(func=ast.Name(id=name)) if not _bindings(self.function, name):
-                return _call(self.file, name, self.beside, depth + 1)
+                return _returns_of(self.file, name, self.beside, depth + 1)
             case ast.Name(id=name):
                 return self._variable(name, depth + 1)
-        raise _OnlyRunningTells
+        raise _UnknownWithoutRunning
 
     def _variable(self, name: str, depth: int) -> Returns:
-        """A dict is known only if nothing but `name["key"]` touches it: any other use might add to it."""
+        """Return what a variable can hold. A dict is known only if nothing but `name["key"]` touches it."""
         values: list[ast.expr | None] = []
         keys: list[ast.expr] = []
         understood: list[ast.AST] = []
@@ -112,18 +112,18 @@ class _Body:
         if any(
             node not in understood for node in _bindings(self.function, name) + uses * (not is_only_a_number)
         ):
-            raise _OnlyRunningTells
-        return found | Returns(keys=frozenset(map(_text, keys)))
+            raise _UnknownWithoutRunning
+        return found | Returns(keys=frozenset(map(_literal_key, keys)))
 
 
-def _text(key: ast.expr | None) -> str:
+def _literal_key(key: ast.expr | None) -> str:
     if isinstance(key, ast.Constant) and isinstance(key.value, str):
         return key.value
-    raise _OnlyRunningTells
+    raise _UnknownWithoutRunning
 
 
 def _bindings(scope: ast.Module | Function, name: str) -> list[ast.AST]:
-    """Whatever gives `name` a value in this scope. An import of * might."""
+    """List the nodes that give `name` a value in this scope. An import of * might."""
     found: list[ast.AST] = []
     for node in _own_nodes(scope):
         match node:
@@ -140,7 +140,7 @@ def _bindings(scope: ast.Module | Function, name: str) -> list[ast.AST]:
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Without the insides of the functions and classes that it defines."""
+    """Yield a scope's nodes, without the insides of the functions and classes that it defines."""
     pending = list(ast.iter_child_nodes(scope))
     while pending:
         yield (node := pending.pop())

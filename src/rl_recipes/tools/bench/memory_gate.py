@@ -42,7 +42,7 @@ class Outcome:
 
 
 def jobs(chosen: Selection) -> list[Job]:
-    """With no name, the accelerator targets in ./recipes. With no target, all that the recipe has."""
+    """Return the accelerator targets of the named recipe, or of all in ./recipes, or the one named target."""
     if chosen.name is None and chosen != Selection():
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
     if chosen.target or chosen.hardware:
@@ -74,6 +74,7 @@ def baseline(job: Job) -> Baseline | None:
 
 
 def judge(job: Job, *, fresh: bool = False) -> Outcome:
+    """Measure a job's memory, and report any phase that is over the limit or has outgrown its baseline."""
     outcome = _measure(job, fresh)
     return replace(outcome, problems=[*outcome.problems, *_growth(outcome)])
 

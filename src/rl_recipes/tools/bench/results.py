@@ -50,7 +50,7 @@ FIGURES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Against a rival that ran in the same benchmark, in alternate rounds."""
+    """A figure against that of a rival, which ran in the same benchmark in alternate rounds."""
 
     rival: str
     figure: str
@@ -125,7 +125,7 @@ class Result:
 
     @property
     def series(self) -> tuple[str, ...]:
-        """Results are comparable only if this is equal."""
+        """Return what two results must share to be comparable."""
         workload = json.dumps(self.workload, sort_keys=True)
         return self.recipe, self.target, self.benchmark, self.machine, workload
 
@@ -139,7 +139,7 @@ def rounded(value: float) -> float:
 
 
 def describe_machine(used: Hardware) -> str:
-    """The processor, and the accelerators that a job on `used` takes."""
+    """Name this machine's processor, and the accelerators that a job on `used` takes."""
     cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
     first: dict[str, str] = {}
     for key, value in re.findall(r"^(model name|cpu family|model)\s*: (.+)$", cpuinfo, re.MULTILINE):
@@ -157,7 +157,7 @@ def describe_machine(used: Hardware) -> str:
 
 
 def new_file(folder: Path) -> Path:
-    """Each `recipe bench` has its own, so that results from several machines merge without conflict."""
+    """Return a new file's path. Each `recipe bench` has its own, so that results merge without conflict."""
     return folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.jsonl"
 
 
@@ -168,7 +168,7 @@ def write(path: Path, results: Iterable[Result]) -> None:
 
 
 def read(folder: Path) -> list[Result]:
-    """Oldest first."""
+    """Read every result in a folder, oldest first."""
     if folder.exists() and not folder.is_dir():
         raise refusal("--results", f"{short(folder)} is not a folder.", "Name the folder that holds it.")
     found = [
@@ -192,7 +192,7 @@ def _parse(line: bytes, origin: str) -> Result:
 
 
 def export(results: Iterable[Result], folder: Path) -> list[Path]:
-    """A file for each of the action's two custom tools. A name has the machine, as it compares by name."""
+    """Write a file for each of the action's two custom tools. Each name has the machine in it."""
     entries: Mapping[bool, list[dict[str, Any]]] = {True: [], False: []}
     for result in results:
         for name, value in result.figures.items():

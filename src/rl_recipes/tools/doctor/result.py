@@ -31,9 +31,9 @@ class Result:
 
     @property
     def ok(self) -> bool:
-        return not self.those("failed")
+        return not self.with_state("failed")
 
-    def those(self, state: str) -> list[Check]:
+    def with_state(self, state: str) -> list[Check]:
         return [check for check in self.checks if check.state == state]
 
     def to_json(self) -> dict[str, Any]:

@@ -24,9 +24,12 @@ def target_of(result: Result) -> Job:
 def add(job: Job, result: Result) -> list[Problem]:
     """Record the result and return nothing, or return the problems that keep it from being evidence."""
     problems = [
-        Problem(key=each.name, message=each.figure, fix=each.fix or "") for each in result.those("failed")
+        Problem(key=each.name, message=each.figure, fix=each.fix or "")
+        for each in result.with_state("failed")
     ]
-    figures = {check.name: check.figure for check in result.those("passed") if check.name not in _WITH_PATHS}
+    figures = {
+        check.name: check.figure for check in result.with_state("passed") if check.name not in _WITH_PATHS
+    }
     if not problems and not figures.keys() & {"checkpoint", *sample.SYNCS.values()}:
         message = "No model was trained: the doctor skipped those checks."
         problems.append(Problem(key="doctor", message=message, fix="Record a run of the target instead."))
@@ -41,5 +44,5 @@ def add(job: Job, result: Result) -> list[Problem]:
 
 
 def summary(result: Result) -> str:
-    passed = len(result.those("passed"))
+    passed = len(result.with_state("passed"))
     return f"{result.recipe} --target {result.target} passed {passed} of the doctor's checks."
