@@ -1,21 +1,25 @@
 """What a job holds on its fullest device, phase by phase. Sizes are bytes unless a name says GiB."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 GIB = 2**30
+BFLOAT16, FLOAT32 = 2, 4  # Bytes in one number.
+ADAM_MOMENTS = 2
 
 Part = Literal["weights", "gradients", "optimizer", "activations", "logits", "kv_cache", "overhead"]
 PARTS: tuple[Part, ...] = get_args(Part)
 """`overhead` is an allowance for what no method sees: the runtime's own memory, and fragmentation."""
+Parts = Mapping[Part, float]
 
 
 @dataclass(frozen=True)
 class Phase:
     name: str
     """`rollout`, `log-probs`, `critic update`, `actor update` or `weight sync`."""
-    parts: Mapping[Part, float]
+    parts: Parts
     """At the moment of the phase's peak, with all that other phases leave on the device."""
     refusal: str | None = None
     """Why the phase fails whatever its parts add up to: the compiler's own verdict, or the engine's."""
@@ -26,7 +30,7 @@ class Phase:
 
     @property
     def tensors(self) -> float:
-        """Without the allowance for overhead."""
+        """The total without the allowance for overhead."""
         return self.total - self.parts.get("overhead", 0)
 
 
@@ -36,7 +40,7 @@ class Usage:
     limit_gib: float
     phases: tuple[Phase, ...]
     rollout_weights: float
-    """The rollout engine's, per device, like `kv_bytes_per_token`."""
+    """The rollout engine's weights on one device. `kv_bytes_per_token` is for one device too."""
     kv_bytes_per_token: float
     host: float | None = None
     """RAM on each node."""
@@ -53,7 +57,7 @@ class Usage:
         return 1 - self.peak.total / GIB / self.limit_gib
 
     def failing(self, headroom: float = 0.0) -> list[Phase]:
-        """The phases that do not fit with this share of the device left free, worst first."""
+        """List the phases that do not fit with this share of the device left free, worst first."""
         limit = self.limit_gib * GIB * (1 - headroom)
         over = [phase for phase in self.phases if phase.refusal or phase.total > limit]
         return sorted(over, key=lambda phase: -phase.total)
@@ -81,3 +85,15 @@ class Usage:
 
 def gib(size: float) -> float:
     return round(size / GIB, 4)
+
+
+def add(*terms: Parts) -> Parts:
+    """Add up groups of tensors, part by part."""
+    total: Counter[Part] = Counter()
+    for term in terms:
+        total.update(term)
+    return total
+
+
+def fullest(moments: Iterable[Parts]) -> Parts:
+    return max(moments, key=lambda parts: sum(parts.values()))

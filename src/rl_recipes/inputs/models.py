@@ -60,6 +60,20 @@ class Shape:
             **sizes,
         )
 
+    def to_config(self) -> dict[str, Any]:
+        """Return the sizes under their names in config.json, from which a model can be built offline."""
+        return {
+            "model_type": self.family,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "vocab_size": self.vocab,
+            "tie_word_embeddings": self.tied_embeddings,
+        }
+
     @property
     def parameters(self) -> int:
         """Count the weights in the matrices. Norms and biases add well under 1%."""

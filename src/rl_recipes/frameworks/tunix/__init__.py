@@ -8,6 +8,7 @@ from rl_recipes.base import schema
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.base.problems import Problem
+from rl_recipes.estimates.usage import ADAM_MOMENTS
 from rl_recipes.frameworks.tunix import mesh, rules
 from rl_recipes.frameworks.tunix.config import BATCH, DTYPE, PROMPT, TOKENIZER, Config, InvalidValue
 from rl_recipes.inputs.data.examples import Examples
@@ -66,9 +67,9 @@ def data_limits(job: Job) -> DataLimits | None:
 
 
 def saved_bytes_per_weight(job: Job) -> float:
-    """A weight and Adam's two moments. With LoRA only the adapters are saved, which are next to nothing."""
+    """With LoRA only the adapters are saved, which are next to nothing."""
     config = Config(job.settings, job.image.schema)
-    return 0 if config.uses_lora else 3 * (4 if config[DTYPE] == "float32" else 2)
+    return 0 if config.uses_lora else (1 + ADAM_MOMENTS) * config.dtype_bytes
 
 
 def algorithm_path(job: Job) -> str:
@@ -102,7 +103,7 @@ def environment(job: Job) -> Mapping[str, str]:
     if (tokenizer := job.settings.get(TOKENIZER)) and not expanded(tokenizer).is_dir():
         variables["HF_HUB_OFFLINE"] = "0"  # A hub id, which the trainer fetches.
     if job.hardware.kind == "tpu":
-        return variables | _slice(job.hardware)
+        return variables | _slice_variables(job.hardware)
     return variables | {
         "JAX_NUM_CPU_DEVICES": str(job.settings[mesh.FSDP] * job.settings[mesh.TP]),
         # Virtual devices share the cores, and XLA aborts when one keeps the others waiting for 40 seconds.
@@ -110,8 +111,8 @@ def environment(job: Job) -> Mapping[str, str]:
     }
 
 
-def _slice(hardware: Hardware) -> dict[str, str]:
-    """What libtpu would otherwise ask the cloud's metadata server."""
+def _slice_variables(hardware: Hardware) -> dict[str, str]:
+    """Return the variables that tell libtpu what it would otherwise ask the cloud's metadata server."""
     return {
         "TPU_ACCELERATOR_TYPE": hardware.name.replace("v5e", "v5litepod"),
         "TPU_CHIPS_PER_HOST_BOUNDS": ",".join(map(str, mesh.CHIP_GRIDS[hardware.per_node])),

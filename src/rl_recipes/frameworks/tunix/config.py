@@ -4,6 +4,7 @@ from typing import Any
 
 from rl_recipes.base import schema
 from rl_recipes.base.settings import Settings
+from rl_recipes.estimates.usage import BFLOAT16, FLOAT32
 
 BATCH = "batch_size"
 DTYPE = "model_config.dtype"
@@ -29,7 +30,7 @@ class Config:
         self._values = {**schema.defaults(layout), **settings}
 
     def __getitem__(self, key: str) -> Any:
-        """None for a key that is neither set nor has a default."""
+        """Return the key's value, or None if it is neither set nor has a default."""
         for problem in self.problems:
             if f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}."):
                 raise InvalidValue(key)
@@ -39,7 +40,11 @@ class Config:
     def uses_lora(self) -> bool:
         return self.settings.get(LORA) is not None or any(key.startswith(f"{LORA}.") for key in self.settings)
 
+    @property
+    def dtype_bytes(self) -> int:
+        return FLOAT32 if self[DTYPE] == "float32" else BFLOAT16
+
     def batch_keys(self) -> list[str]:
-        """The keys that size a batch on the devices. An unset micro-batch follows the training one."""
+        """List the keys that size a batch on the devices. An unset micro-batch follows the training one."""
         keys = [key for key in MICRO_BATCHES if self[key] is not None]
         return keys if MICRO_BATCHES[0] in keys else [BATCH, *keys]

@@ -1,4 +1,4 @@
-"""The memory settings that `recipe fit` tries, fastest first.
+"""Lists the memory settings that `recipe fit` tries, fastest first.
 
 The order is a judgement, not a measurement. Decoding reads every weight for each token whatever the batch,
 so the rollout's micro-batch matters most. Then come the mesh, and the costs of the update.
@@ -19,8 +19,8 @@ from rl_recipes.jobs.job import Job
 _CHUNKS = (256, 128, 64, 32, 16)
 """Never 0: unchunked, Tunix also computes the prompt's logits, which nothing uses."""
 
-_FULL_TOKENS = 2048
-"""About where a chip's matrix units stop gaining from a larger micro-batch."""
+_FIXED_COST_TOKENS = 512
+"""A matrix product's fixed cost, in tokens. A chip gains little from more than four times as many."""
 
 
 def candidates(job: Job) -> Iterator[Overrides]:
@@ -61,11 +61,10 @@ def candidates(job: Job) -> Iterator[Overrides]:
 
 
 def _update_cost(work: Workload) -> float:
-    """Relative time per token: a second forward pass, and small matrices in the layers and the head."""
+    """Return the update's relative time per token, which recomputation and small matrices raise."""
     sequences = work.train / work.fsdp
-    layers = (4 / 3 if work.remat else 1) * (
-        1 + _FULL_TOKENS / 4 / (sequences * (work.prompt + work.response))
-    )
-    head = 1 + _FULL_TOKENS / 4 / (sequences * work.chunk)
+    recomputation = 4 / 3 if work.remat else 1  # A backward pass costs two forward passes.
+    layers = recomputation * (1 + _FIXED_COST_TOKENS / (sequences * (work.prompt + work.response)))
+    head = 1 + _FIXED_COST_TOKENS / (sequences * work.chunk)
     head_share = work.shape.vocab * work.shape.hidden / work.shape.parameters
     return (1 - head_share) * layers + head_share * head

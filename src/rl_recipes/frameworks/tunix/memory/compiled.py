@@ -1,4 +1,4 @@
-"""What the exact probe is asked, and what its plans and buffers add up to."""
+"""Builds the request for the probe that compiles a job, and adds up the buffers that it reports."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -14,7 +14,7 @@ from rl_recipes.jobs.job import Job
 from rl_trainer import machine
 
 # Settings that reach the programs as scalar constants, or not at all. Any other one goes to the probe.
-_INERT = (
+_IRRELEVANT_KEYS = (
     "model_config.model_id",
     "model_config.rng_seed",
     "tokenizer_config.*",
@@ -49,7 +49,7 @@ def probe(job: Job) -> Probe:
     settings = {
         key: value
         for key, value in sorted(job.settings.items())
-        if not any(fnmatchcase(key, pattern) for pattern in _INERT)
+        if not any(fnmatchcase(key, pattern) for pattern in _IRRELEVANT_KEYS)
     }
     return Probe(
         image=job.image,
@@ -72,18 +72,8 @@ def probe(job: Job) -> Probe:
 
 
 def model_config(shape: Shape) -> dict[str, Any]:
-    """A `config.json` with the model's sizes, so that a gated model is compiled without a token."""
-    config = {
-        "model_type": shape.family,
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "vocab_size": shape.vocab,
-        "tie_word_embeddings": shape.tied_embeddings,
-    }
+    """Return a config.json for Tunix's loader, so that a gated model is compiled without a token."""
+    config = shape.to_config()
     if shape.family.startswith("gemma3"):
         config |= {"model_type": "gemma3_text", "query_pre_attn_scalar": shape.head_dim}
         config |= {"sliding_window": shape.sliding_window} if shape.sliding_window else {}
@@ -114,7 +104,7 @@ def read(job: Job, result: Mapping[str, Any]) -> Usage:
 def _parts(
     program: str, plan: Mapping[str, Any], buffers: Mapping[str, int], work: Workload
 ) -> dict[Part, float]:
-    """All that is on the first chip while one program runs. A refused program adds nothing known."""
+    """Return all that is on the first chip while one program runs. A refused program adds nothing."""
     parts: dict[Part, float] = {
         "weights": buffers["reference"] + buffers["actor_alone"],
         "optimizer": buffers["optimizer"],

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from rl_recipes.estimates.memory import Unmodelled
-from rl_recipes.estimates.usage import GIB, Part
+from rl_recipes.estimates.usage import ADAM_MOMENTS, FLOAT32, GIB, Parts
 from rl_recipes.frameworks.tunix.config import BATCH, GROUP, LORA, MICRO_BATCHES, PROMPT, RESPONSE, Config
 from rl_recipes.frameworks.tunix.mesh import FSDP, TP
 from rl_recipes.inputs.models import Shape
@@ -12,6 +12,11 @@ from rl_recipes.jobs.job import Job
 
 CHUNK = "rl_training_config.compute_logps_chunk_size"
 REMAT = "model_config.remat_config"
+
+_CODE_PER_LAYER = 0.045 * GIB
+"""The programs' machine code, which stays loaded. Two layers of Gemma 3 1B took 0.09 GiB."""
+_HOST_LIBRARIES = 6 * GIB
+"""A rough allowance for the libraries and the compiler."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +26,7 @@ class Workload:
     shape: Shape
     fsdp: int
     tp: int
-    width: int
-    """Bytes in one weight or activation."""
+    dtype_bytes: int
     lora: tuple[int, str] | None
     """The rank, and the pattern of the layers that get adapters."""
     remat: bool
@@ -47,16 +51,16 @@ class Workload:
 
     @property
     def backbone(self) -> float:
-        return self.shape.parameters * self.width / self.chips
+        return self.shape.parameters * self.dtype_bytes / self.chips
 
     @property
     def trained(self) -> float:
-        """The actor's own weights: float32 adapters, or a second backbone."""
+        """The bytes of the actor's own weights: float32 adapters, or a second backbone."""
         if self.lora is None:
             return self.backbone
         rank, pattern = self.lora
         adapted = [size for path, size in self._adapter_widths().items() if re.fullmatch(pattern, path)]
-        return 4 * rank * self.shape.layers * sum(adapted)
+        return FLOAT32 * rank * self.shape.layers * sum(adapted)
 
     @property
     def rollout_weights(self) -> float:
@@ -64,35 +68,35 @@ class Workload:
 
     @property
     def whole_kv_bytes_per_token(self) -> float:
-        return 2 * self.shape.layers * self.shape.kv_heads * self.shape.head_dim * self.width
+        keys_and_values = 2 * self.shape.layers * self.shape.kv_heads * self.shape.head_dim
+        return keys_and_values * self.dtype_bytes
 
     @property
     def kv_bytes_per_token(self) -> float:
-        """On a chip that holds the token. The fsdp axis splits the sequences, and tp the heads."""
+        """The fsdp axis splits the sequences and tp the heads, so this is for a chip that holds the token."""
         return self.whole_kv_bytes_per_token / (1 if self.shape.kv_heads % self.tp else self.tp)
 
     @property
-    def resident(self) -> dict[Part, float]:
+    def resident(self) -> Parts:
         """AdamW's two moments take the weights' dtype. Gradients are kept only across micro-batches."""
-        as_float32 = self.trained * (1 if self.lora else 4 / self.width)
+        as_float32 = self.trained * (1 if self.lora else FLOAT32 / self.dtype_bytes)
         return {
             "weights": self.backbone + self.trained,
-            "optimizer": 2 * self.trained,
+            "optimizer": ADAM_MOMENTS * self.trained,
             "gradients": as_float32 if self.train < self.batch else 0,
         }
 
     @property
     def overhead(self) -> float:
-        """The programs' machine code, which stays loaded. Two layers of Gemma 3 1B took 0.09 GiB."""
-        return 0.045 * GIB * self.shape.layers
+        return _CODE_PER_LAYER * self.shape.layers
 
     @property
     def host(self) -> float:
-        """The libraries and the compiler, plus the weights while they are read. A rough allowance."""
-        return 6 * GIB + self.backbone * self.chips
+        """The host holds all the weights while it reads them."""
+        return _HOST_LIBRARIES + self.backbone * self.chips
 
     def _adapter_widths(self) -> dict[str, float]:
-        """Per unit of rank. Each of an adapter's two matrices is split like its side of the layer."""
+        """Return each adapter's parameters for a rank of 1. Its matrices are split like the layer's sides."""
         shape = self.shape
         hidden = shape.hidden / self.fsdp
         query, key = (heads * shape.head_dim / self.tp for heads in (shape.heads, shape.kv_heads))
@@ -124,7 +128,7 @@ def of(job: Job) -> Workload:
         shape=job.model.shape,
         fsdp=config[FSDP],
         tp=config[TP],
-        width=4 if config["model_config.dtype"] == "float32" else 2,
+        dtype_bytes=config.dtype_bytes,
         lora=(config[f"{LORA}.rank"], config[f"{LORA}.module_path"]) if config.uses_lora else None,
         remat=config[REMAT] == "DECODER",
         chunk=config[CHUNK],

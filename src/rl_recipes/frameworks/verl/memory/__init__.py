@@ -1,12 +1,4 @@
-"""verl on GPUs, behind the interface of `rl_recipes.memory`.
-
-setup       the settings that bear on memory, read from the job
-scope       those that are outside a method's reach
-trainer     the estimate of what the training process holds
-gpu         the rest of the GPU: vLLM's share, and the allowance for overhead
-traced      the exact method
-candidates  what `recipe fit` tries
-"""
+"""Estimates or traces a verl job's GPU memory, as `rl_recipes.estimates.memory.MemoryModel` describes."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -33,5 +25,5 @@ def probe(job: Job) -> Probe:
 
 
 def read(job: Job, result: Mapping[str, Any]) -> Usage:
-    engine = gpu.Engine(result["vllm"]["weights"], result["vllm"]["kv_bytes_per_token"])
-    return gpu.usage(setup.of(job, scope.TRACE), "traced", result["phases"], engine, result["substitutes"])
+    vllm = gpu.VllmBytes(result["vllm"]["weights"], result["vllm"]["kv_bytes_per_token"])
+    return gpu.usage(setup.of(job, scope.TRACE), "traced", result["phases"], vllm, result["substitutes"])

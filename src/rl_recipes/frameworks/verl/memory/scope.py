@@ -47,6 +47,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_tex
 
 
 def require(layout: Layout, scope: Scope) -> None:
+    """Raise `Unmodelled` unless the scope covers the job's settings and its model."""
     for pattern, covered in scope.items():
         for role in layout.roles():
             key = pattern.format(role=role.section, engine=role.engine, model=role.model)

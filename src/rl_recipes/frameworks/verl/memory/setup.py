@@ -1,9 +1,10 @@
-"""The settings that bear on memory, as verl's engines read them. Sizes of numbers are in bytes."""
+"""Reads the settings that bear on memory from a job, as verl's engines read them."""
 
 from dataclasses import dataclass
 
 from rl_recipes.base.hardware import Hardware
 from rl_recipes.estimates.memory import Unmodelled
+from rl_recipes.estimates.usage import BFLOAT16, FLOAT32
 from rl_recipes.frameworks.verl import layout as verl
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Layout, Pass, Role, UnknownShape
@@ -18,7 +19,7 @@ SHORTEST_PROMPT = 16
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of one sequence, in tokens."""
+    """The length of one sequence and of its response, in tokens."""
 
     total: int
     response: int
@@ -27,20 +28,19 @@ class Lengths:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
-    """One pass over a batch."""
+class MicroBatch:
+    """One GPU's part of the fullest micro-batch of a pass."""
 
     tokens: float
-    """On one GPU, in the fullest micro-batch."""
-    scored: float
-    """The most of them that can be in responses."""
+    response_tokens: float
+    """The most of its tokens that can be in responses."""
     accumulates: bool
     """Whether there is a second micro-batch, which meets the gradients of the first."""
     entropy: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
+class FsdpModel:
     """A model under FSDP: the actor, the critic, or the reference model, which has no `update`."""
 
     is_critic: bool
@@ -48,13 +48,13 @@ class Trained:
     shards: int
     reshards: bool
     defers_sync: bool
-    master: int
-    compute: int
+    master_bytes: int
+    compute_bytes: int
     lora_rank: int
     lora_targets: list[str] | str
     offloads_weights: bool
     offloads_optimizer: bool
-    streams: bool
+    streams_from_host: bool
     """Its state lives on the host, and visits the GPU a layer at a time."""
     fused_optimizer: bool
     checkpoints: bool
@@ -63,21 +63,21 @@ class Trained:
     chunked_head: bool
     compiled_entropy: bool
     entropy_chunk: int | None
-    inference: Work
-    update: Work | None
+    inference: MicroBatch
+    update: MicroBatch | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
     share: float
     tensor_parallel: int
-    dtype: int
+    dtype_bytes: int
     context: int
     max_sequences: int
     batched_tokens: int
     cuda_graphs: bool
     sleeps: bool
-    bucket: int
+    bucket_bytes: int
     layered_summon: bool
     scales_logits: bool
 
@@ -86,9 +86,9 @@ class Rollout:
 class Setup:
     hardware: Hardware
     shape: Shape
-    actor: Trained
-    critic: Trained | None
-    reference: Trained | None
+    actor: FsdpModel
+    critic: FsdpModel | None
+    reference: FsdpModel | None
     rollout: Rollout
     shortest: bool
 
@@ -104,7 +104,7 @@ def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
         if shortest:
             response = layout.response_tokens if layout.config[f"{ROLLOUT}.ignore_eos"] else 1
             sequence = Lengths(min(longest, SHORTEST_PROMPT + response), response, is_limit=False)
-        roles = {role: _trained(layout, role, sequence) for role in layout.roles()}
+        roles = {role: _fsdp_model(layout, role, sequence) for role in layout.roles()}
         return Setup(
             hardware=job.hardware,
             shape=layout.shape(),
@@ -115,10 +115,10 @@ def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
             shortest=shortest,
         )
     except UnknownValue as unknown:
-        raise unreadable(unknown) from None
+        raise as_unmodelled(unknown) from None
 
 
-def unreadable(unknown: UnknownValue) -> Unmodelled:
+def as_unmodelled(unknown: UnknownValue) -> Unmodelled:
     if isinstance(unknown, UnknownShape):
         return Unmodelled(f"The shape of {unknown} is not known, as its config.json was not read.")
     return Unmodelled(f"The value of {unknown} is known only on the machine that trains.")
@@ -128,26 +128,25 @@ def passes(layout: Layout) -> list[Pass]:
     return [verl.CRITIC_ENGINE_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
 
 
-def _trained(layout: Layout, role: Role, sequence: Lengths) -> Trained:
+def _fsdp_model(layout: Layout, role: Role, sequence: Lengths) -> FsdpModel:
     config, engine, model = layout.config, role.engine, role.model
-    own = {
-        bool(each.mini_batch): _work(layout, each, sequence) for each in passes(layout) if each.role is role
-    }
+    own_passes = [each for each in passes(layout) if each.role is role]
+    by_training = {bool(each.mini_batch): _micro_batch(layout, each, sequence) for each in own_passes}
     fsdp2, group = config[f"{role.section}.strategy"] == "fsdp2", config[f"{engine}.fsdp_size"]
     chunks_entropy = config[f"{engine}.entropy_from_logits_with_chunking"]
-    return Trained(
+    return FsdpModel(
         is_critic=role is verl.CRITIC_ROLE,
         fsdp2=fsdp2,
         shards=group if 0 < group < layout.gpus else layout.gpus,
         reshards=config[f"{engine}.reshard_after_forward"],
         defers_sync=config[f"{engine}.use_no_sync_for_gradient_accumulation"],
-        master=_size(config[f"{engine}.model_dtype"]),
-        compute=_size(config.get(f"{engine}.mixed_precision.param_dtype", "bf16")),
+        master_bytes=_bytes(config[f"{engine}.model_dtype"]),
+        compute_bytes=_bytes(config.get(f"{engine}.mixed_precision.param_dtype", "bf16")),
         lora_rank=config[f"{model}.lora_rank"],
         lora_targets=config[f"{model}.target_modules"] or ["q_proj", "v_proj"],
         offloads_weights=config[f"{engine}.param_offload"],
         offloads_optimizer=config[f"{engine}.optimizer_offload"],
-        streams=role is verl.REF_ROLE or (fsdp2 and config[f"{engine}.offload_policy"]),
+        streams_from_host=role is verl.REF_ROLE or (fsdp2 and config[f"{engine}.offload_policy"]),
         fused_optimizer=bool(config.settings.get(f"{role.section}.optim.override_optimizer_config.fused")),
         checkpoints=config[f"{model}.enable_gradient_checkpointing"],
         offloads_activations=config[f"{model}.enable_activation_offload"],
@@ -155,28 +154,30 @@ def _trained(layout: Layout, role: Role, sequence: Lengths) -> Trained:
         chunked_head=config[f"{model}.use_fused_kernels"],
         compiled_entropy=config[f"{engine}.use_torch_compile"],
         entropy_chunk=config[f"{engine}.entropy_from_logits_chunk_size"] if chunks_entropy else None,
-        inference=own[False],
-        update=own.get(True),
+        inference=by_training[False],
+        update=by_training.get(True),
     )
 
 
-def rows(layout: Layout, each: Pass) -> int:
-    """The sequences that one data-parallel rank takes in a step of this pass."""
+def _rank_sequences(layout: Layout, each: Pass) -> int:
+    """Count the sequences that one data-parallel rank takes in a step of this pass."""
     prompts = layout.config[each.mini_batch or verl.TRAIN_BATCH]
     return max(1, int(prompts * layout.config[verl.GROUP]) // layout.data_parallel(each.role))
 
 
-def _work(layout: Layout, each: Pass, sequence: Lengths) -> Work:
+def _micro_batch(layout: Layout, each: Pass, sequence: Lengths) -> MicroBatch:
     config, split, length = layout.config, layout.sequence_parallel(each.role), sequence.total
-    everything = rows(layout, each) * length / split
+    everything = _rank_sequences(layout, each) * length / split
     most = config[each.token_budget] if config[each.dynamic] else config[each.micro_batch] * length / split
     bonus = config[f"{ACTOR}.calculate_entropy"] or config[f"{ACTOR}.entropy_coeff"] != 0
     entropy = each is verl.OLD_LOG_PROBS or (each is verl.ACTOR_UPDATE and bonus)
     tokens = min(most, everything)
     # Short prompts fill a token budget with responses, and one rank's part of a row may hold nothing else.
     is_all_responses = sequence.is_limit and (config[each.dynamic] or split > 1)
-    scored = tokens if is_all_responses else tokens * sequence.response / length
-    return Work(tokens=tokens, scored=scored, accumulates=everything > most, entropy=entropy)
+    response_tokens = tokens if is_all_responses else tokens * sequence.response / length
+    return MicroBatch(
+        tokens=tokens, response_tokens=response_tokens, accumulates=everything > most, entropy=entropy
+    )
 
 
 def _rollout(layout: Layout) -> Rollout:
@@ -184,17 +185,17 @@ def _rollout(layout: Layout) -> Rollout:
     return Rollout(
         share=config[f"{ROLLOUT}.gpu_memory_utilization"],
         tensor_parallel=config[f"{ROLLOUT}.tensor_model_parallel_size"],
-        dtype=_size(config[f"{ROLLOUT}.dtype"]),
+        dtype_bytes=_bytes(config[f"{ROLLOUT}.dtype"]),
         context=config[f"{ROLLOUT}.max_model_len"] or layout.shape().max_positions,
         max_sequences=config[f"{ROLLOUT}.max_num_seqs"],
         batched_tokens=config[f"{ROLLOUT}.max_num_batched_tokens"],
         cuda_graphs=not config[f"{ROLLOUT}.enforce_eager"],
         sleeps=config[f"{ROLLOUT}.free_cache_engine"] and config[f"{ROLLOUT}.enable_sleep_mode"],
-        bucket=config[f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"] * 2**20,
+        bucket_bytes=config[f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"] * 2**20,
         layered_summon=config[f"{ROLLOUT}.layered_summon"],
         scales_logits=config[f"{ROLLOUT}.temperature"] != 1,
     )
 
 
-def _size(dtype: object) -> int:
-    return 2 if "16" in str(dtype) else 4
+def _bytes(dtype: object) -> int:
+    return BFLOAT16 if "16" in str(dtype) else FLOAT32

@@ -1,4 +1,4 @@
-"""The exact method: the request for `rl_trainer.verl.memory`."""
+"""Builds the request for `rl_trainer.verl.memory`, the probe that traces a job's real training step."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -33,7 +33,7 @@ def probe(job: Job, setup: Setup) -> Probe:
         request["task"] = bundle.digest(job.recipe.task_files)  # The workers import it.
     variables = {"VERL_PLATFORM": "nvidia", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return Probe(
-        image=_lightest(job.image),
+        image=_smallest_equivalent_image(job.image),
         module="rl_trainer.verl.memory",
         request=request,
         environment={
@@ -44,7 +44,7 @@ def probe(job: Job, setup: Setup) -> Probe:
 
 
 def overrides(job: Job) -> list[str]:
-    """The job's settings that verl's workers read, for Hydra."""
+    """Spell as Hydra overrides those of the job's settings that verl's workers read."""
     # A bare command line has verl's default, flash-attn, which no image holds.
     attention = {f"{model}.override_config.attn_implementation": "sdpa" for model in _MODELS}
     return [
@@ -58,7 +58,7 @@ def matches(key: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def _lightest(own: Image) -> Image:
+def _smallest_equivalent_image(own: Image) -> Image:
     """A shipped CUDA image's twin for the CPU has the same torch and verl, without vLLM's gigabytes."""
     root = own.lineage[0]
     # By content, because a clone's images come before those of a runner that was installed from it.
@@ -72,16 +72,4 @@ def _lightest(own: Image) -> Image:
 
 def model_config(shape: Shape) -> dict[str, Any]:
     window = {"sliding_window": shape.sliding_window} if shape.family.startswith(("gemma", "mistral")) else {}
-    return {
-        "model_type": shape.family,
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "vocab_size": shape.vocab,
-        "tie_word_embeddings": shape.tied_embeddings,
-        "max_position_embeddings": shape.max_positions,
-        **window,
-    }
+    return {**shape.to_config(), "max_position_embeddings": shape.max_positions, **window}

@@ -1,75 +1,75 @@
-"""The estimate of what the training process holds.
+"""Estimates the bytes that verl's training process holds on one GPU.
 
 A phase's peak is the fullest of a few moments, each of which is a sum of tensors that exist together.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rl_recipes.estimates.usage import GIB, Part, Usage
+from rl_recipes.estimates.usage import ADAM_MOMENTS, FLOAT32, GIB, Parts, Usage, add, fullest
 from rl_recipes.frameworks.verl.memory import gpu, tensors
-from rl_recipes.frameworks.verl.memory.setup import Setup, Trained, Work
-
-Parts = Mapping[Part, float]
+from rl_recipes.frameworks.verl.memory.setup import FsdpModel, MicroBatch, Setup
 
 # Allowances for host RAM: Ray with verl's driver and agents, and for each GPU a worker and vLLM's process.
 _HOST_PER_NODE, _HOST_PER_GPU = 12 * GIB, 6 * GIB
+_LAYERS_IN_FLIGHT = 2
+"""The layer whose backward pass is running, and the next one, which is prefetched."""
 
 
 def usage(setup: Setup) -> Usage:
-    models = [Sharded(setup, each) for each in (setup.actor, setup.critic, setup.reference) if each]
-    actor, critic = models[0], models[1] if setup.critic else None
+    """Estimate the peak of every phase, with vLLM's share of the GPU added."""
+    models = [ShardedModel(setup, each) for each in (setup.actor, setup.critic, setup.reference) if each]
+    actor = models[0]
 
-    def beside(model: Sharded, *, evaluated: list[Sharded]) -> Parts:
-        """What the other models keep on the GPU."""
-        others = [each for each in models if each is not model]
-        left = sum(each.left_by_inference for each in others if each in evaluated or not each.model.update)
-        return _sum({"weights": left}, *(each.resting() for each in others))
+    def held_by_others(active: ShardedModel) -> Parts:
+        """The actor and the reference model still hold the roots that their log-probs gathered."""
+        others = [each for each in models if each is not active]
+        roots = sum(each.root_left_by_inference for each in others if not each.model.is_critic)
+        return add({"weights": roots}, *(each.resting() for each in others))
 
     phases = {
-        "rollout": _sum(actor.after_sync(), beside(actor, evaluated=[])),
-        "log-probs": _fullest(_sum(each.inference(), beside(each, evaluated=[actor])) for each in models),
-        "actor update": _sum(actor.update(), beside(actor, evaluated=[])),
-        "weight sync": _sum(actor.sync(), beside(actor, evaluated=[])),
+        "rollout": add(actor.after_sync(), held_by_others(actor)),
+        "log-probs": fullest(add(each.inference(), held_by_others(each)) for each in models),
+        "actor update": add(actor.update(), held_by_others(actor)),
+        "weight sync": add(actor.sync(), held_by_others(actor)),
     }
-    if critic:
-        phases["critic update"] = _sum(critic.update(), beside(critic, evaluated=[actor]))
-    return gpu.usage(setup, "estimate", phases, engine(setup), host=_host(setup, models))
-
-
-def engine(setup: Setup) -> gpu.Engine:
-    shape, ranks, size = setup.shape, setup.rollout.tensor_parallel, setup.rollout.dtype
-    keys = 2 * shape.layers * shape.head_dim
-    heads = max(1, shape.kv_heads / ranks)  # With more ranks than heads, each rank holds a copy of one.
-    copied = keys * shape.hidden * (heads - shape.kv_heads / ranks)
-    return gpu.Engine((shape.parameters / ranks + copied) * size, keys * heads * size)
+    if setup.critic:
+        phases["critic update"] = add(models[1].update(), held_by_others(models[1]))
+    return gpu.usage(setup, "estimate", phases, gpu.estimate_vllm(setup), host=_host_bytes(setup, models))
 
 
 @dataclass(frozen=True)
-class Sharded:
-    """One model under FSDP, which gathers a unit at a time: each layer, and the embeddings at the root."""
+class ShardedModel:
+    """One model under FSDP, which gathers a unit at a time: each layer, and the embeddings at the root.
+
+    The properties that return an int count parameters, and all else is in bytes.
+    """
 
     setup: Setup
-    model: Trained
+    model: FsdpModel
 
     @property
     def embedding(self) -> int:
         return self.setup.shape.vocab * self.setup.shape.hidden
 
     @property
-    def embeddings(self) -> int:
-        return self.embedding * (1 if self.setup.shape.tied_embeddings or self.model.is_critic else 2)
+    def embedding_and_head(self) -> int:
+        has_own_head = not (self.setup.shape.tied_embeddings or self.model.is_critic)
+        return self.embedding * (1 + has_own_head)
 
     @property
     def root(self) -> int:
-        """Parameters that stay gathered through a pass. FSDP2 makes untied embeddings units of their own."""
-        return 0 if self.model.fsdp2 and not self.setup.shape.tied_embeddings else self.embeddings
+        """The root stays gathered through a pass. FSDP2 makes untied embeddings units of their own."""
+        return 0 if self.model.fsdp2 and not self.setup.shape.tied_embeddings else self.embedding_and_head
+
+    @property
+    def head_unit(self) -> int:
+        return 0 if self.root or self.model.is_critic else self.embedding
 
     @property
     def layer(self) -> int:
-        frozen = sum(rows * columns for rows, columns in tensors.matrices(self.setup.shape).values())
-        return frozen + tensors.adapter_parameters(self.setup.shape, self.model)
+        base = sum(rows * columns for rows, columns in tensors.layer_matrices(self.setup.shape).values())
+        return base + tensors.adapter_parameters(self.setup.shape, self.model)
 
     @property
     def trainable_layer(self) -> int:
@@ -77,153 +77,147 @@ class Sharded:
 
     @property
     def parameters(self) -> int:
-        return self.setup.shape.layers * self.layer + self.embeddings
+        return self.setup.shape.layers * self.layer + self.embedding_and_head
 
     @property
     def trainable(self) -> int:
         return self.setup.shape.layers * self.trainable_layer if self.model.lora_rank else self.parameters
 
     @property
-    def left_by_inference(self) -> float:
+    def root_left_by_inference(self) -> float:
         """FSDP1 frees its root only in a backward pass."""
         return 0 if self.model.fsdp2 else self._gathered(self.root)
 
     def shard(self, parameters: float) -> float:
-        return parameters * self.model.master / self.model.shards
+        return parameters * self.model.master_bytes / self.model.shards
 
     def resting(self, *, weights: bool = False, optimizer: bool = False) -> Parts:
-        """Between passes, or with what a pass loads from the host."""
+        """Return what stays on the GPU between passes, and the offloaded parts that a flag asks for."""
         model = self.model
-        if model.streams:
+        if model.streams_from_host:
             return {}
+        has_weights = weights or not model.offloads_weights
+        has_optimizer = optimizer or not model.offloads_optimizer
         return {
-            "weights": self.shard(self.parameters) * (weights or not model.offloads_weights),
-            "optimizer": 2 * self.shard(self.trainable) * (optimizer or not model.offloads_optimizer),
+            "weights": self.shard(self.parameters) * has_weights,
+            "optimizer": ADAM_MOMENTS * self.shard(self.trainable) * has_optimizer,
         }
 
     def inference(self) -> Parts:
-        model, shape, work = self.model, self.setup.shape, self.model.inference
-        copies = (
-            2 if model.fsdp2 and model.shards > 1 else 1
-        )  # FSDP2 copies out of the buffer it gathers into.
+        model, shape, batch = self.model, self.setup.shape, self.model.inference
+        copies = 2 if model.fsdp2 and model.shards > 1 else 1  # FSDP2 copies out of its gathering buffer.
         layers = copies if model.reshards else shape.layers
-        logits = tensors.logits(self.setup, model, work, training=False)
-        # An untied head's gathering buffer is freed only after the head has run.
-        head = 0 if self.root or model.is_critic else copies * self.embedding
-        first = logits if model.chunked_head else work.tokens * shape.vocab * model.compute
+        width = tensors.inference_width(shape, has_lora=bool(model.lora_rank))
+        logits = tensors.logit_bytes(self.setup, model, batch, training=False)
+        head = copies * self.head_unit  # Its gathering buffer is freed only after the head has run.
+        head_output = logits if model.chunked_head else batch.tokens * shape.vocab * model.compute_bytes
+        second_copy = self.shard(self.parameters) * self._sync_pins_weights
         moments: list[Parts] = [
             {
                 "weights": self._gathered(self.root + layers * self.layer),
-                "activations": work.tokens * tensors.inference_in_layer(shape, model),
+                "activations": batch.tokens * (model.compute_bytes * width),
             },
             {"weights": self._gathered(self._root_beside_logits + self._kept_layers), "logits": logits},
             {"weights": self._gathered(copies * (self.root or self.embedding))},
-            {"weights": self._gathered(head + self._kept_layers), "logits": first * bool(head)},
-            {"weights": self.shard(self.parameters) * self._sync_pins_weights + self._gathered(self.root)},
+            {"weights": self._gathered(head + self._kept_layers), "logits": head_output * bool(head)},
+            {"weights": second_copy + self._gathered(self.root)},
         ]
-        return _sum(self.resting(weights=True), _fullest(moments))
+        return add(self.resting(weights=True), fullest(moments))
 
     def update(self) -> Parts:
         assert self.model.update
-        return _sum(
-            self.resting(weights=True, optimizer=True), _fullest(self._update_moments(self.model.update))
-        )
+        moments = self._update_moments(self.model.update)
+        return add(self.resting(weights=True, optimizer=True), fullest(moments))
 
     def after_sync(self) -> Parts:
         return self.resting(weights=self._sync_pins_weights)
 
     def sync(self) -> Parts:
-        """Sending the weights to vLLM, one gathered tensor at a time through a bucket."""
+        """Return the peak of reading the weights, and of sending them to vLLM one tensor at a time."""
         model, rollout = self.model, self.setup.rollout
-        gathered = model.master * (model.shards > 1)
+        per_gathered = model.master_bytes * (model.shards > 1)
+        largest_tensor = self.embedding * per_gathered
         if model.lora_rank:
             summoned = 0 if model.fsdp2 else self.root if rollout.layered_summon else self.parameters
-            reading, sending = float(summoned * gathered), 0.0
+            reading, sending = float(summoned * per_gathered), 0.0
         elif model.fsdp2:
-            on_host = model.streams or model.offloads_weights
-            reading, sending = 0, self.embedding * gathered + self.shard(self.embedding) * on_host
+            is_on_host = model.streams_from_host or model.offloads_weights
+            reading, sending = 0, largest_tensor + self.shard(self.embedding) * is_on_host
         else:
             # FSDP1's state dict is a copy, cut from each gathered unit. Tied embeddings are in it twice.
-            copy = self.shard(self.parameters + self.embedding * self.setup.shape.tied_embeddings)
-            reading, sending = (
-                copy + (self.root + self.embedding) * gathered,
-                copy + self.embedding * gathered,
-            )
+            state_dict = self.shard(self.parameters + self.embedding * self.setup.shape.tied_embeddings)
+            reading = state_dict + (self.root + self.embedding) * per_gathered
+            sending = state_dict + largest_tensor
         loaded = self.resting(weights=bool(model.lora_rank) or not model.fsdp2)
-        return _fullest(
-            [
-                _sum(loaded, {"weights": reading}),
-                _sum(self.after_sync(), {"weights": sending + rollout.bucket}),
-            ]
-        )
+        while_sending = add(self.after_sync(), {"weights": sending + rollout.bucket_bytes})
+        return fullest([add(loaded, {"weights": reading}), while_sending])
 
-    def _update_moments(self, work: Work) -> Iterator[Parts]:
-        model, shape, size = self.model, self.setup.shape, self.model.compute
-        gradients = 0 if model.streams else self.shard(self.trainable)
-        if model.defers_sync and work.accumulates:
-            gradients = self.trainable * (4 if model.fsdp2 else size)
-        earlier = gradients * work.accumulates
-        head_gradient = 0 if model.lora_rank or model.is_critic else self.embedding * size
+    def _update_moments(self, batch: MicroBatch) -> Iterator[Parts]:
+        model, shape, compute = self.model, self.setup.shape, self.model.compute_bytes
+        gradient_shard = 0 if model.streams_from_host else self.shard(self.trainable)
+        gradients = gradient_shard
+        if model.defers_sync and batch.accumulates:  # They stay whole until the last micro-batch.
+            gradients = self.trainable * (FLOAT32 if model.fsdp2 else compute)
+        earlier_gradients = gradients * batch.accumulates
+        head_gradient = 0 if model.lora_rank or model.is_critic else self.embedding * compute
 
-        per_layer = work.tokens * tensors.saved_by_layer(shape, model)
-        hidden = work.tokens * shape.hidden * size
-        kept_layers = min(2, shape.layers) if model.offloads_activations else shape.layers
-        saved = kept_layers * (hidden if model.checkpoints else per_layer)
+        layer_activations = batch.tokens * tensors.saved_per_token(shape, model)
+        hidden_states = batch.tokens * shape.hidden * compute
+        saving_layers = min(_LAYERS_IN_FLIGHT, shape.layers) if model.offloads_activations else shape.layers
+        saved = saving_layers * (hidden_states if model.checkpoints else layer_activations)
 
         # The head, at the turn from the forward to the backward pass.
-        held = self._gathered(self.root + self._kept_layers)
-        turn: Parts = {"weights": held, "gradients": earlier, "activations": saved + 4 * hidden}
-        logits = tensors.logits(self.setup, model, work, training=True)
-        # FSDP2 gathers an untied head, and prefetches the last layer while that runs.
-        own_unit = 0 if self.root or model.is_critic else self.embedding
-        head: Parts = {"weights": self._gathered(own_unit + self.layer * bool(own_unit) * model.reshards)}
+        gathered = self._gathered(self.root + self._kept_layers)
+        final_norm = 4 * hidden_states  # Its float32 input, which counts twice, its result and its output.
+        turn: Parts = {"weights": gathered, "gradients": earlier_gradients, "activations": saved + final_norm}
+        logits = tensors.logit_bytes(self.setup, model, batch, training=True)
+        prefetched = self.layer if self.head_unit and model.reshards else 0
+        head: Parts = {"weights": self._gathered(self.head_unit + prefetched)}
         if model.chunked_head:
-            is_summed = work.scored > tensors.BACKWARD_BLOCK  # The weight's gradient, over the blocks.
-            yield _sum(turn, head, {"gradients": head_gradient * is_summed, "logits": logits})
+            has_several_blocks = batch.response_tokens > tensors.BACKWARD_BLOCK
+            yield add(turn, head, {"gradients": head_gradient * has_several_blocks, "logits": logits})
         else:
-            yield {
-                **turn,
-                "weights": self._gathered(self._root_beside_logits + self._kept_layers),
-                "logits": logits,
-            }
-        # The product that gives the head's gradient, and then that gradient's reduction.
-        rows = min(work.scored, tensors.BACKWARD_BLOCK) if model.chunked_head else work.tokens
-        last = 0 if model.is_critic else rows * shape.vocab * size
-        yield _sum(turn, head, {"gradients": head_gradient, "logits": last})
-        head_reduced = 0 if model.lora_rank else own_unit
-        yield _sum(turn, {"gradients": self._reducing(head_reduced)})
+            weights = self._gathered(self._root_beside_logits + self._kept_layers)
+            yield {**turn, "weights": weights, "logits": logits}
 
-        # A layer's backward pass, with the next one prefetched: the last layer's, then the first's.
-        reducing = 4 * self.trainable_layer if model.fsdp2 else 0
-        working = per_layer * model.checkpoints + 2 * work.tokens * shape.intermediate * size + 2 * hidden
+        # The product that gives the head's gradient, and then that gradient's reduction.
+        rows = min(batch.response_tokens, tensors.BACKWARD_BLOCK) if model.chunked_head else batch.tokens
+        logit_gradient = 0 if model.is_critic else rows * shape.vocab * compute
+        yield add(turn, head, {"gradients": head_gradient, "logits": logit_gradient})
+        trained_head = 0 if model.lora_rank else self.head_unit
+        yield add(turn, {"gradients": self._reducing(trained_head)})
+
+        # A layer's backward pass: the last layer's, then the first's.
+        layer_buffer = FLOAT32 * self.trainable_layer if model.fsdp2 else 0
+        recomputed = layer_activations * model.checkpoints
+        mlp_gradients = 2 * batch.tokens * shape.intermediate * compute  # Of the activation and of up.
+        residual_gradients = 2 * hidden_states  # Coming into the layer, and going out.
         in_layer: Parts = {
-            "weights": held + self._gathered(2 * self.layer) * model.reshards,
-            "gradients": reducing + head_gradient * bool(self.root),
-            "activations": working,
+            "weights": gathered + self._gathered(_LAYERS_IN_FLIGHT * self.layer) * model.reshards,
+            "gradients": layer_buffer + head_gradient * bool(self.root),
+            "activations": recomputed + mlp_gradients + residual_gradients,
         }
         # The buffer from which an untied head's gradient was reduced stays until the last layer's is.
-        after_head = earlier + max(0, 4 * head_reduced - reducing)
-        yield _sum(in_layer, {"gradients": after_head, "activations": saved})
-        yield _sum(in_layer, {"gradients": gradients, "activations": saved / kept_layers})
+        head_buffer = max(0, FLOAT32 * trained_head - layer_buffer)
+        yield add(in_layer, {"gradients": earlier_gradients + head_buffer, "activations": saved})
+        yield add(in_layer, {"gradients": gradients, "activations": saved / saving_layers})
 
-        # The embeddings' gradient.
-        unit = 0 if model.lora_rank else self.root or self.embedding
-        yield {"gradients": gradients + self._reducing(unit)}
+        trained_embeddings = 0 if model.lora_rank else self.root or self.embedding
+        yield {"gradients": gradients + self._reducing(trained_embeddings)}
 
         # AdamW's multi-tensor step holds one more copy of the second moment.
-        step = 0 if model.fused_optimizer or model.streams else self.shard(self.trainable)
-        yield {"gradients": 0 if model.streams else self.shard(self.trainable), "optimizer": step}
+        yield {"gradients": gradient_shard, "optimizer": 0 if model.fused_optimizer else gradient_shard}
 
     def _reducing(self, parameters: float) -> float:
-        """A unit's gradient, with its float32 copy and the shard that the reduction makes of that."""
-        shards = self.model.shards
-        return parameters * (4 + max(self.model.compute, 4 / shards) + 4 / shards * (shards > 1))
+        """Return the bytes that the gradient of a unit of this size takes while FSDP reduces it."""
+        whole_copy, shard = FLOAT32, FLOAT32 / self.model.shards
+        gradient_then_its_shard = max(self.model.compute_bytes, shard)
+        received_shard = shard if self.model.shards > 1 else 0
+        return parameters * (whole_copy + gradient_then_its_shard + received_shard)
 
     @property
     def _sync_pins_weights(self) -> bool:
-        """On one GPU, a sync leaves FSDP1's layers viewing the weights. Offloading them then frees nothing,
-        and the next pass loads a second copy.
-        """
+        """On one GPU, a sync leaves FSDP1's layers viewing the weights, so offloading frees nothing."""
         model = self.model
         return model is self.setup.actor and model.offloads_weights and not model.fsdp2 and model.shards == 1
 
@@ -239,29 +233,18 @@ class Sharded:
 
     def _gathered(self, parameters: float) -> float:
         model = self.model
-        is_the_shard = (
-            not (model.fsdp2 or model.streams) and model.shards == 1 and model.master == model.compute
-        )
-        return 0 if is_the_shard else parameters * model.compute
+        is_whole = model.shards == 1 and model.master_bytes == model.compute_bytes
+        uses_the_shard_itself = is_whole and not (model.fsdp2 or model.streams_from_host)
+        return 0 if uses_the_shard_itself else parameters * model.compute_bytes
 
 
-def _host(setup: Setup, models: list[Sharded]) -> float:
-    """While loading, one rank holds a whole model; every rank does if the embeddings are tied."""
+def _host_bytes(setup: Setup, models: list[ShardedModel]) -> float:
+    """Estimate one node's RAM: the processes, all that is offloaded, and whole models while they load."""
     gpus, actor = setup.hardware.per_node, models[0]
-    loading = actor.parameters * actor.model.master * (gpus if setup.shape.tied_embeddings else 1)
-    offloaded = engine(setup).weights if setup.actor.lora_rank else 0.0  # With LoRA, vLLM sleeps into RAM.
+    loading_ranks = gpus if setup.shape.tied_embeddings else 1
+    loading = actor.parameters * actor.model.master_bytes * loading_ranks
+    offloaded = gpu.estimate_vllm(setup).weights if setup.actor.lora_rank else 0.0  # vLLM sleeps into RAM.
     for each in models:
-        state = each.shard(each.parameters + 2 * each.trainable * bool(each.model.update))
+        state = each.shard(each.parameters + ADAM_MOMENTS * each.trainable * bool(each.model.update))
         offloaded += state - sum(each.resting().values())
     return _HOST_PER_NODE + gpus * (_HOST_PER_GPU + offloaded) + loading
-
-
-def _sum(*terms: Parts) -> Parts:
-    total: Counter[Part] = Counter()
-    for term in terms:
-        total.update(term)
-    return total
-
-
-def _fullest(moments: Iterable[Parts]) -> Parts:
-    return max(moments, key=lambda parts: sum(parts.values()))
