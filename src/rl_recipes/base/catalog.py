@@ -8,7 +8,7 @@ from typing import Literal
 from rl_recipes.base.problems import choose_from, refusal
 
 Kind = Literal["recipe", "task", "image"]
-_SHELVES: dict[Kind, str] = {"recipe": "recipes", "task": "recipes/_tasks", "image": "images"}
+_FOLDERS: dict[Kind, str] = {"recipe": "recipes", "task": "recipes/_tasks", "image": "images"}
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
@@ -27,32 +27,32 @@ class Entry:
     @property
     def is_local(self) -> bool:
         """Whether it belongs to the repository in the working folder, which may write to it."""
-        return any(self.folder.parent.parent == Path.cwd() / shelf for shelf in _SHELVES.values())
+        return any(self.folder.parent.parent == Path.cwd() / folder for folder in _FOLDERS.values())
 
     @property
     def is_shipped(self) -> bool:
         """Whether the runner ships this version. In a clone, `folder` is the clone's copy of it."""
-        return any((SHIPPED / shelf / self.name / self.version).is_dir() for shelf in _SHELVES.values())
+        return any((SHIPPED / folder / self.name / self.version).is_dir() for folder in _FOLDERS.values())
 
 
 def entries(kind: Kind) -> list[Entry]:
-    """Every version of everything, by name and then from oldest to newest."""
+    """List every version of one kind, by name and then from oldest to newest."""
     found = {
         (folder.parent.name, int(folder.name[1:])): Entry(folder.parent.name, folder.name, folder)
         for root in (SHIPPED, Path.cwd())
-        for folder in (root / _SHELVES[kind]).glob("[!_.]*/v*/")
+        for folder in (root / _FOLDERS[kind]).glob("[!_.]*/v*/")
         if re.fullmatch(r"v[1-9]\d*", folder.name)
     }
     return [found[key] for key in sorted(found)]
 
 
 def own_or_shipped() -> list[Entry]:
-    """The working folder's recipes, or the shipped ones where it has none."""
+    """List the working folder's recipes, or the shipped ones if it has none."""
     return [entry for entry in entries("recipe") if entry.is_local] or entries("recipe")
 
 
 def find(kind: Kind, reference: str, origin: str | None = None) -> Entry:
-    """`NAME@vN`, or `NAME` for its newest version."""
+    """Find `NAME@vN`, or the newest version of `NAME`, and refuse any other reference."""
     name, _, version = reference.partition("@")
     everything = entries(kind)
     versions = {entry.version: entry for entry in everything if entry.name == name}

@@ -1,4 +1,4 @@
-"""YAML files, read as people save them and with the line of every key."""
+"""Reads YAML files as people save them, and keeps the line of every key."""
 
 import codecs
 import os
@@ -31,7 +31,7 @@ class Document:
     """Dotted key -> the line that holds it."""
 
     def origin(self, key: str) -> str:
-        """`file:line` of `key`, or of its nearest parent that the file has."""
+        """Return the `file:line` of `key`, or of its nearest parent that the file has."""
         while key and key not in self.lines:
             key = key.rpartition(".")[0]
         return f"{short(self.path)}:{self.lines.get(key, 1)}"
@@ -44,17 +44,17 @@ class Document:
 
 
 def expanded(path: str | Path) -> Path:
-    """With `~` expanded. That of an unknown user stays as it is, where pathlib would raise."""
+    """Expand a leading `~`. That of an unknown user stays as it is, where pathlib would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def short(path: Path) -> str:
-    """The path as a user in the working folder would type it."""
+    """Write the path as a user in the working folder would type it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def decode(raw: bytes, path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write, without a byte-order mark."""
+    """Decode UTF-8, or the UTF-16 that Windows tools write, and drop any byte-order mark."""
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return raw.decode(encoding)
@@ -74,7 +74,7 @@ def load(path: Path) -> Document:
     reader = _Reader(path)
     if len(raw) > MAX_BYTES:
         limit = f"It is larger than {MAX_BYTES // 1024} KiB, the limit for YAML."
-        raise reader.wrong(1, limit, "Keep data in a data file, and settings here.")
+        raise reader.refuse(1, limit, "Keep data in a data file, and settings here.")
     return Document(path, reader.read(decode(raw, path)), reader.lines)
 
 
@@ -88,7 +88,7 @@ class _Reader:
         self.leaves: set[str] = set()
         self.values = self.characters = 0
 
-    def wrong(self, line: int, message: str, fix: str) -> Refused:
+    def refuse(self, line: int, message: str, fix: str) -> Refused:
         return refusal(self.path.name, message, fix, f"{short(self.path)}:{line}")
 
     def read(self, text: str) -> dict[str, Any]:
@@ -100,22 +100,22 @@ class _Reader:
             raise self.malformed(error, text) from None
         tree = None if root is None else self.value(root, "", 0)
         if not isinstance(tree, dict | None):
-            raise self.wrong(1, "The file is not a mapping.", "Write `key: value` lines.")
+            raise self.refuse(1, "The file is not a mapping.", "Write `key: value` lines.")
         return tree or {}
 
     def too_deep(self, line: int) -> Refused:
         message = f"It nests more than {MAX_DEPTH} levels deep."
-        return self.wrong(line, message, "Flatten it, and remove any alias that contains itself.")
+        return self.refuse(line, message, "Flatten it, and remove any alias that contains itself.")
 
     def malformed(self, error: YAMLError, text: str) -> Refused:
         mark = getattr(error, "problem_mark", None)
         index = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         line = (text.split("\n")[index:] or [""])[0]
         if "\t" in line[: len(line) - len(line.lstrip())]:
-            return self.wrong(index + 1, "This line is indented with a tab.", "Indent with spaces.")
+            return self.refuse(index + 1, "This line is indented with a tab.", "Indent with spaces.")
         what = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
         fix = "Check the indentation, colons and quotes on this line and the one before."
-        return self.wrong(index + 1, f"This is not valid YAML: {what}.", fix)
+        return self.refuse(index + 1, f"This is not valid YAML: {what}.", fix)
 
     def value(self, node: Node, key: str, depth: int) -> Any:
         line = node.start_mark.line + 1
@@ -123,7 +123,9 @@ class _Reader:
         self.characters += len(node.value) if isinstance(node.value, str) else 0
         if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
             limit = f"{MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
-            raise self.wrong(line, f"With aliases expanded it holds more than {limit}.", "Use fewer aliases.")
+            raise self.refuse(
+                line, f"With aliases expanded it holds more than {limit}.", "Use fewer aliases."
+            )
         if depth > MAX_DEPTH:
             raise self.too_deep(line)
         tag = str(node.tag).removeprefix(_TAG)
@@ -134,11 +136,11 @@ class _Reader:
         if isinstance(node.value, str) and tag in ("str", "timestamp", "value"):
             return node.value
         if tag not in ("null", "bool", "int", "float"):
-            raise self.wrong(line, f"The tag {tag} is not supported.", "Write a plain value.")
+            raise self.refuse(line, f"The tag {tag} is not supported.", "Write a plain value.")
         try:
             return self.yaml.constructor.construct_object(node)
         except (ValueError, LookupError, YAMLError):
-            raise self.wrong(line, f"This is not a valid {tag}.", "Put text in quotes.") from None
+            raise self.refuse(line, f"This is not a valid {tag}.", "Put text in quotes.") from None
 
     def mapping(self, node: MappingNode, parent: str, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -151,12 +153,12 @@ class _Reader:
                 continue
             name, line = name_node.value, name_node.start_mark.line + 1
             if not isinstance(name, str):
-                raise self.wrong(line, "A key must be plain text.", "Write `key: value`.")
+                raise self.refuse(line, "A key must be plain text.", "Write `key: value`.")
             key = f"{parent}.{name}" if parent else name
             # The second test finds `a.b: 1` beside `a: {b: 2}`.
             if name in own or key in self.leaves:
                 message = f"{key} is set twice: here and on line {self.lines[key]}."
-                raise self.wrong(line, message, "Keep one of the two.")
+                raise self.refuse(line, message, "Keep one of the two.")
             self.lines[key] = line
             own[name] = self.value(value_node, key, depth + 1)
             if not isinstance(own[name], dict):
@@ -165,7 +167,7 @@ class _Reader:
 
     def merge_source(self, node: Node, parent: str, depth: int) -> dict[str, Any]:
         if not isinstance(node, MappingNode):
-            raise self.wrong(node.start_mark.line + 1, "`<<` takes a mapping.", "Point it at one.")
+            raise self.refuse(node.start_mark.line + 1, "`<<` takes a mapping.", "Point it at one.")
         # Read under another key: setting a merged key again is an override, not a duplicate.
         source: dict[str, Any] = self.value(node, f"{parent}.<<{self.values}", depth + 1)
         return source

@@ -75,7 +75,7 @@ class Hardware:
 
 
 def parse(name: str, nodes: int | None = None, origin: str | None = None) -> Hardware:
-    def wrong(message: str, fix: str) -> Refused:
+    def refuse(message: str, fix: str) -> Refused:
         return refusal("hardware", message, fix, origin)
 
     name = name.lower()
@@ -86,24 +86,31 @@ def parse(name: str, nodes: int | None = None, origin: str | None = None) -> Har
     if (tpu := re.fullmatch(r"(.+)-(\d{1,5})", name)) and tpu[1] in _SLICES:
         sizes = _SLICES[tpu[1]]
         if int(tpu[2]) not in sizes:
-            raise wrong(f"There is no {name} slice.", f"Use {either(f'{tpu[1]}-{n}' for n in sizes)}.")
+            raise refuse(f"There is no {name} slice.", f"Use {either(f'{tpu[1]}-{n}' for n in sizes)}.")
         chips, hosts = sizes[int(tpu[2])]
         if nodes not in (None, hosts):
-            raise wrong(f"A {name} slice has {hosts} host(s), not {nodes}.", "Leave the number of nodes out.")
+            raise refuse(
+                f"A {name} slice has {hosts} host(s), not {nodes}.", "Leave the number of nodes out."
+            )
         return Hardware(name, DEVICES[tpu[1]], chips, hosts)
     examples = ["cpu", *(f"{gpu}x1" for gpu in _names("gpu")), *(f"{tpu}-8" for tpu in _SLICES)]
-    raise wrong(
+    raise refuse(
         f"{name} is not `cpu`, `<gpu>x<GPUs per node>` or a TPU slice that this runner knows.",
         choose_from(name, examples).removesuffix(".") + ", with the count that you have.",
     )
 
 
-def every(kind: Kind) -> list[Hardware]:
-    """Each TPU slice, or each GPU in the counts that clouds rent it in, up to 32 nodes."""
+def rentable(kind: Kind) -> list[Hardware]:
+    """List each TPU slice, or each GPU in the counts that clouds rent it in, up to 32 nodes."""
     if kind == "tpu":
         return [parse(f"{tpu}-{size}") for tpu, sizes in _SLICES.items() for size in sizes]
     counts = [*((count, 1) for count in (1, 2, 4)), *((8, nodes) for nodes in (1, 2, 4, 8, 16, 32))]
     return [parse(f"{gpu}x{count}", nodes) for gpu in _names(kind) for count, nodes in counts]
+
+
+def divisors(number: int) -> list[int]:
+    """List the sizes up to 4,096 into which devices, heads or a batch of this number split evenly."""
+    return [size for size in range(1, min(number, 4096) + 1) if number % size == 0]
 
 
 def _names(kind: Kind) -> list[str]:

@@ -12,7 +12,7 @@ def of_value(value: Any) -> str:
 
 
 def of_file(path: Path, sample_above: int | None = None) -> str:
-    """Of the whole file; above `sample_above` bytes, of its size and of 1,024 blocks spread over it."""
+    """Hash a file, or above `sample_above` bytes only its size and 1,024 blocks spread over it."""
     size = path.stat().st_size
     with path.open("rb") as file:
         if sample_above is None or size <= sample_above:
@@ -25,5 +25,5 @@ def of_file(path: Path, sample_above: int | None = None) -> str:
 
 
 def of_text_file(path: Path) -> str:
-    """Blind to line endings, which git may rewrite on checkout."""
+    """Hash a file without regard to its line endings, which git may rewrite on checkout."""
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

@@ -34,9 +34,9 @@ def is_secret(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return any(is_secret(key, each) for each in value)
     # `secret_word` may belong to a game, and `secret=7` too.
-    is_named = masking.surely_names_a_secret(name) and not _GAME_SECRET.search(name)
+    has_secret_name = masking.surely_names_a_secret(name) and not _GAME_SECRET.search(name)
     if type(value) is int:
-        return is_named and len(str(value)) >= 6
+        return has_secret_name and len(str(value)) >= 6
     if not isinstance(value, str) or value.lower() in _PLACEHOLDERS:
         return False
     if _WELL_KNOWN.search(value):
@@ -44,10 +44,13 @@ def is_secret(key: str, value: Any) -> bool:
     if "${" in value:
         return any(is_secret(key, default.strip("'\" ")) for _, default in _VARIABLE.findall(value))
     is_random = len(value) >= _SHORTEST_SECRET and not _READABLE.fullmatch(value)
-    return is_named or (is_random and (masking.may_name_a_secret(name) or masking.masked(value) != value))
+    return has_secret_name or (
+        is_random and (masking.may_name_a_secret(name) or masking.masked(value) != value)
+    )
 
 
 def shown(key: str, value: Any) -> Any:
+    """Return the value as it may be printed, which for a secret is a placeholder."""
     return HIDDEN if is_secret(key, value) else value
 
 

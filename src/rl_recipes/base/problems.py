@@ -56,18 +56,19 @@ def refuse_errors(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def show(value: Any, width: int = 80) -> str:
+    """Write a value as JSON for a message, cut to `width` characters."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def either(options: Iterable[object]) -> str:
-    """`1, 2 or 7`."""
+    """Join the options as in `1, 2 or 7`."""
     *most, last = map(str, options)
     return f"{', '.join(most)} or {last}" if most else last
 
 
 def choose_from(wrong: str, choices: Iterable[str]) -> str:
-    """The fix for an unknown name: the nearest choice, and all of them."""
+    """Write the fix for an unknown name, which gives the nearest choice and then all of them."""
     names = list(choices)
     if not names:
         return "There are none to choose from."

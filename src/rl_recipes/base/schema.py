@@ -9,7 +9,7 @@ Besides the standard keywords, a schema may use three of this project's:
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from difflib import SequenceMatcher, get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
@@ -40,7 +40,7 @@ _BOUNDS = {
 
 
 def validate(settings: Settings, schema: Schema) -> list[Problem]:
-    """One problem for each setting that the schema refuses. Keys that are not set are not looked at."""
+    """Return one problem for each setting that the schema refuses. Keys that are not set are skipped."""
     validator = _validator_class()(schema)
     problems = []
     for key, value in settings.items():
@@ -48,12 +48,12 @@ def validate(settings: Settings, schema: Schema) -> list[Problem]:
         node = nodes[-1]
         if allows(schema, key):
             error = next(validator.evolve(schema=node).iter_errors(value), None)
-            advice = _invalid(key, error, node) if error else None
+            advice = _invalid_value_advice(key, error, node) if error else None
         else:
-            advice = _unknown(key, nodes, schema)
+            advice = _unknown_key_advice(key, nodes, schema)
         if not advice:
             continue
-        message, fix = _retired(key, schema) or advice
+        message, fix = _retired_advice(key, schema) or advice
         if settings.get(plugin := node.get("x-extended-by", "")) is None:
             problems.append(settings.problem(key, message, fix))
         else:
@@ -62,12 +62,20 @@ def validate(settings: Settings, schema: Schema) -> list[Problem]:
 
 
 def defaults(schema: Schema) -> dict[str, Any]:
-    """Every default, under its dotted key."""
-    return {key: node["default"] for key, node in _walk(schema) if "default" in node}
+    """Return every default, under its dotted key."""
+    return {key: node["default"] for key, node in _nodes_by_key(schema).items() if "default" in node}
+
+
+def with_key(schema: Schema, key: str, node: Schema) -> Schema:
+    """Return a copy of the schema in which `node` describes the dotted key."""
+    name, _, rest = key.partition(".")
+    properties = schema.get("properties", {})
+    child = with_key(properties.get(name, {}), rest, node) if rest else node
+    return {**schema, "properties": {**properties, name: child}}
 
 
 def is_added(schema: Schema, key: str) -> bool:
-    """Whether the framework's own config file lacks the key."""
+    """Tell whether the framework's own config file lacks the key, so that Hydra needs a + for it."""
     node = schema
     for name in key.split("."):
         node = node.get("properties", {}).get(name)
@@ -81,7 +89,7 @@ def allows(schema: Schema, key: str) -> bool:
 
 
 def trail(schema: Schema, key: str) -> list[Schema]:
-    """The nodes from the root down to a key. It stops short at a name that the schema does not allow."""
+    """List the nodes from the root down to a key, stopping at a name that the schema does not allow."""
     nodes = [schema]
     for name in key.split("."):
         parent = nodes[-1]
@@ -104,10 +112,13 @@ def _dereference(node: Schema, schema: Schema) -> Schema:
     return target
 
 
-def _walk(node: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+def _nodes_by_key(node: Schema, prefix: str = "") -> dict[str, Schema]:
+    nodes = {}
     for name, child in node.get("properties", {}).items():
-        yield prefix + name, child
-        yield from _walk(child, f"{prefix}{name}.")
+        nodes[prefix + name] = child
+        if "properties" in child:
+            nodes |= _nodes_by_key(child, f"{prefix}{name}.")
+    return nodes
 
 
 def _kinds(node: Schema) -> list[str]:
@@ -117,7 +128,7 @@ def _kinds(node: Schema) -> list[str]:
 
 @cache
 def _validator_class() -> Any:
-    """Stricter than the standard, as Python is: 64.0 is no size, and NaN passes every comparison."""
+    """Build a validator that is as strict as Python: 64.0 is not an integer, and NaN is not a number."""
     from jsonschema import Draft202012Validator, validators
 
     types = Draft202012Validator.TYPE_CHECKER.redefine_many(
@@ -129,37 +140,37 @@ def _validator_class() -> Any:
     return validators.extend(Draft202012Validator, type_checker=types)  # type: ignore[no-untyped-call]
 
 
-def _retired(key: str, schema: Schema) -> Advice | None:
+def _retired_advice(key: str, schema: Schema) -> Advice | None:
     for pattern, (message, fix) in schema.get("x-retired", {}).items():
         if fnmatchcase(key, pattern):
             return message.replace("{key}", key), fix.replace("{key}", key)
     return None
 
 
-def _unknown(key: str, nodes: list[Schema], schema: Schema) -> Advice:
+def _unknown_key_advice(key: str, nodes: list[Schema], schema: Schema) -> Advice:
     names = key.split(".")
     parent, wrong = ".".join(names[: len(nodes) - 1]), names[len(nodes) - 1]
     if parent and "properties" not in nodes[-1] and "object" not in nodes[-1].get("type", ()):
         return f"{parent} is a single setting, with no {wrong} inside it.", f"Set {parent} as a whole."
 
     message = f"{schema.get('title', 'The framework')} has no {wrong} in {parent or 'its config'}."
-    if guesses := _nearest(key, wrong, parent, nodes[-1], schema):
+    if guesses := _nearest_keys(key, wrong, parent, nodes[-1], schema):
         return f"{message} The nearest key is {guesses[0]}.", f"Write {either(guesses)}, or remove it."
     siblings = [name for name in nodes[-1].get("properties", ()) if not name.startswith("_")]
     listing = f" The keys there are {', '.join(siblings)}." if 0 < len(siblings) <= 15 else ""
     return message, f"Remove it.{listing}"
 
 
-def _nearest(key: str, wrong: str, parent: str, section: Schema, schema: Schema) -> list[str]:
-    """In order: a slip in one name, the same name in another section, then a looser likeness."""
-    live = [name for name, _ in _walk(schema) if not _retired(name, schema)]
+def _nearest_keys(key: str, wrong: str, parent: str, section: Schema, schema: Schema) -> list[str]:
+    """Guess the key that was meant: a typo in one name, the name in another section, or a looser match."""
+    live = [name for name in _nodes_by_key(schema) if not _retired_advice(name, schema)]
     prefix = f"{parent}." if parent else ""
     rest = key.removeprefix(prefix + wrong)
 
     def respelt(cutoff: float) -> list[str]:
         names = get_close_matches(wrong.lower(), section.get("properties", ()), cutoff=cutoff)
         keys = [prefix + name + rest for name in names]
-        return [key for key in keys if allows(schema, key) and not _retired(key, schema)]
+        return [key for key in keys if allows(schema, key) and not _retired_advice(key, schema)]
 
     def elsewhere(cutoff: float) -> list[str]:
         leaves = {name.rpartition(".")[2] for name in live}
@@ -170,7 +181,7 @@ def _nearest(key: str, wrong: str, parent: str, section: Schema, schema: Schema)
     return respelt(0.9)[:1] or elsewhere(1.0) or respelt(0.7) or elsewhere(0.8)
 
 
-def _invalid(key: str, error: Any, node: Schema) -> Advice:
+def _invalid_value_advice(key: str, error: Any, node: Schema) -> Advice:
     name = ".".join(key.split(".")[-2:])
     subject = f"Each item of {name}" if error.path else name
     value, rule = error.instance, error.schema
@@ -183,7 +194,7 @@ def _invalid(key: str, error: Any, node: Schema) -> Advice:
     example = "" if usual is None or "${" in str(usual) else f" The default is {show(usual)}."
     if error.validator == "type":
         wanted = either(_KINDS[kind] for kind in _kinds(rule))
-        fix = _conversion(value, _kinds(rule)) or f"Use {wanted}.{example}"
+        fix = _conversion_fix(value, _kinds(rule)) or f"Use {wanted}.{example}"
         return f"{subject} must be {wanted}, not {'the text ' * isinstance(value, str)}{show(value)}.", fix
     if error.validator in _BOUNDS:
         limits = " and ".join(f"{words} {rule[bound]}" for bound, words in _BOUNDS.items() if bound in rule)
@@ -193,18 +204,15 @@ def _invalid(key: str, error: Any, node: Schema) -> Advice:
     return f"{name} is not valid: {error.message}.", f"Correct it.{example}"
 
 
-def _conversion(value: Any, kinds: list[str]) -> str | None:
-    """The fix where the value is the right one, written as another type."""
+def _conversion_fix(value: Any, kinds: list[str]) -> str | None:
+    """Return the fix for a value that is right but written as another type, or None."""
     if isinstance(value, float) and value.is_integer() and "integer" in kinds:
         return f"Write {int(value)}."
-    if isinstance(value, str) and value.lower() in ("none", "null") and "null" in kinds:
+    word = value.lower() if isinstance(value, str) else None
+    if word in ("none", "null") and "null" in kinds:
         return "Write null, without quotes."
-    if (
-        isinstance(value, str)
-        and value.lower() in ("true", "false", "yes", "no", "on", "off")
-        and "boolean" in kinds
-    ):
-        return f"Write {show(value.lower() in ('true', 'yes', 'on'))}, without quotes."
+    if word in ("true", "false", "yes", "no", "on", "off") and "boolean" in kinds:
+        return f"Write {show(word in ('true', 'yes', 'on'))}, without quotes."
     if isinstance(value, int | float) and "string" in kinds:
         return f"Put it in quotes: '{show(value)}'."
     if isinstance(value, str | int | float) and "array" in kinds:

@@ -19,7 +19,7 @@ class Settings(Mapping[str, Any]):
 
     @classmethod
     def of(cls, tree: Mapping[str, Any], origin: str | Callable[[str], str]) -> "Settings":
-        """From nested mappings, dotted keys or a mix of the two."""
+        """Make settings from nested mappings, dotted keys or a mix of the two."""
         leaves = dict(flatten(tree))
         return cls(leaves, {key: origin if isinstance(origin, str) else origin(key) for key in leaves})
 
@@ -62,7 +62,7 @@ class Settings(Mapping[str, Any]):
     def problem(
         self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
     ) -> Problem:
-        """A problem with `key`, pointing at the line that set it."""
+        """Make a problem with `key` that points at the line that set it."""
         value = show(leaks.shown(key, self[key])) if key in self else None
         origin = self.origins.get(key)
         return Problem(key=key, message=message, fix=fix, severity=severity, origin=origin, value=value)

@@ -1,4 +1,4 @@
-"""Everything that can be known to be wrong with a job before it starts."""
+"""Finds everything that can be known to be wrong with a job before it starts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,20 +16,20 @@ from rl_recipes.jobs.job import Job
 
 
 def check(job: Job) -> list[Problem]:
-    """Needs no trainer environment and downloads nothing. Errors come first."""
+    """List a job's problems, errors first. This needs no trainer environment and downloads nothing."""
     settings = check_settings(job)
-    problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data(job)]
+    problems = [*settings, *([] if has_errors(settings) else verdict.problems(job)), *_data_problems(job)]
     problems += _untested_versions(job)
     problems += reward_packages.problems(job) if job.recipe else []
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.severity)
 
 
 def check_settings(job: Job) -> list[Problem]:
-    return [*secrets_in_settings(job), *_conflicts(job), *frameworks.load(job.framework).check(job)]
+    return [*secrets_in_settings(job), *_hardware_conflicts(job), *frameworks.load(job.framework).check(job)]
 
 
 def check_recipe(reference: str) -> dict[str, list[Problem]]:
-    """The problems of each of a recipe's targets. A recipe that does not load has one entry."""
+    """Check each of a recipe's targets. A recipe that does not load gets one entry, under its name."""
     try:
         loaded = recipe.load(reference)
     except Refused as refused:
@@ -45,21 +45,21 @@ def check_recipe(reference: str) -> dict[str, list[Problem]]:
 
 
 def check_examples(job: Job, loaded: examples.Examples, tokenizer_folder: Path | None) -> list[Problem]:
-    limits = frameworks.load(job.framework).data_limits(job)
-    broken = data_rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
-    unscored = [*own_files.unscored(job, loaded), *frameworks.load(job.framework).check_rows(job, loaded)]
-    return [*loaded.warnings, *broken, *unscored]
+    """List the problems with the rows: their lengths, their number, and whether they can be scored."""
+    framework = frameworks.load(job.framework)
+    limits = framework.data_limits(job)
+    sizes = data_rules.check_examples(loaded, tokenizer_folder, limits, job.settings) if limits else ()
+    return [*loaded.warnings, *sizes, *framework.check_rows(job, loaded)]
 
 
 def secrets_in_settings(job: Job) -> Iterator[Problem]:
-    """Nothing is stored of a bare command line."""
+    """Refuse secrets in a recipe's settings. A bare command line is exempt, as it is never stored."""
     for key, value in job.declared.items() if job.recipe else ():
         if leaks.is_secret(key, value):
             message = "This looks like a secret, and settings are kept in run.json and shown in the report."
-            fix = (
-                "Export it, list its name under `secrets` in recipe.yaml, and read it from os.environ. "
-                f"With verl, '{key}=${{oc.env:NAME}}' does the same."
-            )
+            fix = "Export it, list its name under `secrets` in recipe.yaml, and read it from os.environ."
+            if reference := frameworks.load(job.framework).VARIABLE_REFERENCE:
+                fix += f" With {job.framework}, '{key}={reference}' does the same."
             yield job.declared.problem(key, message, fix)
 
 
@@ -80,18 +80,18 @@ def _untested_versions(job: Job) -> Iterator[Problem]:
             )
 
 
-def _conflicts(job: Job) -> Iterator[Problem]:
+def _hardware_conflicts(job: Job) -> Iterator[Problem]:
     for key, value in frameworks.load(job.framework).derived(job).items():
         if key in job.declared and show(job.declared[key]) != show(value):
             message = f"This follows from the hardware, and {job.hardware} makes it {show(value)}."
             yield job.declared.problem(key, message, "Leave it out, and use --hardware and --nodes.")
 
 
-def _data(job: Job) -> list[Problem]:
+def _data_problems(job: Job) -> list[Problem]:
     if job.recipe is None or job.data is None:
         return []
-    if absent := list(own_files.missing_files(job, lenient=True)):
-        return absent
+    if missing := list(own_files.missing_files(job, lenient=True)):
+        return missing
     try:
         own_files.require_reward(job, tasks.load(job.recipe.task_files))
         if isinstance(job.data, Hub):

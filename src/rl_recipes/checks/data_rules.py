@@ -35,19 +35,19 @@ def check_examples(
         fix = f"Raise it to {longest}{'' if exact else ' or more'}"
         dropped = sum(count > limits.prompt_tokens for count in counts[:rows])
         if not limits.drops_long_prompts:
-            yield settings.problem(limits.prompt_key, message, fix + _or_drop(limits))
+            yield settings.problem(limits.prompt_key, message, fix + _or_leave_out(limits))
         elif too_long - dropped == len(examples.validation):
             yield settings.problem(limits.prompt_key, f"{message} No validation row is left.", f"{fix}.")
         else:
             message += f" They are left out, {too_long - dropped} of them from validation."
             yield settings.problem(limits.prompt_key, message, f"{fix} to keep them.", "warning")
         rows -= dropped if limits.drops_long_prompts else 0
-    note = f" ({len(examples.validation)} more are held out for validation)" if examples.held_out else ""
-    yield from _enough_rows(rows, note, limits, settings)
+    aside = f" ({len(examples.validation)} more are held out for validation)" if examples.held_out else ""
+    yield from _enough_rows(rows, aside, limits, settings)
 
 
 def check_declared(source: Hub, limits: DataLimits, settings: Settings) -> Iterator[Problem]:
-    """What the figures in recipe.yaml can tell before the download. A run then checks the real rows."""
+    """Check the figures that recipe.yaml gives for a hub data set. A run then checks the real rows."""
     words = source.longest_prompt_words or 0
     if words > limits.prompt_tokens:
         message = f"The longest prompt of {source.id} has {words} words, so at least as many tokens."
@@ -56,7 +56,7 @@ def check_declared(source: Hub, limits: DataLimits, settings: Settings) -> Itera
                 limits.prompt_key, f"{message} Such rows are left out.", "Raise it.", "warning"
             )
         else:
-            yield settings.problem(limits.prompt_key, message, "Raise it" + _or_drop(limits))
+            yield settings.problem(limits.prompt_key, message, "Raise it" + _or_leave_out(limits))
     if source.rows:
         yield from _enough_rows(source.rows, "", limits, settings)
     else:
@@ -65,23 +65,22 @@ def check_declared(source: Hub, limits: DataLimits, settings: Settings) -> Itera
         yield Problem(severity="warning", key="data", message=message, fix=fix)
 
 
-def _or_drop(limits: DataLimits) -> str:
+def _or_leave_out(limits: DataLimits) -> str:
     return f", or leave those rows out with {limits.drop_setting}." if limits.drop_setting else "."
 
 
-def _enough_rows(rows: int, note: str, limits: DataLimits, settings: Settings) -> Iterator[Problem]:
+def _enough_rows(rows: int, aside: str, limits: DataLimits, settings: Settings) -> Iterator[Problem]:
     if limits.max_rows is not None and limits.max_rows < rows:
-        rows, note = limits.max_rows, " (the settings take no more)"
-    if rows < limits.batch_rows:
-        message = f"A batch takes {limits.batch_rows} rows, and there are {rows} usable training rows{note}."
+        rows, aside = limits.max_rows, " (the settings take no more)"
+    if not (batches := rows // limits.batch_rows):
+        message = f"A batch takes {limits.batch_rows} rows, and there are {rows} usable training rows{aside}."
         fix = f"Add rows, or lower it to {rows} or less." if rows else "Add rows that fit the prompt length."
         yield settings.problem(limits.batch_key, message, fix)
-    elif (
-        limits.steps and limits.epochs and limits.steps > limits.epochs * (each := rows // limits.batch_rows)
-    ):
+    elif limits.steps and limits.epochs and limits.steps > limits.epochs * batches:
         message = (
-            f"The run would stop after {limits.epochs} epoch(s) of {rows} // {limits.batch_rows} = {each} "
-            f"steps, short of its {limits.steps}, and so without its last checkpoint and validation."
+            f"The run would stop after {limits.epochs} epoch(s) of {rows} // {limits.batch_rows} = "
+            f"{batches} steps, short of its {limits.steps}, and so without its last checkpoint and "
+            "validation."
         )
-        fix = f"Set {limits.epochs_key}={math.ceil(limits.steps / each)}, or ask for fewer steps."
+        fix = f"Set {limits.epochs_key}={math.ceil(limits.steps / batches)}, or ask for fewer steps."
         yield settings.problem(limits.epochs_key, message, fix)

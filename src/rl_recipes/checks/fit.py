@@ -1,4 +1,4 @@
-"""The fastest memory settings that fit, or else the smallest hardware on which some do."""
+"""Finds the fastest memory settings that fit, or else the smallest hardware on which some do."""
 
 import itertools
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Fit:
 
 
 def fit(chosen: Selection, job: Job, *, confirm: bool = False) -> Fit:
-    """`job` is `chosen`, resolved. With `confirm`, the exact method must find `HEADROOM` free too."""
+    """Fit `job`, which `chosen` resolves to. With `confirm`, the exact method must agree."""
     try:
         memory.require_accelerator(job)
         found = next((_confirmed if confirm else _estimated)(chosen, job), None)
@@ -65,7 +65,7 @@ def _confirmed(chosen: Selection, job: Job) -> Iterator[Fit]:
 
 
 def _resolve(chosen: Selection, like: Job) -> Job:
-    """On the same target, which other hardware would not always pick."""
+    """Resolve a selection on the target of `like`, which other hardware would not always pick."""
     if like.recipe and like.target:
         return selection.of_target(like.recipe, like.recipe.targets[like.target], chosen)
     return selection.resolve(chosen)
@@ -75,24 +75,20 @@ def _too_large(chosen: Selection, job: Job) -> Refused:
     message = (
         f"No memory settings make {job.model.name} fit on {job.hardware} at this batch and these lengths."
     )
-    for larger in _larger(job.hardware):
+    for larger in _larger_hardware(job.hardware):
         moved = replace(chosen, hardware=larger.name, nodes=larger.nodes)
-        if _fits_somehow(moved, job):
-            flags = {
-                "target": job.target,
-                "hardware": larger.name,
-                "nodes": larger.kind == "gpu" and larger.nodes,
-            }
-            spelt = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value)
-            return refusal(
-                "memory", message, f"The smallest hardware that fits is {larger}. Run this with {spelt}."
-            )
+        if _some_settings_fit(moved, job):
+            target = f"--target {job.target} " if job.target else ""
+            nodes = f" --nodes {larger.nodes}" if larger.kind == "gpu" else ""
+            flags = f"{target}--hardware {larger.name}{nodes}"
+            fix = f"The smallest hardware that fits is {larger}. Run this with {flags}."
+            return refusal("memory", message, fix)
     refuse_errors(checks.check_settings(job))
     return refusal("memory", message, "No hardware that the runner knows fits. Use LoRA, or a smaller model.")
 
 
-def _fits_somehow(chosen: Selection, like: Job) -> bool:
-    """On other hardware. Errors of `like` that no settings there mend are refused, which ends the search."""
+def _some_settings_fit(chosen: Selection, like: Job) -> bool:
+    """Tell whether any settings fit on other hardware. Errors that no hardware mends are refused."""
     job = _resolve(chosen, like)
     try:
         if not any(True for _ in memory.load(job.framework).candidates(job)):
@@ -107,8 +103,8 @@ def _fits_somehow(chosen: Selection, like: Job) -> bool:
     return False
 
 
-def _larger(than: Hardware) -> list[Hardware]:
-    """By total memory. Fewer but larger devices count too, as some tensors cannot be split."""
+def _larger_hardware(than: Hardware) -> list[Hardware]:
+    """List larger hardware by total memory. Fewer but larger devices count, as some tensors are whole."""
 
     def total(each: Hardware) -> float:
         return each.devices * (each.device.memory_gib or 0)
@@ -116,7 +112,7 @@ def _larger(than: Hardware) -> list[Hardware]:
     return sorted(
         (
             each
-            for each in hardware.every(than.kind)
+            for each in hardware.rentable(than.kind)
             if total(each) > total(than) or (each.device.memory_gib or 0) > (than.device.memory_gib or 0)
         ),
         key=lambda each: (total(each), each.devices),

@@ -9,8 +9,6 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, either, refusal
 from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.inputs.data import modules
-from rl_recipes.inputs.data.convert import UNNAMED_SOURCE
-from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.inputs.data.sources import ConfiguredFiles
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Job
@@ -19,7 +17,7 @@ _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 def missing_files(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
-    """`lenient` lets a recipe be checked and locked on one machine for files that are on another."""
+    """Report the named files that are not here. `lenient` only warns of those that a recipe names."""
     framework = frameworks.load(job.framework)
     paths: dict[str | None, Sequence[Path | None]] = {
         framework.MODEL_KEY: [job.model.folder],
@@ -27,9 +25,9 @@ def missing_files(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
     }
     if isinstance(job.data, ConfiguredFiles):
         paths |= zip(framework.DATA_KEYS, (job.data.train, job.data.validation), strict=True)
-    for key, named in paths.items():
-        is_there = Path.is_dir if key == framework.MODEL_KEY else Path.is_file
-        if key and (missing := [short(path) for path in named if path and not is_there(path)]):
+    for key, wanted in paths.items():
+        exists = Path.is_dir if key == framework.MODEL_KEY else Path.is_file
+        if key and (missing := [short(path) for path in wanted if path and not exists(path)]):
             message = f"There is no {either(missing)} here."
             if lenient and job.settings.origins[key] != COMMAND_LINE:
                 fix = "A run needs it. Once it is there, run `recipe lock` to record its hash."
@@ -39,7 +37,7 @@ def missing_files(job: Job, *, lenient: bool = False) -> Iterator[Problem]:
 
 
 def require_reward(job: Job, task: ModuleType) -> None:
-    """Otherwise a wrong signature shows only after the trainer has started and sampled a batch."""
+    """Refuse a reward that the trainer could not call, which it would find only after a rollout."""
     reward = frameworks.load(job.framework).configured_io(job).reward
     if not (file := job.recipe and job.recipe.task_files.get(f"{reward.module}.py")):
         return
@@ -57,14 +55,3 @@ def require_reward(job: Job, task: ModuleType) -> None:
         message = f"The trainer calls {reward.function} with {given}, all by name. That fails: {error}."
         fix = "Give it those parameters" + (", or remove reward_kwargs." if reward.kwargs else ".")
         raise refusal("task", message, fix, short(file)) from None
-
-
-def unscored(job: Job, loaded: Examples) -> Iterator[Problem]:
-    """The framework's own scorers go by a row's data_source, which plain rows do not have."""
-    framework = frameworks.load(job.framework)
-    key = framework.REWARD_KEY
-    if key and job.declared.get(key, "") is None and loaded.train[0].data_source == UNNAMED_SOURCE:
-        message = (
-            f"No reward is named, and the rows have no data_source by which {job.framework} could pick one."
-        )
-        yield job.declared.problem(key, message, "Name a file with a compute_score function.")

@@ -33,12 +33,8 @@ def memory_command(selection: Selection, is_exact: bool, as_json: bool) -> None:
     try:
         usage = _exact(job) if is_exact else verdict.estimate(job)
     except Unmodelled as reason:
-        known: dict[str, object] = {
-            "limit_gib": job.hardware.device.memory_gib,
-            "method": "none",
-            "phases": {},
-        }
-        document = {**dict.fromkeys(_UNKNOWN), **known, "notes": [str(reason)]}
+        known: dict[str, object] = {"limit_gib": job.hardware.device.memory_gib, "method": "none"}
+        document = {**dict.fromkeys(_UNKNOWN), **known, "phases": {}, "notes": [str(reason)]}
         options.emit(document) if as_json else click.echo(f"{job} is not modelled. {reason}")
         return
     options.emit(usage.to_json()) if as_json else click.echo(_describe(job, usage))

@@ -1,14 +1,4 @@
-"""Speed and measured memory. Each framework implements `Benchmarked` as its `bench` submodule.
-
-The suites in benchmarks/ time the rounds. This package supplies what they time, and keeps what they find.
-
-session   which targets this machine can measure, and the results of one `recipe bench`
-process   a trainer-side process in a scratch run's folder
-rollout   an engine alone, in rounds
-training  the first steps of a real run
-results   what is stored, and its export
-gate      a result against earlier ones
-"""
+"""What `recipe bench` times for a job. Each framework implements `Benchmarked` as its `bench` module."""
 
 import importlib
 from collections.abc import Mapping
@@ -32,7 +22,7 @@ class Workload:
 @dataclass(frozen=True, kw_only=True)
 class Engine:
     module: str
-    """In `rl_trainer.bench`."""
+    """The module in `rl_trainer.bench` that drives the engine."""
     name: str
     workload: Workload
     options: Mapping[str, Any]
@@ -42,7 +32,7 @@ class Engine:
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    """What our figure over a rival's should reach."""
+    """The ratio that our figure should reach against a rival's."""
 
     rival: str
     figure: Literal["tokens_per_s", "steps_per_hour", "total_s"]
@@ -70,16 +60,16 @@ class Benchmarked(Protocol):
     """Its functions get only jobs whose settings have no errors."""
 
     PACKAGES: tuple[str, ...]
-    """Those whose locked versions a result records."""
+    """The packages whose locked versions a result records."""
 
     def engine(self, job: Job) -> Engine | None:
-        """The one that the job's rollouts use. None if it has no module in `rl_trainer.bench`."""
+        """Describe the engine of the job's rollouts, or return None if `rl_trainer.bench` lacks it."""
 
     def shortened(self, steps: int) -> Mapping[str, Any]:
-        """Settings that end a run after so many steps."""
+        """Return the settings that end a run after so many steps."""
 
     def phases(self, step: Mapping[str, Any]) -> dict[str, float]:
-        """Seconds by phase, from a line of metrics.jsonl. They add up to the step, less any checkpoint."""
+        """Split a line of metrics.jsonl into seconds by phase, which add up to the step less any save."""
 
     def rival_engines(self, job: Job) -> RivalEngines | None: ...
 

@@ -1,4 +1,4 @@
-"""Exact figures: a framework's probe, run in a trainer environment and cached by all that it depends on."""
+"""Runs a framework's memory probe in a trainer environment, and caches the result by all its inputs."""
 
 import json
 import subprocess
@@ -34,7 +34,7 @@ class Reading:
 
 
 def code_hash(framework: str) -> str:
-    """Of the trainer-side files that can alter a probe's result."""
+    """Hash the trainer-side files that can alter a probe's result."""
     inert, folder = memory.load(framework).INERT_CODE, f"rl_trainer/{framework}/"
     return bundle.digest(
         {
@@ -52,7 +52,7 @@ def usage(job: Job, reading: Reading) -> Usage:
 
 
 def run_probe(job: Job, known: Reading | None = None, *, fresh: bool = False) -> Reading:
-    """`known` if it still holds, else a cached reading, else a new one. `fresh` trusts nothing earlier."""
+    """Probe the job's memory, unless `known` or a cached reading still holds and `fresh` is off."""
     memory.require_accelerator(job)
     probe = memory.load(job.framework).probe(job)
     inputs = [probe.module, probe.request, probe.environment, probe.image.lock_hash, code_hash(job.framework)]

@@ -1,11 +1,4 @@
-"""Whether a job fits its devices. Each framework implements `MemoryModel` as its `memory` submodule.
-
-usage     what a job holds on one device, phase by phase
-verdict   the instant estimate, and the problems that `check` reports from it
-exact     runs a framework's probe in a trainer environment, and caches the result
-fit       the fastest settings that fit, or the smallest hardware
-gate      compares exact results with committed baselines
-"""
+"""How a job's memory is sized. Each framework implements `MemoryModel` as its `memory` module."""
 
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,21 +45,21 @@ class MemoryModel(Protocol):
     EXACT_METHOD: Literal["traced", "compiled"]
 
     INERT_CODE: Sequence[str]
-    """Glob patterns of trainer-side files that cannot alter the probe's result, such as `tunix/data.py`.
+    """Glob patterns of trainer-side files that cannot alter the probe's result.
 
     They are relative to `rl_trainer`. Every other file of the framework's folder counts in the code hash.
     """
 
     def estimate(self, job: Job, *, shortest: bool = False) -> Usage:
-        """By arithmetic, for sequences at their limits; with `shortest`, for the least that a run can use."""
+        """Estimate the usage for sequences at their limits, or with `shortest` the least that is possible."""
 
     def probe(self, job: Job) -> Probe: ...
 
     def read(self, job: Job, result: Mapping[str, Any]) -> Usage:
-        """What the probe's result means for the job."""
+        """Turn the probe's result into the job's usage."""
 
     def candidates(self, job: Job) -> Iterable[Overrides]:
-        """Memory settings that leave the optimisation as it is, fastest first.
+        """List memory settings that leave the optimisation as it is, fastest first.
 
         `fit` takes the first that passes the checks and fits, so invalid ones do no harm. Unlike the other
         functions, this one may get a job with errors, which a candidate may mend.

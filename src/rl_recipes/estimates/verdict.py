@@ -1,4 +1,4 @@
-"""The instant estimate, and what `check` and every launch make of it."""
+"""Turns the instant estimate of a job's memory into the problems that `check` and every launch report."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,21 +18,20 @@ def estimate(job: Job, *, shortest: bool = False) -> Usage:
 
 
 def problems(job: Job) -> list[Problem]:
-    """An error only where no data could make the job fit. The job's settings must be valid."""
+    """Warn if a valid job may run out of memory, and give an error if no data could make it fit."""
     if job.hardware.kind == "cpu" or job.model.shape is None:  # The rules report a shape that is unknown.
         return []
     try:
         longest = estimate(job)
         failing = longest.failing()
-        least = estimate(job, shortest=True) if failing else None
+        shortest = estimate(job, shortest=True) if failing else None
     except Unmodelled as reason:
-        fix = "Watch the first steps of the run."
-        return [
-            Problem(key="memory", message=f"Memory is not estimated. {reason}", fix=fix, severity="warning")
-        ]
-    if least is None:
+        message, fix = f"Memory is not estimated. {reason}", "Watch the first steps of the run."
+        return [Problem(key="memory", message=message, fix=fix, severity="warning")]
+    if shortest is None:
         return []
-    if certain := [each for each in least.failing() if each.refusal or each.tensors > least.limit_gib * GIB]:
+    limit = shortest.limit_gib * GIB
+    if certain := [each for each in shortest.failing() if each.refusal or each.tensors > limit]:
         message = explain(job, certain[0], "even with the shortest responses", overhead=False)
         return [Problem(key="memory", message=message, fix=f"{_FIX} To launch all the same, pass --force.")]
     message = explain(job, failing[0], "with sequences at their limits")
@@ -40,11 +39,11 @@ def problems(job: Job) -> list[Problem]:
 
 
 def with_memory_as_warning(found: Iterable[Problem]) -> list[Problem]:
-    """With a certain OOM as no more than a warning."""
     return [replace(each, severity="warning") if each.key == "memory" else each for each in found]
 
 
 def explain(job: Job, phase: Phase, when: str, *, overhead: bool = True) -> str:
+    """Say why a phase does not fit, with the sum of its larger parts."""
     if phase.refusal:
         return f"The {phase.name} phase runs out of memory. {phase.refusal}"
     parts = {part: size for part, size in phase.parts.items() if overhead or part != "overhead"}

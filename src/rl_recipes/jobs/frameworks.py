@@ -73,6 +73,8 @@ class Framework(Protocol):
     """A pattern for the settings that are passed to the reward as arguments."""
     REWARD_SECTIONS: tuple[str, ...]
     """The sections that belong to one reward, which a copy of a recipe drops when it takes another."""
+    VARIABLE_REFERENCE: str | None
+    """How a setting reads the environment variable NAME, if one can."""
     SAVE_KEY: str
     """The setting that gives the number of steps between checkpoints."""
     INERT_SETTINGS: tuple[str, ...]

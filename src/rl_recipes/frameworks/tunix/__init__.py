@@ -19,6 +19,7 @@ MODEL_KEY = "model_config.model_id"
 DATA_KEYS = ()
 REWARD_KEY = None
 REWARD_KWARGS = "reward_kwargs*"
+VARIABLE_REFERENCE = None
 REWARD_SECTIONS = ("reward_kwargs",)
 SAVE_KEY = "rl_training_config.checkpointing_options.save_interval_steps"
 INERT_SETTINGS = (MODEL_KEY, "$TPU_*", "$TRANSFORMERS_NO_ADVISORY_WARNINGS")

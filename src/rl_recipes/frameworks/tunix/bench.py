@@ -1,4 +1,4 @@
-"""Tunix, behind the interface of `rl_recipes.bench`."""
+"""What `recipe bench` times for Tunix, as `rl_recipes.estimates.benchmarks.Benchmarked` describes."""
 
 import json
 from collections.abc import Mapping

@@ -1,16 +1,15 @@
-"""The doctor's small Tunix jobs, behind the interface of `rl_recipes.doctor.request`."""
+"""Builds the small Tunix jobs that `recipe doctor` runs."""
 
 from dataclasses import replace
 from typing import Any
 
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.tunix import command, mesh
-from rl_recipes.frameworks.tunix.config import DTYPE, Config
+from rl_recipes.frameworks.tunix.config import DTYPE, LORA, Config
 from rl_recipes.frameworks.tunix.memory.compiled import model_config
 from rl_recipes.inputs.models import Shape
 from rl_recipes.jobs.job import Job
 
-_LORA = "model_config.lora_config"
 _RATE = "rl_training_config.actor_optimizer_config.learning_rate"
 _GROUP = 4
 
@@ -24,7 +23,7 @@ def head_shards(job: Job) -> int:
 
 
 def request(job: Job, small: Shape) -> dict[str, Any]:
-    """The job's mesh and model settings, on a few short prompts and with a rate that moves the policy far."""
+    """Build jobs with this mesh and model, a few short prompts, and a rate that moves the policy far."""
     prompts = max(8, job.settings[mesh.FSDP])
     own = {key: value for key, value in job.settings.items() if key.startswith(("mesh.", "model_config."))}
     shared = own | {
@@ -39,8 +38,8 @@ def request(job: Job, small: Shape) -> dict[str, Any]:
         "rl_training_config": {"max_steps": 2, "compute_logps_chunk_size": 4},
     }
     kinds: dict[str, dict[str, Any]] = {
-        "weights": {_LORA: None, DTYPE: "float32", _RATE: 2 / small.hidden},
-        "lora": {f"{_LORA}.rank": 8, f"{_LORA}.alpha": 16, _RATE: 0.03},
+        "weights": {LORA: None, DTYPE: "float32", _RATE: 2 / small.hidden},
+        "lora": {f"{LORA}.rank": 8, f"{LORA}.alpha": 16, _RATE: 0.03},
     }
     commands = {
         kind: command(

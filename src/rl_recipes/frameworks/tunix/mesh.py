@@ -1,8 +1,8 @@
-"""Which (fsdp, tp) meshes suit a model and its batches."""
+"""Finds the (fsdp, tp) meshes that suit a model and its batches."""
 
 from contextlib import suppress
 
-from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.hardware import Hardware, divisors
 from rl_recipes.frameworks.tunix.config import GROUP, Config, InvalidValue
 from rl_recipes.inputs.models import Shape
 
@@ -14,7 +14,7 @@ CHIP_GRIDS = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
 
 def sharded_sizes(shape: Shape | None) -> dict[str, dict[str, int]]:
-    """For each axis, the dimensions of the weights that Tunix splits over it. JAX splits only evenly."""
+    """Name the dimensions that Tunix splits over each axis, which JAX does only evenly."""
     if shape is None:
         return {FSDP: {}, TP: {}}
     tp = {
@@ -32,7 +32,7 @@ def sharded_sizes(shape: Shape | None) -> dict[str, dict[str, int]]:
 
 
 def suitable(chips: int, shape: Shape | None) -> list[tuple[int, int]]:
-    """Every (fsdp, tp) that uses all the chips and splits the model, the least tensor-parallel first."""
+    """List each (fsdp, tp) that uses all the chips and splits the model, the smallest tp first."""
     sizes = sharded_sizes(shape)
     return [
         (chips // tp, tp)
@@ -43,7 +43,7 @@ def suitable(chips: int, shape: Shape | None) -> list[tuple[int, int]]:
 
 
 def complete(config: Config, hardware: Hardware, shape: Shape | None) -> dict[str, int]:
-    """Both axes, given one or neither. If no mesh works it is the plainest one, and the rules say why."""
+    """Fill in the axes that are not set. If no mesh works, return the plainest for the rules to refuse."""
     try:
         fsdp, tp = config[FSDP], config[TP]
     except InvalidValue:
@@ -60,7 +60,3 @@ def complete(config: Config, hardware: Hardware, shape: Shape | None) -> dict[st
         sequences = [config[key] * config[GROUP] for key in config.batch_keys()]
         meshes = [mesh for mesh in meshes if all(count % mesh[0] == 0 for count in sequences)] or meshes
     return dict(zip((FSDP, TP), meshes[0], strict=True))
-
-
-def divisors(number: int) -> list[int]:
-    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]

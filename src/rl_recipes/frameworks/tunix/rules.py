@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rl_recipes.base.documents import expanded
-from rl_recipes.base.hardware import Hardware
+from rl_recipes.base.hardware import Hardware, divisors
 from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.frameworks.tunix.config import (
@@ -31,7 +31,7 @@ MAX_VIRTUAL_DEVICES = 64
 
 
 def check(config: Config, hardware: Hardware, model: Model) -> list[Problem]:
-    pending = [one_host(hardware), mesh_uses_every_chip(config, hardware, model.shape)]
+    pending = [hardware_is_one_host(hardware), mesh_uses_every_chip(config, hardware, model.shape)]
     pending += [rule(config) for rule in SETTING_RULES]
     if model.shape:
         pending += [rule(config, model.shape, model.name) for rule in MODEL_RULES]
@@ -44,7 +44,7 @@ def check(config: Config, hardware: Hardware, model: Model) -> list[Problem]:
     return problems
 
 
-def one_host(hardware: Hardware) -> Problems:
+def hardware_is_one_host(hardware: Hardware) -> Problems:
     if hardware.nodes > 1:
         single = f"{hardware.device.name}-8" if hardware.kind == "tpu" else hardware.name
         yield Problem(
@@ -89,7 +89,7 @@ def micro_batches_divide_the_batch(config: Config) -> Problems:
     for key in MICRO_BATCHES:
         if config[key] and config[BATCH] % config[key]:
             message = f"{BATCH} = {config[BATCH]} prompts is not a multiple of {config[key]}."
-            yield config.problem(key, message, f"Use {either(mesh.divisors(config[BATCH]))}.")
+            yield config.problem(key, message, f"Use {either(divisors(config[BATCH]))}.")
 
 
 def batches_divide_over_fsdp(config: Config) -> Problems:
@@ -154,7 +154,7 @@ def mesh_divides_the_model(config: Config, shape: Shape, name: str) -> Problems:
     for key, sizes in mesh.sharded_sizes(shape).items():
         if uneven := [(what, size) for what, size in sizes.items() if size % config[key]]:
             what, size = uneven[0]
-            options = [n for n in mesh.divisors(math.gcd(*sizes.values())) if n <= 8]
+            options = [n for n in divisors(math.gcd(*sizes.values())) if n <= 8]
             message = f"{name} has {size} {what}, and {size} is not divisible by {config[key]}."
             yield config.problem(key, message, f"Use {either(options)}.")
 

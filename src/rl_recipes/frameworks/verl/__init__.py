@@ -1,4 +1,4 @@
-"""verl's PPO trainer, behind the interface of `rl_recipes.frameworks`."""
+"""verl's PPO trainer, as `rl_recipes.jobs.frameworks.Framework` describes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +8,7 @@ from rl_recipes.base import schema
 from rl_recipes.base.overrides import Override
 from rl_recipes.base.problems import Problem, Refused, show
 from rl_recipes.base.settings import Settings
+from rl_recipes.estimates.usage import ADAM_MOMENTS, BFLOAT16, FLOAT32
 from rl_recipes.frameworks.verl import (
     agents,
     builtin_scorers,
@@ -38,6 +39,7 @@ __all__ = [
     "SAVE_KEY",
     "TESTED_VERSIONS",
     "UNDECLARED_IMPORTS",
+    "VARIABLE_REFERENCE",
     "algorithm_path",
     "check",
     "check_rows",
@@ -56,8 +58,8 @@ __all__ = [
 MODEL_KEY = f"{MODEL}.path"
 REWARD_KWARGS = "*.reward_kwargs*"
 REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
-RUNNER = "the runner"
 TESTED_VERSIONS = {"verl": ("0.9.1",), "vllm": ("0.24.0",)}
+VARIABLE_REFERENCE = "${oc.env:NAME}"
 
 # verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
 # These references carry them to the keys that the critic's engine does read.
@@ -74,7 +76,7 @@ def machine_settings(job: Job) -> dict[str, Any]:
     if job.recipe is None:
         return {}  # a bare command line is judged as verl would run it
     defaults = runner_defaults.machine_settings(job) | CRITIC_LINKS
-    return defaults | shadowed_keys.of(job, defaults)
+    return defaults | shadowed_keys.links(job, defaults)
 
 
 def derived(job: Job) -> dict[str, Any]:
@@ -82,21 +84,18 @@ def derived(job: Job) -> dict[str, Any]:
 
 
 def effective(job: Job) -> Config:
-    """The value that verl will use for every key, its defaults included."""
+    """Return the value that verl will use for every key, its defaults included."""
     return _load(job)[0]
 
 
 def check(job: Job) -> list[Problem]:
     values, problems = _load(job)
-    problems += [*_unspellable(job), *_overwritten(job), *agents.check(job, values)]
+    problems += [*_unspellable_keys(job), *_overwritten_keys(job), *agents.check(job, values)]
     return [*problems, *rules.check(Layout(job, values))]
 
 
 def check_rows(job: Job, rows: Examples) -> list[Problem]:
-    try:
-        return list(builtin_scorers.check(Layout(job, effective(job)), rows))
-    except UnknownValue:
-        return []
+    return builtin_scorers.check(Layout(job, effective(job)), rows)
 
 
 def data_limits(job: Job) -> DataLimits | None:
@@ -120,7 +119,7 @@ def data_limits(job: Job) -> DataLimits | None:
 
 
 def saved_bytes_per_weight(job: Job) -> float:
-    """Each trained model's weights, frozen ones too, and Adam's two moments of those that are not."""
+    """Count each trained model's weights, frozen ones too, and Adam's moments of those that train."""
     values, total = effective(job), 0
     with suppress(UnknownValue):  # Another engine's keys are not known.
         for update in () if values["trainer.val_only"] else Layout(job, values).updates():
@@ -130,8 +129,8 @@ def saved_bytes_per_weight(job: Job) -> float:
             weights = "model" in saved and not (
                 has_lora and values.get(f"{role.section}.checkpoint.save_lora_only")
             )
-            moments = 2 * ("optimizer" in saved and not has_lora)
-            size = 4 if values[f"{role.engine}.model_dtype"] in ("fp32", "float32") else 2
+            moments = ADAM_MOMENTS * ("optimizer" in saved and not has_lora)
+            size = FLOAT32 if values[f"{role.engine}.model_dtype"] in ("fp32", "float32") else BFLOAT16
             total += size * (weights + moments)
     return total
 
@@ -139,43 +138,43 @@ def saved_bytes_per_weight(job: Job) -> float:
 def algorithm_path(job: Job) -> str:
     estimator = str(job.settings.get("algorithm.adv_estimator", "gae"))
     algorithm = "ppo" if estimator == "gae" else estimator
-    return f"{algorithm}-multi-turn" if agents.applies(job) else algorithm
+    return f"{algorithm}-multi-turn" if agents.is_multi_turn(job) else algorithm
 
 
 def trainer_settings(job: Job) -> dict[str, Any]:
     """verl's own defaults are left out, since the image's lock fixes them."""
-    return {**agents.default_settings(job), **_wired(job)}
+    return {**agents.default_settings(job), **_final_settings(job)}
 
 
 def command(job: Job) -> list[str]:
     overrides = (
         Override(key, value, "+" if schema.is_added(job.image.schema, key) else "")
-        for key, value in _wired(job).items()
+        for key, value in _final_settings(job).items()
     )
     return ["python", "-m", "verl.trainer.main_ppo", *map(str, overrides), runner_defaults.NO_SECOND_LOG]
 
 
-def _wired(job: Job) -> Settings:
+def _final_settings(job: Job) -> Settings:
     if job.recipe is None:
         return job.settings
-    return job.settings | Settings.of(runner_defaults.wiring(job) | paths.wiring(job), RUNNER)
+    return job.settings | Settings.of(runner_defaults.wiring(job) | paths.wiring(job), "the runner")
 
 
 def _load(job: Job) -> tuple[Config, list[Problem]]:
     engine = job.settings.get("model_engine")
     if str(engine) not in OTHER_ENGINES:
         return config.load(
-            _wired(job), job.image.schema, trusted=[agents.LOOP] if agents.applies(job) else []
+            _final_settings(job), job.image.schema, trusted=[agents.LOOP] if agents.is_multi_turn(job) else []
         )
     # Another engine replaces these sections with its own, which the schema does not describe.
     sections = (ACTOR, REF, CRITIC)
-    values, problems = config.load(_wired(job), job.image.schema, unchecked=sections)
+    values, problems = config.load(_final_settings(job), job.image.schema, unchecked=sections)
     message = f"Only FSDP is checked in full. With {engine}, nothing under {', '.join(sections)} was checked."
     fix = "Compare those settings with verl's documentation."
     return values, [*problems, job.settings.problem("model_engine", message, fix, "warning")]
 
 
-def _unspellable(job: Job) -> Iterator[Problem]:
+def _unspellable_keys(job: Job) -> Iterator[Problem]:
     """YAML can hold keys that Hydra's command line cannot, which matters in free-form mappings."""
     for key, value in job.settings.items():
         try:
@@ -185,8 +184,8 @@ def _unspellable(job: Job) -> Iterator[Problem]:
                 yield job.settings.problem(key, refused.problems[0].message, refused.problems[0].fix)
 
 
-def _overwritten(job: Job) -> Iterator[Problem]:
+def _overwritten_keys(job: Job) -> Iterator[Problem]:
     for key, value in runner_defaults.wiring(job).items() if job.recipe else ():
-        if key not in (MODEL_KEY, *paths.HONOURED) and job.declared.get(key, value) != value:
+        if key not in (MODEL_KEY, *paths.CARRIED_KEYS) and job.declared.get(key, value) != value:
             message = f"The runner sets {key} to {show(value)}, so this value would be lost."
             yield job.declared.problem(key, message, "Remove it.")

@@ -46,27 +46,29 @@ _REQUIRED = {
 }
 
 
-def applies(job: Job) -> bool:
+def is_multi_turn(job: Job) -> bool:
     return job.recipe is not None and any(key.partition(".")[0] == SECTION for key in job.declared)
 
 
 def reward(job: Job) -> Reward:
-    """What `recipe try` calls. In a run, the environment scores its own episodes."""
-    return Reward(module=f"{_PACKAGE}.replay", kwargs=_tree(Config(job.declared, job.image.schema)))
+    """Return the reward that `recipe try` calls. In a run, the environment scores its own episodes."""
+    return Reward(
+        module=f"{_PACKAGE}.replay", kwargs=_environment_settings(Config(job.declared, job.image.schema))
+    )
 
 
 def secrets(job: Job) -> tuple[str, ...]:
     names = job.declared.get(f"{SECTION}.secrets")
-    return tuple(filter(_is_a_variable, names)) if isinstance(names, list) else ()
+    return tuple(filter(_is_variable_name, names)) if isinstance(names, list) else ()
 
 
 def sandbox(job: Job) -> str | None:
-    if not (applies(job) and isinstance(job.data, TaskFolders)):
+    if not (is_multi_turn(job) and isinstance(job.data, TaskFolders)):
         return None
     return str(job.declared.get(f"{SECTION}.provider", BUBBLEWRAP))
 
 
-def _is_a_variable(name: object) -> bool:
+def _is_variable_name(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"[A-Z_][A-Z0-9_]*", name))
 
 
@@ -87,7 +89,7 @@ def wiring(job: Job) -> dict[str, Any]:
 
 def default_settings(job: Job) -> dict[str, Any]:
     """Return the defaults under `environment` that the task inherits from this project's classes."""
-    task = tasks.load(job.recipe.task_files) if job.recipe and applies(job) else None
+    task = tasks.load(job.recipe.task_files) if job.recipe and is_multi_turn(job) else None
     return dict(_inherited_defaults(getattr(getattr(task, "Environment", None), "Settings", None), SECTION))
 
 
@@ -111,7 +113,7 @@ def check(job: Job, config: Config) -> Iterator[Problem]:
         return
     kind = getattr(task, "Environment", None)
     is_playable = isinstance(kind, type) and issubclass(kind, environment.Environment)
-    if not applies(job):
+    if not is_multi_turn(job):
         if is_playable and not hasattr(task, "compute_score"):
             message = "The task has an Environment, and nothing is set under `environment`."
             yield job.settings.problem(SECTION, message, "Set environment.max_turns in hparams.yaml.")
@@ -128,7 +130,7 @@ def check(job: Job, config: Config) -> Iterator[Problem]:
     sys.modules["task"] = task  # Annotations that are text are looked up there.
     try:
         with suppress(UnknownValue, InvalidReference):
-            yield from _own_settings(job, config, task.Environment, Path(str(task.__file__)))
+            yield from _check_environment_settings(job, config, task.Environment, Path(str(task.__file__)))
     finally:
         del sys.modules["task"]
 
@@ -153,17 +155,17 @@ def _checkpoints_survive(job: Job, config: Config) -> Iterator[Problem]:
         yield config.problem(key, message, "Set it to auto.", "warning")
 
 
-def _own_settings(
+def _check_environment_settings(
     job: Job, config: Config, kind: type[environment.Environment], file: Path
 ) -> Iterator[Problem]:
     assert job.recipe
-    tree = _tree(config)
+    tree = _environment_settings(config)
     written = Settings.of({SECTION: tree}, lambda key: job.settings.origins.get(key, "the runner"))
     keys = {"title": "The task", "properties": {SECTION: _schema(kind.Settings)}}
     if problems := schema.validate(written, keys):
         yield from problems
         return
-    if not all(map(_is_a_variable, tree.get("secrets", ()))):
+    if not all(map(_is_variable_name, tree.get("secrets", ()))):
         key, message = f"{SECTION}.secrets", "These must be names of variables."
         problem = job.settings.problem(key, message, "Give a secret's name, never its value.")
         yield replace(problem, value=None)
@@ -190,7 +192,7 @@ def _own_settings(
         yield job.settings.problem(f"{SECTION}.turn_tokens", message, fix, "warning")
 
 
-def _tree(config: Config) -> dict[str, Any]:
+def _environment_settings(config: Config) -> dict[str, Any]:
     with suppress(UnknownValue, InvalidReference):  # The framework's check reports these.
         if isinstance(tree := config.get(SECTION), dict):
             return tree
@@ -198,7 +200,7 @@ def _tree(config: Config) -> dict[str, Any]:
 
 
 def _schema(hint: Any) -> dict[str, Any]:
-    """The JSON Schema of a settings class, or of one field's type."""
+    """Build the JSON Schema of a settings class, or of the type of one field."""
     if isinstance(hint, type) and is_dataclass(hint):
         hints = get_type_hints(hint)
         properties = {

@@ -1,4 +1,4 @@
-"""verl, behind the interface of `rl_recipes.bench`."""
+"""What `recipe bench` times for verl, as `rl_recipes.estimates.benchmarks.Benchmarked` describes."""
 
 import json
 import math
@@ -114,7 +114,7 @@ def _vllm_arguments(config: Config) -> dict[str, Any]:
 
 
 def _lora(config: Config) -> dict[str, Any] | None:
-    """The adapter that vLLM applies. A merged one costs it nothing."""
+    """Describe the adapter that vLLM applies, or return None if there is none or it is merged."""
     rank = config[f"{MODEL}.lora.rank"] or config[f"{MODEL}.lora_rank"]
     if not rank or config[f"{MODEL}.lora.merge"]:
         return None
@@ -154,7 +154,7 @@ def rival_run(job: Job) -> RivalRun:
 
 
 def _quickstart(job: Job) -> RivalRun:
-    """Where one of its micro-batches does not divide a GPU's rows, the next larger size that does."""
+    """Describe the quickstart's run. A micro-batch that does not divide a GPU's rows grows until it does."""
     defaults, config = schema.defaults(job.image.schema), verl.effective(job)
     settings = {key: defaults[key] for key in LEFT_AT_DEFAULT if key in job.settings} | QUICKSTART
     for each, size in QUICKSTART_MICRO_BATCHES.items():

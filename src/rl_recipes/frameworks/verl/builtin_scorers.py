@@ -1,13 +1,15 @@
 """With no reward named, verl picks one of its own scorers by each row's data_source."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from rl_recipes.base.problems import Problem, choose_from
 from rl_recipes.frameworks.verl import scoring
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD_KEY
+from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.frameworks.verl.rules import rewards
-from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.frameworks.verl.rules.wording import suggest
 from rl_recipes.images import contents
 from rl_recipes.inputs.data.convert import UNNAMED_SOURCE
 from rl_recipes.inputs.data.examples import Examples
@@ -38,7 +40,18 @@ SCORERS = {
 _BY_SOURCE = {source: scorer for scorer, sources in SCORERS.items() for source in sources}
 
 
-def check(layout: Layout, rows: Examples) -> Iterator[Problem]:
+def check(layout: Layout, rows: Examples) -> list[Problem]:
+    """List the reasons why verl's own scorers, if the job relies on them, could not score these rows."""
+    problems, declared = [], layout.job.declared
+    if declared.get(REWARD_KEY, "") is None and rows.train[0].data_source == UNNAMED_SOURCE:
+        message = "No reward is named, and the rows have no data_source by which verl could pick one."
+        problems.append(declared.problem(REWARD_KEY, message, "Name a file with a compute_score function."))
+    with suppress(UnknownValue):
+        problems.extend(_source_problems(layout, rows))
+    return problems
+
+
+def _source_problems(layout: Layout, rows: Examples) -> Iterator[Problem]:
     config, image = layout.config, layout.job.image
     if image.packages.get("verl") != VERSION or image.prebuilt or config["data.custom_cls.path"]:
         return
@@ -50,10 +63,10 @@ def check(layout: Layout, rows: Examples) -> Iterator[Problem]:
         if source != UNNAMED_SOURCE:  # Rows that have none get other advice.
             yield from _can_be_scored(layout, row)
     metric = config[rewards.METRIC]
-    if rewards.filters(layout) and metric in scoring.DAPO_SCORER.keys - {"acc"}:
+    if rewards.filters_groups(layout) and metric in scoring.DAPO_SCORER.keys - {"acc"}:
         for source in sorted(each for each in trained if scorer_of(each) not in ("math_dapo", None))[:1]:
             message = f"filter_groups goes by {metric}, and verl's scorer for {source} gives only acc."
-            yield config.problem(rewards.METRIC, message, setting({rewards.METRIC: "acc"}))
+            yield config.problem(rewards.METRIC, message, suggest({rewards.METRIC: "acc"}))
 
 
 def scorer_of(source: str) -> str | None:
@@ -69,14 +82,13 @@ def _first_of_each_source(rows: Iterable[Example]) -> dict[str, Example]:
 
 def _can_be_scored(layout: Layout, row: Example) -> Iterator[Problem]:
     source, image = row.data_source, layout.job.image
-    if (scorer := scorer_of(source)) is None:
+    scorer = scorer_of(source)
+    name = UNDECLARED_IMPORTS.get(f"verl.utils.reward_score.{scorer}")
+    if scorer is None:
         message = f"No reward is named, and verl has no scorer of its own for the data_source {source}."
         fix = f"Name a reward with {REWARD_KEY}, or change the data_source. {choose_from(source, _BY_SOURCE)}"
         yield Problem(key="data", message=message, fix=fix, origin=row.origin)
-    elif (name := UNDECLARED_IMPORTS.get(f"verl.utils.reward_score.{scorer}")) and not contents.has(
-        image, name
-    ):
+    elif name and not contents.has(image, name):
         message = f"verl's scorer for {source} needs {name}, which the image {image} does not have."
-        yield Problem(
-            key="reward", message=message, fix=reward_packages.fix_for_missing(name), origin=row.origin
-        )
+        fix = reward_packages.fix_for_missing(name)
+        yield Problem(key="reward", message=message, fix=fix, origin=row.origin)

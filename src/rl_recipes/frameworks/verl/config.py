@@ -1,6 +1,6 @@
 """The config that verl will really run with: settings over its defaults, with references resolved."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -22,6 +22,9 @@ ONLY_THE_LAST_STEP = 10**9
 # The engines that `model_engine` can choose besides FSDP, and their packages.
 OTHER_ENGINES = {"megatron": "megatron-core", "torchtitan": "torchtitan", "veomni": "veomni"}
 
+MANAGER = "reward.reward_manager"
+_RATE_LIMITS = ("max_concurrent", "max_rpm", "max_tpm", "estimated_tokens_per_request")
+
 
 class Config:
     """Effective values by dotted key.
@@ -40,14 +43,14 @@ class Config:
         return self._read(key, ())
 
     def get(self, key: str, default: Any = None) -> Any:
-        """For keys with no default: those in free-form mappings, and the few that verl insists on."""
+        """Read a key that may be absent: one in a free-form mapping, or one that verl has no default for."""
         try:
             return self[key]
         except KeyError:
             return default
 
     def source(self, key: str) -> str:
-        """The key to change in order to change `key`: many of verl's defaults repeat another key."""
+        """Return the key to change in order to change `key`, as many of verl's defaults repeat another."""
         self.get(key)  # a loop of references raises here
         target = references.repeated_key(self._written.get(key), key) or ""
         # A link to a retired key, which can only be null, leads nowhere useful.
@@ -55,7 +58,7 @@ class Config:
         return self.source(target) if is_live else key
 
     def setter(self, key: str, declared: Container[str]) -> str | None:
-        """The first of the `declared` keys on the way from `key` to its source."""
+        """Return the first of the `declared` keys on the way from `key` to its source, if any."""
         self.get(key)  # a loop of references raises here
         if key in declared:
             return key
@@ -65,7 +68,7 @@ class Config:
     def problem(
         self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
     ) -> Problem:
-        """A problem with `key`, pointing at the line that its value comes from."""
+        """Make a problem with `key` that points at the line that its value comes from."""
         key = self.source(key)
         problem = self.settings.problem(key, message, fix, severity)
         if key in self.settings or key not in self._written:
@@ -85,13 +88,14 @@ class Config:
 
         if self._written.get(key, {}) not in ({}, None):
             return references.resolve(self._written[key], key, lookup)
-        inside = [name for name in self._written if name.startswith(f"{key}.") and self._is_composed(name)]
+        prefix = f"{key}."
+        inside = [name for name in self._written if name.startswith(prefix) and self._is_composed(name)]
         if not inside:
             return self._written[key]
-        return Settings({name.removeprefix(f"{key}."): lookup(name) for name in inside}).nested()
+        return Settings({name.removeprefix(prefix): lookup(name) for name in inside}).nested()
 
     def _is_composed(self, key: str) -> bool:
-        """Whether Hydra's config has the key. A default that only a dataclass holds comes in later."""
+        """Tell whether Hydra's config has the key. A default that only a dataclass holds comes later."""
         is_set = key in self.settings or any(name.startswith(f"{key}.") for name in self.settings)
         return is_set or not schema.is_added(self._schema, key)
 
@@ -115,7 +119,19 @@ def load(
         except InvalidReference as error:
             fix = "Write ${other.key} for a setting or ${oc.env:NAME} for a variable, and no other ${."
             problems.append(settings.problem(key, str(error), fix))
-    refused = schema.validate(Settings(resolved, settings.origins), keys)
+    refused = schema.validate(Settings(resolved, settings.origins), _with_rate_limits(keys, resolved))
     problems += [problem for problem in refused if problem.key not in trusted]
     unknown += [problem.key for problem in problems]
     return Config(settings, keys, unknown), problems
+
+
+def _with_rate_limits(keys: schema.Schema, values: Mapping[str, Any]) -> schema.Schema:
+    """Add the reward manager `rate_limited`, and its keys if it is chosen. The released schema lacks it."""
+    name = f"{MANAGER}.name"
+    node = schema.trail(keys, name)[-1]
+    if "enum" in node:
+        keys = schema.with_key(keys, name, {**node, "enum": sorted({*node["enum"], "rate_limited"})})
+    for limit in _RATE_LIMITS if values.get(name) == "rate_limited" else ():
+        kinds = ["number", "null"] if limit in ("max_rpm", "max_tpm") else "integer"
+        keys = schema.with_key(keys, f"reward.{limit}", {"type": kinds, "exclusiveMinimum": 0})
+    return keys

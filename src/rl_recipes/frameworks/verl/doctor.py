@@ -1,4 +1,4 @@
-"""The doctor's small verl jobs, behind the interface of `rl_recipes.doctor.request`."""
+"""Builds the small verl jobs that `recipe doctor` runs."""
 
 import math
 from dataclasses import replace
@@ -26,7 +26,7 @@ _KEPT = (
 )
 _DROPPED = ("*path", f"{MODEL}.custom_chat_template", f"{ROLLOUT}.log_prob_*", f"{ROLLOUT}.multi_turn.*")
 _STEPS = 3
-_SMALL = {
+_SMALL_JOB = {
     "algorithm.adv_estimator": "grpo",
     "data": {
         "train_files": sample.ROWS,
@@ -83,7 +83,7 @@ def request(job: Job, small: Shape) -> dict[str, Any]:
         if traced.matches(key, _KEPT) and not traced.matches(key, _DROPPED)
     }
     batches = dict.fromkeys(["data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"], prompts)
-    shared = Settings.of(own, "the job") | Settings.of(_SMALL | batches, "the doctor")
+    shared = Settings.of(own, "the job") | Settings.of(_SMALL_JOB | batches, "the doctor")
     # Each rate moves the policy far in one step.
     kinds = {
         "weights": {
@@ -97,15 +97,9 @@ def request(job: Job, small: Shape) -> dict[str, Any]:
         kind: command(replace(job, recipe=None, settings=shared | Settings.of(changes, "the doctor")))
         for kind, changes in kinds.items()
     }
-    is_in_step = config["trainer.v1.trainer_mode"] == "sync"
+    is_sync = config["trainer.v1.trainer_mode"] == "sync"
+    why_not = None if is_sync else "An asynchronous trainer samples from older weights by design."
     return {
         "engine": {"model": fields, "overrides": traced.overrides(job), "rated": job.hardware.device.rated},
-        "rollout": {
-            "unsupported": None
-            if is_in_step
-            else "An asynchronous trainer samples from older weights by design.",
-            "model": fields,
-            "rows": prompts * _STEPS,
-            "commands": commands,
-        },
+        "rollout": {"unsupported": why_not, "model": fields, "rows": prompts * _STEPS, "commands": commands},
     }

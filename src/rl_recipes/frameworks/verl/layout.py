@@ -105,7 +105,7 @@ PASSES = (ACTOR_UPDATE, OLD_LOG_PROBS, CRITIC_UPDATE, CRITIC_VALUES, REF_LOG_PRO
 
 @dataclass(frozen=True)
 class Layout:
-    """Anything here may raise `UnknownValue`, as reading the config does."""
+    """A job with its effective config. Anything here may raise `UnknownValue`, as the config does."""
 
     job: Job
     config: Config
@@ -175,18 +175,14 @@ class Layout:
             yield pool(f"{teacher}.inference", "distillation")
 
     def teachers(self) -> list[str]:
-        """Their sections. Adding a teacher by name takes the default one out."""
+        """List the teachers' sections. Adding a teacher by name takes the default one out."""
         if not self.config["distillation.enabled"]:
             return []
         names = {key.split(".")[2] for key in self.config.settings if key.startswith(f"{TEACHERS}.")}
         return [f"{TEACHERS}.{name}" for name in sorted(names - {"teacher_model"}) or ["teacher_model"]]
 
     def replica_gpus(self, section: str) -> int:
-        sizes = (
-            ("tensor_model", 2),
-            ("data", 1),
-            ("pipeline_model", 1),
-        )  # a named teacher has these defaults
+        sizes = (("tensor_model", 2), ("data", 1), ("pipeline_model", 1))  # A named teacher's defaults.
         return math.prod(self.config.get(f"{section}.{kind}_parallel_size", size) for kind, size in sizes)
 
     def sequence_parallel_key(self, role: Role) -> str:
@@ -218,7 +214,7 @@ class Layout:
         return self.prompt_tokens + self.response_tokens
 
     def shape(self, model: str = MODEL) -> Shape:
-        """The shape of the model in a section: the job's, unless a critic names another."""
+        """Return the shape of a section's model, or raise `UnknownShape` if it is not the job's."""
         own = self.config.settings.get(f"{model}.path")
         same = (
             model == MODEL

@@ -25,7 +25,7 @@ RESUME = "trainer.resume_mode"
 SAVE_KEY = "trainer.save_freq"
 _NAMES_A_PATH = re.compile(r"(?:[._]path|_dir|_file)$")
 
-HONOURED = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
+CARRIED_KEYS = (*DATA_KEYS, REWARD_KEY, OUTPUT, CRITIC_MODEL, PROMPT_COLUMN)
 """Keys whose value the wiring replaces, but only after the runner has acted on it."""
 
 
@@ -33,14 +33,14 @@ def configured_io(job: Job) -> ConfiguredIO:
     output = _value(job, OUTPUT) if OUTPUT in job.declared else None
     return ConfiguredIO(
         data=_data(job),
-        reward=agents.reward(job) if agents.applies(job) else _reward(job),
+        reward=agents.reward(job) if agents.is_multi_turn(job) else _reward(job),
         output=Path(output) if isinstance(output, str) else None,
         secrets=agents.secrets(job),
     )
 
 
 def wiring(job: Job) -> dict[str, Any]:
-    """Points verl at the copies in the run's folder."""
+    """Return the settings that point verl at the copies of the user's files in the run's folder."""
     wired: dict[str, Any] = absolute(job.declared)
     if job.declared.get(RESUME) == "disable":  # A run's folder starts empty, and a retry must keep its steps.
         wired[RESUME] = "auto"
@@ -59,7 +59,7 @@ def wiring(job: Job) -> dict[str, Any]:
 
 
 def absolute(settings: Settings) -> dict[str, str]:
-    """Relative paths on the command line that the runner does not carry, and the run's folder would hide."""
+    """Resolve the command line's relative paths, which the trainer would seek in the run's folder."""
     return {
         key: str(_path(value))
         for key, value in settings.items()

@@ -4,10 +4,9 @@ import json
 from typing import Any
 
 from rl_recipes.frameworks.verl import agents
+from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.jobs.job import Job
 
-ACTOR = "actor_rollout_ref.actor"
-ROLLOUT = "actor_rollout_ref.rollout"
 ENGINES = (f"{ACTOR}.fsdp_config", "actor_rollout_ref.ref.fsdp_config", "critic.fsdp")
 
 SETTINGS = {
@@ -91,7 +90,7 @@ def machine_settings(job: Job) -> dict[str, Any]:
 
 
 def environment(job: Job) -> dict[str, str]:
-    variables = VARIABLES | (agents.VARIABLES if agents.applies(job) else {})
+    variables = VARIABLES | (agents.VARIABLES if agents.is_multi_turn(job) else {})
     if job.hardware.kind == "cpu":
         variables |= CPU_VARIABLES
     if job.hardware.nodes == 1:
@@ -110,7 +109,7 @@ def ray_resources(job: Job) -> dict[str, int]:
 
 
 def wiring(job: Job) -> dict[str, Any]:
-    """Paths within the run's folder, and the task's reward."""
+    """Return the settings that point verl at the run's folder and at the task's reward."""
     return {
         "actor_rollout_ref.model.path": "inputs/model",
         "critic.model.path": job.settings.get("critic.model.path", "inputs/model"),
@@ -119,4 +118,4 @@ def wiring(job: Job) -> dict[str, Any]:
         "reward.custom_reward_function.path": "pkg://task",
         "trainer.default_local_dir": "checkpoints",
         "hydra.run.dir": "hydra",
-    } | (agents.wiring(job) if agents.applies(job) else {})
+    } | (agents.wiring(job) if agents.is_multi_turn(job) else {})

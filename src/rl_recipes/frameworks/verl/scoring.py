@@ -4,14 +4,13 @@ from contextlib import suppress
 
 from rl_recipes.base.problems import Refused
 from rl_recipes.frameworks.verl import agents, paths
-from rl_recipes.frameworks.verl.config import ROLLOUT
+from rl_recipes.frameworks.verl.config import MANAGER, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.inputs.data import modules
 from rl_recipes.inputs.reward import returns
 from rl_recipes.inputs.reward.returns import Returns
 
-MANAGER = "reward.reward_manager"
-MANAGERS = ("dapo", "gdpo", "naive", "remote")
+MANAGERS = ("dapo", "gdpo", "naive", "rate_limited", "remote")
 REWARD_MODEL = "reward.reward_model"
 
 DAPO_SCORER = Returns(keys=frozenset({"score", "acc", "pred"}))
@@ -37,12 +36,12 @@ def uses_verls_scorers(layout: Layout) -> bool:
     return is_usual and not layout.config[paths.REWARD_KEY] and not model_scores_alone(layout)
 
 
-def returned(layout: Layout) -> Returns | None:
-    """By the reward function. None where only running it would tell."""
+def reward_returns(layout: Layout) -> Returns | None:
+    """Read from its source what the reward returns, or return None if only running it would tell."""
     job = layout.job
     if uses_verls_scorers(layout):
         return DAPO_SCORER | Returns(number=True)
-    if agents.applies(job) or not (has_verls_manager(layout) and has_verls_loop(layout)):
+    if agents.is_multi_turn(job) or not (has_verls_manager(layout) and has_verls_loop(layout)):
         return None
     with suppress(Refused, OSError):  # The checks of the user's files report these.
         reward = paths.configured_io(job).reward

@@ -53,14 +53,14 @@ SHADOWED = (
 _SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def of(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
-    """The references that make the recipe's keys take effect, over the runner's other `defaults`."""
+def links(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """Return the references that make a recipe's keys take effect, over the runner's other `defaults`."""
     asked = [each for each in SHADOWED if each.key in job.declared]
     if not asked or job.declared.get("model_engine", "dp") != "dp":
         return {}
     config, invalid = load(Settings.of(defaults, "the runner") | job.declared, job.image.schema)
     usual = schema.defaults(job.image.schema)
-    links: dict[str, str] = {}
+    found: dict[str, str] = {}
     for shadow in SHADOWED:
         if shadow.winner in job.declared or shadow.key in {problem.key for problem in invalid}:
             continue
@@ -72,23 +72,23 @@ def of(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
         ):  # Such as a variable, which the machine that trains will resolve.
             is_needed = shadow in asked and usual[shadow.winner] is not None
         if is_needed:
-            links.setdefault(shadow.winner, f"${{{shadow.key}}}")
-    return links
+            found.setdefault(shadow.winner, f"${{{shadow.key}}}")
+    return found
 
 
 def is_passed_over(config: Config, shadow: ShadowedKey, declared: Container[str]) -> bool:
-    """Whether one of the `declared` keys gives the key a value, and verl runs with another."""
+    """Tell whether one of the `declared` keys gives the key a value, and verl runs with another."""
     setter = config.setter(shadow.key, declared)
     if setter is None or (shadow.refines and shadow.winner in config.settings):
         return False
     if setter == "critic.ppo_max_token_len_per_gpu" and not config["trainer.use_v1"]:
         return False  # The older trainer gives the critic's update this budget.
     asked, actual = (config[key] for key in (shadow.key, shadow.winner))
-    return actual is not None and _spelt_alike(asked) != _spelt_alike(actual)
+    return actual is not None and _canonical(asked) != _canonical(actual)
 
 
-def following(config: Config, changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The values that keep a job's shadowed keys in step with `changes` to the keys that verl reads."""
+def matching_changes(config: Config, changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the values that keep a job's shadowed keys equal to the keys that `changes` sets."""
     for shadow in SHADOWED:
         if shadow.key in config.settings and shadow.key not in changes:
             with suppress(UnknownValue):
@@ -96,5 +96,5 @@ def following(config: Config, changes: Mapping[str, Any]) -> Iterator[tuple[str,
                     yield shadow.key, changes[winner]
 
 
-def _spelt_alike(value: Any) -> Any:
+def _canonical(value: Any) -> Any:
     return _SHORT_DTYPES.get(value, value) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rl_recipes.base.hardware import divisors
 from rl_recipes.estimates.memory import ESTIMATE_HEADROOM, Overrides, Unmodelled
 from rl_recipes.estimates.usage import GIB
 from rl_recipes.frameworks.tunix import mesh, rules
@@ -39,7 +40,7 @@ def candidates(job: Job) -> Iterator[Overrides]:
     # The phases are independent, so each takes the largest micro-batch that suits it.
     found = []
     for fsdp, tp in mesh.suitable(job.hardware.devices, work.shape):
-        sizes = [n * group for n in reversed(mesh.divisors(config[BATCH])) if n * group % fsdp == 0]
+        sizes = [n * group for n in reversed(divisors(config[BATCH])) if n * group % fsdp == 0]
         for train, remat, chunk in itertools.product(sizes, (False, True), chunks):
             trial = replace(work, fsdp=fsdp, tp=tp, train=train, remat=remat, chunk=chunk)
             rollout = next((n for n in sizes if fits("rollout", replace(trial, rollout=n))), None)

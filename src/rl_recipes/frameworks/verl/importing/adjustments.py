@@ -15,8 +15,8 @@ from rl_recipes.frameworks.verl.rules import Rule, Subjects, algorithm, rewards
 from rl_recipes.jobs.job import Job
 
 
-def without_unread(bare: Job) -> tuple[Job, list[str]]:
-    """The job, and the overrides that it lost. In a recipe they would take effect or be refused."""
+def without_ignored_keys(bare: Job) -> tuple[Job, list[str]]:
+    """Drop the keys that verl ignores, as a recipe would obey or refuse them, and list their overrides."""
     left_out = []
     while problem := next(
         (each for each in _warnings(bare, rules.IGNORED_KEY_RULES) if each.key in bare.declared), None
@@ -28,19 +28,19 @@ def without_unread(bare: Job) -> tuple[Job, list[str]]:
         )
         bare = replace(bare, declared=bare.declared.without(key), settings=bare.settings.without(key))
         if key == CRITIC_UPDATE.micro_batch:  # verl asks for a size unless the batches are dynamic.
-            bare = _with(bare, CRITIC_UPDATE.dynamic, True)
+            bare = _with_setting(bare, CRITIC_UPDATE.dynamic, True)
     return bare, left_out
 
 
-def with_required(bare: Job) -> Job:
-    """With the settings that a recipe must state and a command line may leave out."""
+def with_required_keys(bare: Job) -> Job:
+    """Add the settings that a recipe must state and a command line may leave out."""
     for problem in _warnings(bare, [(rewards.filter_has_a_metric, None)]):
         console.say(f"Added {Override(problem.key, rewards.WHOLE_REWARD)}, which the script had by default.")
-        bare = _with(bare, problem.key, rewards.WHOLE_REWARD)
+        bare = _with_setting(bare, problem.key, rewards.WHOLE_REWARD)
     for problem in _warnings(bare, [(algorithm.loss_has_a_fixed_scale, Layout.updates)]):
         added = Override(problem.key, algorithm.FIXED_SCALE)
         console.say(f"Added {added}, which changes the script's loss. {problem.message}")
-        bare = _with(bare, problem.key, algorithm.FIXED_SCALE)
+        bare = _with_setting(bare, problem.key, algorithm.FIXED_SCALE)
     return bare
 
 
@@ -49,6 +49,6 @@ def _warnings(bare: Job, chosen: Iterable[tuple[Rule, Subjects]]) -> list[Proble
     return [problem for problem in found if problem.severity == "warning"]
 
 
-def _with(bare: Job, key: str, value: Any) -> Job:
+def _with_setting(bare: Job, key: str, value: Any) -> Job:
     added = Settings.of({key: value}, COMMAND_LINE)
     return replace(bare, declared=bare.declared | added, settings=bare.settings | added)

@@ -1,4 +1,4 @@
-"""A recipe from the overrides of a verl command line, with the same effective settings."""
+"""Drafts a recipe from the overrides of a verl command line, with the same effective settings."""
 
 import re
 from collections.abc import Iterator
@@ -41,21 +41,21 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     _require_inputs(typed, wanted, task)
     name, nodes = _hardware(typed, wanted)
     bare = selection.resolve(replace(wanted, hardware=name, nodes=nodes, data=None, overrides=texts))
-    bare, left_out = adjustments.without_unread(bare)
-    bare = adjustments.with_required(bare)
+    bare, left_out = adjustments.without_ignored_keys(bare)
+    bare = adjustments.with_required_keys(bare)
 
     # A count that contradicts --hardware stays, for the check to refuse.
     counts = [key for key, value in verl.derived(bare).items() if typed.get(key) == value]
     settings = bare.declared.without(*counts)
     for key, path in absolute(settings).items():
         console.say(f"Made {key} absolute. The fingerprint covers its path, not what it holds.")
-        settings |= _given({key: path})
+        settings |= _as_settings({key: path})
     files, reward = _reward(bare, task)
-    settings |= _given(reward)
+    settings |= _as_settings(reward)
 
     tree = CommentedMap(format_version=1, description="From a verl command line", framework="verl")
     if bare.model.folder and not wanted.model:
-        settings |= _given({verl.MODEL_KEY: typed[verl.MODEL_KEY]})
+        settings |= _as_settings({verl.MODEL_KEY: typed[verl.MODEL_KEY]})
     else:
         tree["model"] = model_tree(bare.model, folder)
     if wanted.data:
@@ -75,10 +75,10 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     target = {"hardware": bare.hardware.name, "nodes": nodes, "image": str(bare.image)}
     label = f"{nodes}x{bare.hardware.name}".removeprefix("1x")
     tree["targets"] = {label: {key: value for key, value in target.items() if value != 1}}
-    if label != "cpu" and (smoke := cpu_target.target(bare, settings | _given(defaults), folder)):
+    if label != "cpu" and (smoke := cpu_target.target(bare, settings | _as_settings(defaults), folder)):
         tree["targets"]["cpu"] = smoke
-    for note in _notes(bare, settings):
-        console.say(note)
+    for remark in _remarks(bare, settings):
+        console.say(remark)
     optional = frozenset(tree["targets"]) - {label}
     return Draft(
         folder=folder,
@@ -90,7 +90,7 @@ def draft(folder: Path, wanted: Selection, task: Path | None) -> Draft:
     )
 
 
-def _given(values: dict[str, Any]) -> Settings:
+def _as_settings(values: dict[str, Any]) -> Settings:
     return Settings.of(values, COMMAND_LINE)
 
 
@@ -115,14 +115,14 @@ def _hardware(typed: Settings, wanted: Selection) -> tuple[str, int]:
         return (f"{wanted.hardware}x{per_node}" if is_a_gpu else wanted.hardware), nodes
     if typed.get("trainer.device") == "cpu":
         return "cpu", nodes
-    here = _gpu_here()
+    here = _local_gpu()
     name = f"{here or _USUAL_GPU}x{per_node}"
     why = "as in this machine" if here else "a guess, as a command line does not name its GPU"
     console.say(f"Assumed {nodes} node(s) of {name}: {why}. --hardware and --nodes say otherwise.")
     return name, nodes
 
 
-def _gpu_here() -> str | None:
+def _local_gpu() -> str | None:
     for gpu in machine.gpus()[:1]:
         words = re.split(r"\W+", gpu.name.lower())
         alike = [each for each in hardware.DEVICES.values() if each.name.partition("-")[0] in words]
@@ -132,7 +132,7 @@ def _gpu_here() -> str | None:
 
 
 def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, Any]]:
-    """The files to copy into the recipe, and the setting that then names the reward."""
+    """Return the files to copy into the recipe, and the setting that then names the reward."""
     if task:
         return {**reward_modules(task), "task.py": task}, {}
     if REWARD_KEY not in bare.declared:
@@ -146,11 +146,11 @@ def _reward(bare: Job, task: Path | None) -> tuple[dict[str, Path], dict[str, An
 
 
 def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:
-    """Where a recipe's defaults would change what the command line does."""
+    """Yield verl's own default wherever the runner's would change what the command line does."""
     if bare.hardware.kind == "cpu":
         return
     theirs, runners = verl.effective(bare), runner_defaults.machine_settings(bare) | verl.CRITIC_LINKS
-    ours = Config(_given(runners) | bare.settings, bare.image.schema)
+    ours = Config(_as_settings(runners) | bare.settings, bare.image.schema)
     for key in runners:
         try:
             is_unused = key.startswith("critic.") and not Layout(bare, theirs).has_critic
@@ -160,7 +160,7 @@ def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def _notes(bare: Job, settings: Settings) -> Iterator[str]:
+def _remarks(bare: Job, settings: Settings) -> Iterator[str]:
     if not any(key.endswith("attn_implementation") for key in settings):
         yield "Attention is PyTorch's sdpa, because the image has no flash-attn."
     if "trainer.logger" not in settings:

@@ -35,12 +35,12 @@ _SMOKE = {
     "trainer.val_before_train": False,
 }
 # Settings that are about GPUs, or are sized for the real run. They go back to verl's defaults.
-_FOR_THE_REAL_RUN = re.compile(
+_FULL_SIZE_KEYS = re.compile(
     r"offload|parallel_size|fsdp_size|impl_backend|use_liger|torch_compile|layered_summon|load_format"
     r"|micro_batch_size|max_token_len|use_dynamic_bsz|mini_batch_size|(?:gen|val)_batch_size|\.strategy$"
     r"|rollout\.(?:max_model_len|prompt_length|response_length)|resume_|critic_warmup|lr_warmup_steps$"
 )
-_OUT_OF_REACH = {
+_NEEDS_A_GPU_TARGET = {
     "data.image_key": "the small model cannot see images",
     "data.video_key": "the small model cannot see video",
     "distillation.enabled": "a teacher needs a GPU",
@@ -51,7 +51,7 @@ _OUT_OF_REACH = {
 
 
 def target(bare: Job, settings: Settings, folder: Path) -> dict[str, Any] | None:
-    if reasons := [reason for key, reason in _OUT_OF_REACH.items() if settings.get(key)]:
+    if reasons := [reason for key, reason in _NEEDS_A_GPU_TARGET.items() if settings.get(key)]:
         console.say(f"There is no cpu target, because {reasons[0]}.")
         return None
     example = recipe.load(_EXAMPLE).targets["cpu"]
@@ -68,7 +68,7 @@ def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     usual = (
         runner_defaults.machine_settings(replace(bare, hardware=hardware.parse("cpu"))) | verl.CRITIC_LINKS
     )
-    overrides = {key: defaults[key] for key in settings if key in defaults and _FOR_THE_REAL_RUN.search(key)}
+    overrides = {key: defaults[key] for key in settings if key in defaults and _FULL_SIZE_KEYS.search(key)}
     overrides |= {key: value for key, value in usual.items() if key in settings}
     overrides |= _SMOKE | ({OUTPUT: "runs"} if OUTPUT in settings else {})
     given = defaults | dict(settings)

@@ -153,4 +153,4 @@ def _setup(layout: Layout, settings: Overrides) -> setup.Setup:
 
 def _changes(layout: Layout, settings: Overrides) -> Overrides:
     changes = {key: value for key, value in settings.items() if layout.config.get(key) != value}
-    return changes | dict(shadowed_keys.following(layout.config, changes))
+    return changes | dict(shadowed_keys.matching_changes(layout.config, changes))

@@ -84,7 +84,7 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
     (algorithm.estimator_runs_in_trainer, None),
     (algorithm.resampling_keeps_rows_together, None),
     (algorithm.loss_has_a_fixed_scale, Layout.updates),
-    (algorithm.companion_is_set, lambda _: algorithm.COMPANIONS),
+    (algorithm.coupled_key_is_set, lambda _: algorithm.COUPLINGS),
     (algorithm.critic_has_a_model, None),
     (algorithm.learning_rate_is_not_zero, Layout.updates),
     (algorithm.lora_rank_suits_engines, None),
@@ -117,11 +117,12 @@ RULES: tuple[tuple[Rule, Subjects], ...] = (
 
 
 def check(layout: Layout, rules: Iterable[tuple[Rule, Subjects]] = RULES) -> list[Problem]:
+    """Apply each rule to each of its subjects, and return the problems in the order of the rules."""
     # Many defaults repeat one key, so several subjects can fail through it. That is one mistake.
     found: dict[tuple[Rule, str], Problem] = {}
     skipped: dict[Rule, str] = {}
     for rule, subjects in rules:
-        for arguments in _calls(layout, subjects):
+        for arguments in _argument_lists(layout, subjects):
             try:
                 for problem in rule(*arguments):
                     found.setdefault((rule, problem.key), problem)
@@ -129,10 +130,10 @@ def check(layout: Layout, rules: Iterable[tuple[Rule, Subjects]] = RULES) -> lis
                 skipped[rule] = str(unknown)
             except UnknownValue:
                 continue
-    return [*found.values(), *_skipped(skipped)]
+    return [*found.values(), *_skipped_rules_warning(skipped)]
 
 
-def _calls(layout: Layout, subjects: Subjects) -> Iterator[tuple[Any, ...]]:
+def _argument_lists(layout: Layout, subjects: Subjects) -> Iterator[tuple[Any, ...]]:
     if subjects is None:
         yield (layout,)
         return
@@ -141,7 +142,7 @@ def _calls(layout: Layout, subjects: Subjects) -> Iterator[tuple[Any, ...]]:
             yield layout, subject
 
 
-def _skipped(models: dict[Rule, str]) -> Iterator[Problem]:
+def _skipped_rules_warning(models: dict[Rule, str]) -> Iterator[Problem]:
     if models:
         rules = "; ".join(rule.__name__.replace("_", " ") for rule in models)
         yield Problem(

@@ -10,7 +10,7 @@ from rl_recipes.base.problems import Problem
 from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.layout import GROUP, Layout, Pass
-from rl_recipes.frameworks.verl.rules.wording import leaf, setting
+from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
 
 ESTIMATOR = "algorithm.adv_estimator"
 CORRECTION = "algorithm.rollout_correction"
@@ -40,80 +40,45 @@ RELEASED_UNSCALED = "verl-toolcall-grpo@v1"
 
 
 @dataclass(frozen=True)
-class Companion:
-    """While `key` has one of `values` (or, without them, is on), `needs` must not be any of `refused`."""
+class Coupling:
+    """While `key` has one of `values`, or is `ON`, the key `needs` must have none of `refused`."""
 
     key: str
     values: tuple[Any, ...] | None
     needs: str
     refused: tuple[Any, ...]
-    works: Any
+    suggested: Any
     why: str
 
 
-COMPANIONS = (
-    Companion(ESTIMATOR, ("gae",), "critic.enable", (False,), True, "takes its baseline from the critic"),
-    Companion(
+_SUM_PI_SQUARED = f"{ACTOR}.calculate_sum_pi_squared"
+_ENGINE_LOG_PROBS = f"{ROLLOUT}.calculate_log_probs"
+_COMPARES = "compares the actor's log-probs with the engine's"
+_LOSS, _DISTILLATION = f"{ACTOR}.policy_loss", "distillation.distillation_loss"
+_REJECTION = f"{CORRECTION}.rollout_rs"
+ON = None
+
+COUPLINGS = (
+    Coupling(ESTIMATOR, ("gae",), "critic.enable", (False,), True, "takes its baseline from the critic"),
+    Coupling(
         ESTIMATOR, ("gdpo",), "algorithm.gdpo_reward_keys", (None, []), ["score"], "normalises named rewards"
     ),
-    Companion(
-        ESTIMATOR,
-        TOKEN_BASELINES,
-        f"{ACTOR}.calculate_sum_pi_squared",
-        (False,),
-        True,
-        "weighs tokens by Σπ²",
+    Coupling(ESTIMATOR, TOKEN_BASELINES, _SUM_PI_SQUARED, (False,), True, "weighs tokens by Σπ²"),
+    Coupling(_SUM_PI_SQUARED, ON, f"{MODEL}.use_fused_kernels", (True,), False, "needs whole logits"),
+    Coupling(f"{_LOSS}.loss_mode", ("dro",), f"{_LOSS}.dro_beta", (None,), 0.1, "has no default β"),
+    Coupling(
+        f"{CORRECTION}.bypass_mode", ON, _ENGINE_LOG_PROBS, (False,), True, "trains on the engine's log-probs"
     ),
-    Companion(
-        f"{ACTOR}.calculate_sum_pi_squared",
-        None,
-        f"{MODEL}.use_fused_kernels",
-        (True,),
-        False,
-        "needs whole logits",
+    Coupling(_REJECTION, ON, f"{_REJECTION}_threshold", (None,), 2.0, "has no default threshold"),
+    Coupling(f"{CORRECTION}.rollout_is", ON, _ENGINE_LOG_PROBS, (False,), True, _COMPARES),
+    Coupling(_REJECTION, ON, _ENGINE_LOG_PROBS, (False,), True, _COMPARES),
+    Coupling(
+        "algorithm.filter_groups.enable", ON, GROUP, (1,), 8, "drops every group whose samples score alike"
     ),
-    Companion(
-        f"{ACTOR}.policy_loss.loss_mode",
-        ("dro",),
-        f"{ACTOR}.policy_loss.dro_beta",
-        (None,),
-        0.1,
-        "has no default β",
-    ),
-    Companion(
-        f"{CORRECTION}.bypass_mode",
-        None,
-        f"{ROLLOUT}.calculate_log_probs",
-        (False,),
-        True,
-        "trains on the engine's log-probs",
-    ),
-    Companion(
-        f"{CORRECTION}.rollout_rs",
-        None,
-        f"{CORRECTION}.rollout_rs_threshold",
-        (None,),
-        2.0,
-        "has no default threshold",
-    ),
-    *(
-        Companion(
-            f"{CORRECTION}.{name}",
-            None,
-            f"{ROLLOUT}.calculate_log_probs",
-            (False,),
-            True,
-            "compares the actor's log-probs with the engine's",
-        )
-        for name in ("rollout_is", "rollout_rs")
-    ),
-    Companion(
-        "algorithm.filter_groups.enable", None, GROUP, (1,), 8, "drops every group whose samples score alike"
-    ),
-    Companion(
-        "distillation.distillation_loss.loss_mode",
+    Coupling(
+        f"{_DISTILLATION}.loss_mode",
         ("k1",),
-        "distillation.distillation_loss.use_policy_gradient",
+        f"{_DISTILLATION}.use_policy_gradient",
         (False,),
         True,
         "has a gradient that ignores the teacher unless it is used as a reward",
@@ -129,27 +94,24 @@ def group_gives_a_baseline(layout: Layout) -> Iterator[Problem]:
             GROUP,
             f"{config[ESTIMATOR]} compares the samples for one prompt with each other, and with "
             "rollout.n = 1 there is nothing to compare: the group gives no baseline.",
-            f"{setting({GROUP: 8})} Any size from 2 works.",
+            f"{suggest({GROUP: 8})} Any size from 2 works.",
         )
 
 
 def rollout_samples(layout: Layout) -> Iterator[Problem]:
+    config = layout.config
     for name, greedy, sampling in (("temperature", 0, 1.0), ("top_k", 1, -1)):
-        if layout.config[key := f"{ROLLOUT}.{name}"] == greedy and not layout.config["trainer.val_only"]:
+        if config[key := f"{ROLLOUT}.{name}"] == greedy and not config["trainer.val_only"]:
             yield layout.config.problem(
                 key,
                 f"With rollout.{name} = {greedy}, decoding is greedy: every sample for a prompt is the same, "
                 "and the policy never explores.",
-                f"{setting({key: sampling})} Validation has its own settings, under {ROLLOUT}.val_kwargs.",
+                f"{suggest({key: sampling})} Validation has its own settings, under {ROLLOUT}.val_kwargs.",
             )
     key = f"{ROLLOUT}.temperature"
-    if (
-        layout.config["trainer.val_only"]
-        and layout.config[f"{ROLLOUT}.val_kwargs.do_sample"]
-        and not layout.config[key]
-    ):
+    if config["trainer.val_only"] and config[f"{ROLLOUT}.val_kwargs.do_sample"] and not config[key]:
         message = "verl refuses val_kwargs.do_sample while rollout.temperature is 0."
-        yield layout.config.problem(key, message, setting({key: 1.0}))
+        yield layout.config.problem(key, message, suggest({key: 1.0}))
 
 
 def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
@@ -159,7 +121,7 @@ def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
             ESTIMATOR,
             f"verl's default trainer does not give {config[ESTIMATOR]} the inputs that it needs, "
             "so the first step would fail.",
-            f"{setting({'trainer.use_v1': False})} That selects verl's older trainer.",
+            f"{suggest({'trainer.use_v1': False})} That selects verl's older trainer.",
         )
 
 
@@ -170,7 +132,7 @@ def resampling_keeps_rows_together(layout: Layout) -> Iterator[Problem]:
             key,
             "use_pf_ppo resamples the batch, and verl's default trainer writes the resampled advantages back "
             "to the original rows, so each response would be trained on another's advantages.",
-            f"{setting({'trainer.use_v1': False})} That selects verl's older trainer.",
+            f"{suggest({'trainer.use_v1': False})} That selects verl's older trainer.",
         )
 
 
@@ -180,41 +142,40 @@ def loss_has_a_fixed_scale(layout: Layout, update: Pass) -> Iterator[Problem]:
     # The older trainer pads every response to the limit, which makes that the divisor.
     if config[mode] != "seq-mean-token-sum-norm" or config[scale] is not None or not config["trainer.use_v1"]:
         return
-    if str(job.recipe) == RELEASED_UNSCALED and COMMAND_LINE not in map(
-        job.declared.origins.get, (mode, scale)
-    ):
+    origins = map(job.declared.origins.get, (mode, scale))
+    if str(job.recipe) == RELEASED_UNSCALED and COMMAND_LINE not in origins:
         return
     yield config.problem(
         scale,
         "Without loss_scale_factor, seq-mean-token-sum-norm divides by the longest response in each "
         "micro-batch, so a response's weight depends on its neighbours' length.",
-        f"{setting({scale: FIXED_SCALE})} That is Dr. GRPO's fixed divisor.",
+        f"{suggest({scale: FIXED_SCALE})} That is Dr. GRPO's fixed divisor.",
         "error" if job.recipe else "warning",  # One of verl's own example scripts leaves it unset.
     )
 
 
-def companion_is_set(layout: Layout, rule: Companion) -> Iterator[Problem]:
+def coupled_key_is_set(layout: Layout, rule: Coupling) -> Iterator[Problem]:
     config, value = layout.config, layout.config[rule.key]
     if rule.key.startswith("distillation.") and not config["distillation.enabled"]:
         return
     if (value in rule.values if rule.values else value) and config[rule.needs] in rule.refused:
         cause, clash = Override(rule.key, value), Override(leaf(rule.needs), config[rule.needs])
         message = f"{cause} {rule.why}, so it cannot run with {clash}."
-        yield config.problem(rule.needs, message, setting({rule.needs: rule.works}))
+        yield config.problem(rule.needs, message, suggest({rule.needs: rule.suggested}))
 
 
 def critic_has_a_model(layout: Layout) -> Iterator[Problem]:
     config, key = layout.config, "critic.model.path"
     if layout.has_critic and key not in config.settings:
         message = "The critic does not follow the actor's model, and would load verl's placeholder path."
-        yield config.problem(key, message, setting({key: f"${{{MODEL}.path}}"}), "warning")
+        yield config.problem(key, message, suggest({key: f"${{{MODEL}.path}}"}), "warning")
 
 
 def learning_rate_is_not_zero(layout: Layout, update: Pass) -> Iterator[Problem]:
     key = f"{update.role.section}.optim.lr"
     if layout.config[key] == 0:
         message = f"With optim.lr = 0, the {update.role.name} never changes."
-        yield layout.config.problem(key, message, setting({key: 1e-6}), "warning")
+        yield layout.config.problem(key, message, suggest({key: 1e-6}), "warning")
 
 
 def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
@@ -225,15 +186,12 @@ def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
             megatron_key,
             f"FSDP trains an adapter of lora_rank ({rank}), but the rollout would expect one of "
             f"lora.rank ({megatron_rank}), which is Megatron's key.",
-            setting({key: megatron_rank, megatron_key: 0}),
+            suggest({key: megatron_rank, megatron_key: 0}),
         )
-    if (
-        rank > VLLM_MAX_LORA_RANK
-        and config.get(f"{ROLLOUT}.name") == "vllm"
-        and not config[f"{MODEL}.lora.merge"]
-    ):
+    is_served = config.get(f"{ROLLOUT}.name") == "vllm" and not config[f"{MODEL}.lora.merge"]
+    if is_served and rank > VLLM_MAX_LORA_RANK:
         message = f"vLLM serves adapters up to rank {VLLM_MAX_LORA_RANK}, and lora_rank is {rank}."
-        yield config.problem(key, message, setting({key: VLLM_MAX_LORA_RANK}))
+        yield config.problem(key, message, suggest({key: VLLM_MAX_LORA_RANK}))
 
 
 def adapted_embeddings_can_train(layout: Layout) -> Iterator[Problem]:
@@ -252,11 +210,11 @@ def adapted_embeddings_can_train(layout: Layout) -> Iterator[Problem]:
     if needed:
         message = f"target_modules puts an adapter on {' and '.join(adapted)}, but {', and '.join(reasons)}."
         otherwise = " ".join(str(Override(*each)) for each in needed.items())
-        yield config.problem(key, message, f"{setting({key: 'all-linear'})} Or keep it, with {otherwise}.")
+        yield config.problem(key, message, f"{suggest({key: 'all-linear'})} Or keep it, with {otherwise}.")
 
 
 def _is_target(path: str, targets: Any) -> bool:
-    """As peft reads `target_modules`: a pattern for the whole path, or a list of its endings."""
+    """Match a module as peft does: `targets` is a pattern for the whole path, or a list of endings."""
     if not isinstance(targets, str):
         return any(f".{path}".endswith(f".{each}") for each in targets or ())
     try:
@@ -271,5 +229,5 @@ def resume_path_names_a_step(layout: Layout) -> Iterator[Problem]:
         yield config.problem(
             key,
             "With trainer.resume_mode=resume_path, resume_from_path must name a global_step_N folder.",
-            f"{setting({'trainer.resume_mode': 'auto'})} That resumes from the newest checkpoint.",
+            f"{suggest({'trainer.resume_mode': 'auto'})} That resumes from the newest checkpoint.",
         )

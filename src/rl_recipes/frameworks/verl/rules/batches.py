@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rl_recipes.base.hardware import divisors
 from rl_recipes.base.problems import Problem, show
 from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import (
@@ -23,7 +24,7 @@ from rl_recipes.frameworks.verl.layout import (
     Pass,
 )
 from rl_recipes.frameworks.verl.references import UnknownValue
-from rl_recipes.frameworks.verl.rules.wording import count, divisors, leaf, nearest_below, setting
+from rl_recipes.frameworks.verl.rules.wording import count, leaf, nearest_below, suggest
 
 
 def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:
@@ -34,7 +35,7 @@ def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:
             OLD_LOG_PROBS.dynamic,
             f"One engine runs the actor's update and its log-probs, so log_prob_use_dynamic_bsz "
             f"({show(log_probs)}) must equal {ACTOR_UPDATE.dynamic} ({show(update)}).",
-            setting({OLD_LOG_PROBS.dynamic: update}),
+            suggest({OLD_LOG_PROBS.dynamic: update}),
         )
 
 
@@ -59,7 +60,7 @@ def micro_batch_is_set(layout: Layout, step: Pass) -> Iterator[Problem]:
         yield config.problem(
             key,
             f"With {flag}=false, verl needs {leaf(key)} for {step.name}, and it is not set.",
-            f"{setting({key: 1})} Larger is faster, as memory allows. Or set {flag}=true.",
+            f"{suggest({key: 1})} Larger is faster, as memory allows. Or set {flag}=true.",
         )
 
 
@@ -69,8 +70,8 @@ def batch_splits_over_gpus(layout: Layout) -> Iterator[Problem]:
     if samples % layout.gpus and not (config[ACTOR_UPDATE.dynamic] and config["trainer.use_v1"]):
         yield config.problem(
             TRAIN_BATCH,
-            f"{_samples(layout, TRAIN_BATCH)}, and {samples} is not divisible by {layout.gpus} GPUs.",
-            _resize(layout),
+            f"{_samples_text(layout, TRAIN_BATCH)}, and {samples} is not divisible by {layout.gpus} GPUs.",
+            _resize_fix(layout),
         )
 
 
@@ -80,7 +81,7 @@ def batch_holds_mini_batches(layout: Layout, update: Pass) -> Iterator[Problem]:
     batch, mini = config[TRAIN_BATCH], config[update.mini_batch]
     if mini > batch:
         message = f"ppo_mini_batch_size ({mini}) is larger than {TRAIN_BATCH} ({batch})."
-        yield config.problem(update.mini_batch, message, _resize(layout))
+        yield config.problem(update.mini_batch, message, _resize_fix(layout))
     elif batch % mini:
         pads = config["trainer.use_v1"]
         outcome = (
@@ -89,23 +90,20 @@ def batch_holds_mini_batches(layout: Layout, update: Pass) -> Iterator[Problem]:
         yield config.problem(
             update.mini_batch,
             f"{TRAIN_BATCH} ({batch}) is not divisible by ppo_mini_batch_size ({mini}), so {outcome}.",
-            _resize(layout),
+            _resize_fix(layout),
             "warning" if pads else "error",
         )
 
 
 def mini_batch_splits_over_gpus(layout: Layout, update: Pass) -> Iterator[Problem]:
     assert update.mini_batch
-    samples, ranks = (
-        layout.config[update.mini_batch] * layout.config[GROUP],
-        layout.data_parallel(update.role),
-    )
-    if samples % ranks:
+    samples = layout.config[update.mini_batch] * layout.config[GROUP]
+    if samples % layout.data_parallel(update.role):
         yield layout.config.problem(
             update.mini_batch,
-            f"{_samples(layout, update.mini_batch)}, and {samples} is not divisible by "
-            f"{_ranks(layout, update)}. verl would stop in {update.name}, after the first rollout.",
-            _resize(layout),
+            f"{_samples_text(layout, update.mini_batch)}, and {samples} is not divisible by "
+            f"{_ranks_text(layout, update)}. verl would stop in {update.name}, after the first rollout.",
+            _resize_fix(layout),
         )
 
 
@@ -115,18 +113,18 @@ def micro_batch_divides_share(layout: Layout, step: Pass) -> Iterator[Problem]:
     if micro is None or (step is OLD_LOG_PROBS and config["algorithm.rollout_correction.bypass_mode"]):
         return
     if step.mini_batch:
-        samples, told = config[step.mini_batch] * config[GROUP], _samples(layout, step.mini_batch)
+        samples, arithmetic = config[step.mini_batch] * config[GROUP], _samples_text(layout, step.mini_batch)
     else:
-        samples, told = _padded_samples(layout), _samples(layout, TRAIN_BATCH)
+        samples, arithmetic = _padded_samples(layout), _samples_text(layout, TRAIN_BATCH)
         if samples != config[TRAIN_BATCH] * config[GROUP]:
-            told += f", padded to {samples}"
+            arithmetic += f", padded to {samples}"
     share, left = divmod(samples, layout.data_parallel(step.role))
     if not left and share % micro:
         yield config.problem(
             step.micro_batch,
-            f"{told}. Over {_ranks(layout, step)} that is {share} each in {step.name}, "
+            f"{arithmetic}. Over {_ranks_text(layout, step)} that is {share} each in {step.name}, "
             f"and {share} is not divisible by {leaf(config.source(step.micro_batch))} ({micro}).",
-            f"{setting({config.source(step.micro_batch): nearest_below(divisors(share), micro)})} "
+            f"{suggest({config.source(step.micro_batch): nearest_below(divisors(share), micro)})} "
             f"Any divisor of {share} works.",
         )
 
@@ -137,7 +135,7 @@ def batch_holds_generation_batches(layout: Layout) -> Iterator[Problem]:
         return
     if config[TRAIN_BATCH] % config[key]:
         message = f"{TRAIN_BATCH} ({config[TRAIN_BATCH]}) is not divisible by gen_batch_size ({config[key]})."
-        yield config.problem(key, message, setting({key: None}))
+        yield config.problem(key, message, suggest({key: None}))
 
 
 def batch_splits_over_agent_workers(layout: Layout) -> Iterator[Problem]:
@@ -145,33 +143,33 @@ def batch_splits_over_agent_workers(layout: Layout) -> Iterator[Problem]:
     if config["trainer.use_v1"] or config[f"{ROLLOUT}.agent.agent_loop_manager_class"]:
         return
     batch = "data.gen_batch_size" if config["data.gen_batch_size"] else TRAIN_BATCH
-    rows, told = config[batch] * config[GROUP], _samples(layout, batch)
+    rows, arithmetic = config[batch] * config[GROUP], _samples_text(layout, batch)
     if config["algorithm.adv_estimator"] == "remax":
         rows += config[batch]
-        told += f", or {rows} with remax's greedy one for each prompt"
+        arithmetic += f", or {rows} with remax's greedy one for each prompt"
     if rows % config[key] and not config["trainer.val_only"]:
         yield config.problem(
             key,
-            f"{told}. verl's older trainer gives each agent worker an equal share, "
+            f"{arithmetic}. verl's older trainer gives each agent worker an equal share, "
             f"and {rows} is not divisible by num_workers ({config[key]}).",
-            f"{setting({key: nearest_below(divisors(rows), config[key])})} Any divisor of {rows} works.",
+            f"{suggest({key: nearest_below(divisors(rows), config[key])})} Any divisor of {rows} works.",
         )
 
 
 def _padded_samples(layout: Layout) -> int:
-    """A step's samples after verl has padded them to whole mini-batches."""
+    """Count a step's samples after verl has padded them to whole mini-batches."""
     config = layout.config
     minis = (config[update.mini_batch] * config[GROUP] for update in layout.updates() if update.mini_batch)
     multiple = math.lcm(layout.data_parallel(ACTOR_UPDATE.role), *minis)
     return int(-(-config[TRAIN_BATCH] * config[GROUP] // multiple) * multiple)
 
 
-def _samples(layout: Layout, key: str) -> str:
+def _samples_text(layout: Layout, key: str) -> str:
     prompts, group = layout.config[key], layout.config[GROUP]
     return f"{leaf(key)} {prompts} × rollout.n {group} = {count(prompts * group, 'sample')}"
 
 
-def _ranks(layout: Layout, step: Pass) -> str:
+def _ranks_text(layout: Layout, step: Pass) -> str:
     split = layout.sequence_parallel(step.role)
     if split == 1:
         return count(layout.gpus, "GPU")
@@ -179,8 +177,8 @@ def _ranks(layout: Layout, step: Pass) -> str:
     return f"{ranks} ({layout.gpus} GPUs ÷ sequence parallel {split})"
 
 
-def _resize(layout: Layout) -> str:
-    """The batch and mini-batch nearest to the user's that split evenly everywhere, so one fix is enough."""
+def _resize_fix(layout: Layout) -> str:
+    """Suggest the nearest batch and mini-batch that split evenly everywhere, so one fix is enough."""
     config = layout.config
     samples = layout.gpus
     minis: dict[str, int] = {}
@@ -201,4 +199,4 @@ def _resize(layout: Layout) -> str:
         batch = mini * max(1, (batch + mini // 2) // mini)
     sizes = {config.source(TRAIN_BATCH): batch}
     sizes |= {key: mini for key, size in minis.items() if batch % size or size % unit}
-    return setting({key: size for key, size in sizes.items() if size != config[key]})
+    return suggest({key: size for key, size in sizes.items() if size != config[key]})

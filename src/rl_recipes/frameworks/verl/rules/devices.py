@@ -7,7 +7,7 @@ from typing import Any
 from rl_recipes.base.problems import Problem, choose_from, show
 from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
-from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.frameworks.verl.rules.wording import suggest
 from rl_recipes.images import Image
 
 AMPERE = (8, 0)
@@ -37,12 +37,12 @@ CHECKPOINT_ENGINES = {
 
 
 @dataclass(frozen=True)
-class Extra:
+class PackageNeed:
     """A key whose values may need packages that verl does not depend on."""
 
     key: str
     packages: dict[Any, str]
-    otherwise: Any
+    fallback: Any
 
 
 _ENGINES = {"vllm": "vllm", "sglang": "sglang", "trtllm": "tensorrt-llm"}
@@ -51,19 +51,19 @@ _OPTIMIZERS = {"bitsandbytes.optim": "bitsandbytes", "torchao.optim": "torchao"}
 _LOGGERS = ("clearml", "mlflow", "swanlab", "tensorboard", "trackio", "wandb")
 
 PACKAGES = (
-    Extra("model_engine", OTHER_ENGINES, "dp"),
-    Extra(f"{ROLLOUT}.name", _ENGINES, "vllm"),
-    Extra("reward.reward_model.rollout.name", _ENGINES, "vllm"),
-    Extra(f"{ROLLOUT}.quantization", {"torchao": "torchao"}, None),
-    Extra(f"{ACTOR}.strategy", _STRATEGIES, "fsdp2"),
-    Extra(f"{REF}.strategy", _STRATEGIES, "fsdp2"),
-    Extra("critic.strategy", _STRATEGIES, "fsdp2"),
-    Extra(f"{ACTOR}.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
-    Extra("critic.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
-    Extra(f"{MODEL}.use_liger", {True: "liger-kernel"}, False),
-    Extra("critic.model.use_liger", {True: "liger-kernel"}, False),
-    Extra(f"{MODEL}.fused_kernel_options.impl_backend", {"liger": "liger-kernel"}, "torch"),
-    Extra("trainer.logger", {name: name for name in _LOGGERS}, ["console"]),
+    PackageNeed("model_engine", OTHER_ENGINES, "dp"),
+    PackageNeed(f"{ROLLOUT}.name", _ENGINES, "vllm"),
+    PackageNeed("reward.reward_model.rollout.name", _ENGINES, "vllm"),
+    PackageNeed(f"{ROLLOUT}.quantization", {"torchao": "torchao"}, None),
+    PackageNeed(f"{ACTOR}.strategy", _STRATEGIES, "fsdp2"),
+    PackageNeed(f"{REF}.strategy", _STRATEGIES, "fsdp2"),
+    PackageNeed("critic.strategy", _STRATEGIES, "fsdp2"),
+    PackageNeed(f"{ACTOR}.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
+    PackageNeed("critic.optim.optimizer_impl", _OPTIMIZERS, "torch.optim"),
+    PackageNeed(f"{MODEL}.use_liger", {True: "liger-kernel"}, False),
+    PackageNeed("critic.model.use_liger", {True: "liger-kernel"}, False),
+    PackageNeed(f"{MODEL}.fused_kernel_options.impl_backend", {"liger": "liger-kernel"}, "torch"),
+    PackageNeed("trainer.logger", {name: name for name in _LOGGERS}, ["console"]),
 )
 
 
@@ -73,7 +73,7 @@ def rollout_suits_hardware(layout: Layout) -> Iterator[Problem]:
     if name and (name == "cpu") != (hardware.kind == "cpu"):
         runs_on = "a CPU" if name == "cpu" else "GPUs"
         message = f"rollout.name={name} runs only on {runs_on}, and the hardware is {hardware}."
-        yield layout.config.problem(key, message, setting({key: "vllm" if name == "cpu" else "cpu"}))
+        yield layout.config.problem(key, message, suggest({key: "vllm" if name == "cpu" else "cpu"}))
 
 
 def trainer_suits_hardware(layout: Layout) -> Iterator[Problem]:
@@ -84,7 +84,7 @@ def trainer_suits_hardware(layout: Layout) -> Iterator[Problem]:
         )
     elif layout.config[key] != (device := "cpu" if hardware.kind == "cpu" else "cuda"):
         message = f"trainer.device is {layout.config[key]}, but the hardware is {hardware}."
-        yield layout.config.problem(key, message, setting({key: device}))
+        yield layout.config.problem(key, message, suggest({key: device}))
 
 
 def cpu_has_its_trainer(layout: Layout) -> Iterator[Problem]:
@@ -93,14 +93,14 @@ def cpu_has_its_trainer(layout: Layout) -> Iterator[Problem]:
         message = (
             "On a CPU, the rollout hands its results to a queue that verl's older trainer does not read."
         )
-        yield layout.config.problem(key, message, f"{setting({key: True})} Or use a GPU target.")
+        yield layout.config.problem(key, message, f"{suggest({key: True})} Or use a GPU target.")
 
 
 def cpu_has_its_strategy(layout: Layout, role: Role) -> Iterator[Problem]:
     key = f"{role.section}.strategy"
     if layout.job.recipe and layout.job.hardware.kind == "cpu" and layout.config[key] == "fsdp":
         message = f"On a CPU, the {role.name} can run only under fsdp2."
-        yield layout.config.problem(key, message, setting({layout.config.source(key): "fsdp2"}))
+        yield layout.config.problem(key, message, suggest({layout.config.source(key): "fsdp2"}))
 
 
 def triton_head_can_run(layout: Layout) -> Iterator[Problem]:
@@ -113,21 +113,21 @@ def triton_head_can_run(layout: Layout) -> Iterator[Problem]:
         need = f"a hidden size that divides by 128, and the model's is {hidden}"
     else:
         return
-    yield config.problem(key, f"verl's Triton head needs {need}.", setting({key: "torch"}))
+    yield config.problem(key, f"verl's Triton head needs {need}.", suggest({key: "torch"}))
 
 
 def rollout_dtype_suits_gpu(layout: Layout, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.dtype"
     if _is_older(layout, AMPERE) and layout.config.get(key, "bfloat16") == "bfloat16":
-        message = f"The engine's dtype, bfloat16, {_needs(layout, AMPERE)}"
-        yield layout.config.problem(key, message, setting({layout.config.source(key): "float16"}))
+        message = f"The engine's dtype, bfloat16, {_capability_text(layout, AMPERE)}"
+        yield layout.config.problem(key, message, suggest({layout.config.source(key): "float16"}))
 
 
 def training_dtype_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
     key = f"{role.engine}.mixed_precision.param_dtype"
     if _is_older(layout, AMPERE) and layout.config[key] in ("bf16", "bfloat16"):
-        message = f"The {role.name} computes in bfloat16, which {_needs(layout, AMPERE)}"
-        yield layout.config.problem(key, message, setting({key: "fp16"}))
+        message = f"The {role.name} computes in bfloat16, which {_capability_text(layout, AMPERE)}"
+        yield layout.config.problem(key, message, suggest({key: "fp16"}))
 
 
 def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
@@ -137,7 +137,7 @@ def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
     if layout.config[key] in ("float16", "half") and layout.shape().family in NO_FLOAT16:
         message = f"{layout.job.model.name} overflows in float16, so vLLM refuses that dtype."
         yield layout.config.problem(
-            key, message, setting({key: "float32" if _is_older(layout, AMPERE) else "bfloat16"})
+            key, message, suggest({key: "float32" if _is_older(layout, AMPERE) else "bfloat16"})
         )
 
 
@@ -147,7 +147,7 @@ def strategy_matches_model_engine(layout: Layout, role: Role) -> Iterator[Proble
     # Where the image lacks that engine, image_has_package says so, which matters more.
     if strategy in OTHER_ENGINES and (job.recipe is None or OTHER_ENGINES[strategy] in job.image.packages):
         message = f"The strategy {strategy} reads sections that exist only with model_engine={strategy}."
-        yield layout.config.problem(key, message, setting({"model_engine": strategy}))
+        yield layout.config.problem(key, message, suggest({"model_engine": strategy}))
 
 
 def attention_exists(layout: Layout, role: Role) -> Iterator[Problem]:
@@ -163,22 +163,19 @@ def attention_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
     if kernel not in FLASH_KERNELS:
         return
     if layout.job.hardware.kind == "cpu":
-        yield layout.config.problem(key, f"attn_implementation {kernel} needs a GPU.", setting({key: "sdpa"}))
+        yield layout.config.problem(key, f"attn_implementation {kernel} needs a GPU.", suggest({key: "sdpa"}))
     elif _is_older(layout, oldest := FLASH_KERNELS[kernel][1]):
-        message = f"attn_implementation {kernel} {_needs(layout, oldest)}"
-        yield layout.config.problem(key, message, setting({key: "sdpa"}))
+        message = f"attn_implementation {kernel} {_capability_text(layout, oldest)}"
+        yield layout.config.problem(key, message, suggest({key: "sdpa"}))
 
 
 def image_supports_gpu(layout: Layout) -> Iterator[Problem]:
     job = layout.job
-    if (
-        job.recipe
-        and _is_older(layout, CUDA_13_OLDEST)
-        and job.image.packages.get("cuda-toolkit", "").startswith("13.")
-    ):
+    is_cuda_13 = job.image.packages.get("cuda-toolkit", "").startswith("13.")
+    if job.recipe and is_cuda_13 and _is_older(layout, CUDA_13_OLDEST):
         yield Problem(
             key="hardware",
-            message=f"{job.image} is built on CUDA 13, which {_needs(layout, CUDA_13_OLDEST)}",
+            message=f"{job.image} is built on CUDA 13, which {_capability_text(layout, CUDA_13_OLDEST)}",
             fix="Use a newer GPU, or an image that is locked to a CUDA 12 build of torch.",
         )
 
@@ -188,9 +185,8 @@ def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Proble
     job, image = layout.job, layout.job.image
     if not job.recipe or image.prebuilt or "flashinfer-python" not in image.packages:
         return
-    if "flashinfer-jit-cache" in image.packages or {"CUDA_HOME", "CUDA_PATH"} & {
-        *image.container.environment
-    }:
+    has_toolkit = any(name in image.container.environment for name in ("CUDA_HOME", "CUDA_PATH"))
+    if has_toolkit or "flashinfer-jit-cache" in image.packages:
         return
     lacks = f"which compiles itself with a CUDA toolkit that {image} does not have."
     other = "an image with `cuda_toolkit`, such as verl-cuda@v2, or one that sets CUDA_HOME"
@@ -201,13 +197,13 @@ def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Proble
     elif str(layout.config.get(key)).upper().startswith("FLASHINFER"):
         message = f"This selects FlashInfer's attention, {lacks}"
         yield layout.config.problem(
-            key, message, f"{setting({key: 'TRITON_ATTN'})} Or give the target {other}."
+            key, message, f"{suggest({key: 'TRITON_ATTN'})} Or give the target {other}."
         )
 
 
 def image_has_weight_sender(layout: Layout) -> Iterator[Problem]:
     key, job = f"{ROLLOUT}.checkpoint_engine.backend", layout.job
-    if job.recipe and (missing := absent_for(layout.config[key], job.image)):
+    if job.recipe and (missing := missing_package(layout.config[key], job.image)):
         message = (
             f"The backend {layout.config[key]} needs {missing}, which the image {job.image} does not have."
         )
@@ -215,8 +211,8 @@ def image_has_weight_sender(layout: Layout) -> Iterator[Problem]:
         yield layout.config.problem(key, message, fix)
 
 
-def absent_for(backend: str, image: Image) -> str | None:
-    """The first package that this backend needs and the image lacks. A build such as cupy-cuda13x counts."""
+def missing_package(backend: str, image: Image) -> str | None:
+    """Name the first package that a backend needs and the image lacks. cupy-cuda13x counts as cupy."""
     for needed in () if image.prebuilt else CHECKPOINT_ENGINES.get(backend, ()):
         if not any(package == needed or package.startswith(f"{needed}-") for package in image.packages):
             return needed
@@ -226,10 +222,10 @@ def absent_for(backend: str, image: Image) -> str | None:
 def image_has_attention(layout: Layout, role: Role) -> Iterator[Problem]:
     key, kernel = _attention(layout, role)
     if kernel in FLASH_KERNELS:
-        yield from _lacks(layout, key, kernel, FLASH_KERNELS[kernel][0], "sdpa")
+        yield from _package_problem(layout, key, kernel, FLASH_KERNELS[kernel][0], "sdpa")
 
 
-def image_has_package(layout: Layout, option: Extra) -> Iterator[Problem]:
+def image_has_package(layout: Layout, option: PackageNeed) -> Iterator[Problem]:
     config = layout.config
     if option.key not in config.settings or (
         option.key == f"{ROLLOUT}.name" and layout.job.hardware.kind == "cpu"
@@ -238,16 +234,16 @@ def image_has_package(layout: Layout, option: Extra) -> Iterator[Problem]:
     values = config[option.key] if isinstance(config[option.key], list) else [config[option.key]]
     for value in values:
         if value in option.packages:
-            yield from _lacks(layout, option.key, value, option.packages[value], option.otherwise)
+            yield from _package_problem(layout, option.key, value, option.packages[value], option.fallback)
 
 
-def _lacks(layout: Layout, key: str, value: Any, package: str, otherwise: Any) -> Iterator[Problem]:
+def _package_problem(layout: Layout, key: str, value: Any, package: str, fallback: Any) -> Iterator[Problem]:
     # A bare command line runs in the user's own environment, which may well have it.
     if layout.job.recipe and package not in layout.job.image.packages:
         yield layout.config.problem(
             key,
             f"{show(value)} needs the package {package}, which the image {layout.job.image} does not have.",
-            f"{setting({key: otherwise})} Or give the target an image of your own that has {package}.",
+            f"{suggest({key: fallback})} Or give the target an image of your own that has {package}.",
         )
 
 
@@ -261,7 +257,7 @@ def _is_older(layout: Layout, capability: tuple[int, int]) -> bool:
     return actual is not None and actual < capability
 
 
-def _needs(layout: Layout, capability: tuple[int, int]) -> str:
+def _capability_text(layout: Layout, capability: tuple[int, int]) -> str:
     device = layout.job.hardware.device
     wanted, actual = (".".join(map(str, each or ())) for each in (capability, device.capability))
     return f"needs compute capability {wanted}, and {device.name} has {actual}."

@@ -11,7 +11,7 @@ from rl_recipes.frameworks.verl import shadowed_keys
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import CRITIC_ENGINE_UPDATE, CRITIC_UPDATE, CRITIC_VALUES, Layout
 from rl_recipes.frameworks.verl.rules.ignored_keys import IgnoredKey
-from rl_recipes.frameworks.verl.rules.wording import leaf, setting
+from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
 
 CORRECTION = "algorithm.rollout_correction"
 LOSS = f"{ACTOR}.policy_loss"
@@ -30,7 +30,9 @@ def setting_is_not_shadowed(layout: Layout, shadow: shadowed_keys.ShadowedKey) -
         changes = {config.source(each) if layout.job.recipe else each: config[key] for each in winners}
         actual = show(config[shadow.winner])
         message = f"verl does not read this {leaf(key)}. It reads {shadow.winner}, which is {actual}."
-        yield _unread(layout, key, message, f"{setting(changes)} Or remove {config.setter(key, declared)}.")
+        yield _ignored_problem(
+            layout, key, message, f"{suggest(changes)} Or remove {config.setter(key, declared)}."
+        )
 
 
 def setting_is_read(layout: Layout, ignored: IgnoredKey) -> Iterator[Problem]:
@@ -40,7 +42,7 @@ def setting_is_read(layout: Layout, ignored: IgnoredKey) -> Iterator[Problem]:
     default = schema.trail(layout.job.image.schema, key)[-1].get("default")
     if config[key] != default and ignored.when(layout):
         message = f"This {leaf(key)} has no effect. {ignored.why}"
-        yield _unread(layout, key, message, f"{setting({key: default})} {ignored.advice}".strip())
+        yield _ignored_problem(layout, key, message, f"{suggest({key: default})} {ignored.advice}".strip())
 
 
 def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:
@@ -51,7 +53,7 @@ def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:
         message = (
             f"verl does not read do_sample. At a temperature of {config[temperature]}, validation {outcome}."
         )
-        yield _unread(layout, key, message, setting({temperature: 1.0 if config[key] else 0}))
+        yield _ignored_problem(layout, key, message, suggest({temperature: 1.0 if config[key] else 0}))
 
 
 def correction_reaches_the_loss(layout: Layout) -> Iterator[Problem]:
@@ -68,16 +70,13 @@ def correction_reaches_the_loss(layout: Layout) -> Iterator[Problem]:
             f"verl does not pass this {leaf(lost[0])} on to the actor's loss, which has keys of its own."
         )
         changes = {f"{CORRECTION}.bypass_mode": True, f"{LOSS}.loss_mode": "bypass_mode", **wanted}
-        yield _unread(layout, f"{CORRECTION}.{leaf(lost[0])}", message, setting(changes))
+        yield _ignored_problem(layout, f"{CORRECTION}.{leaf(lost[0])}", message, suggest(changes))
 
 
 def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:
     config, engine = layout.config, CRITIC_ENGINE_UPDATE
-    if (
-        not layout.has_critic
-        or config[CRITIC_UPDATE.dynamic]
-        or not (micro := config[CRITIC_UPDATE.micro_batch])
-    ):
+    is_static = layout.has_critic and not config[CRITIC_UPDATE.dynamic]
+    if not is_static or not (micro := config[CRITIC_UPDATE.micro_batch]):
         return
     if config[engine.dynamic]:
         outcome = f"packs {config[engine.token_budget]} tokens into each micro-batch"
@@ -87,15 +86,17 @@ def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:
         return
     message = f"verl does not pass this size to the critic's engine, which {outcome} instead."
     sizes = dict.fromkeys([engine.micro_batch, CRITIC_VALUES.micro_batch], micro)
-    yield _unread(layout, CRITIC_UPDATE.micro_batch, message, setting({engine.dynamic: False, **sizes}))
+    yield _ignored_problem(
+        layout, CRITIC_UPDATE.micro_batch, message, suggest({engine.dynamic: False, **sizes})
+    )
 
 
 def _has_its_role(layout: Layout, key: str) -> bool:
     return not key.startswith("critic.") or layout.has_critic
 
 
-def _unread(layout: Layout, key: str, message: str, fix: str) -> Problem:
-    """It names the key that the user wrote, even where that only refers to another."""
+def _ignored_problem(layout: Layout, key: str, message: str, fix: str) -> Problem:
+    """Make a problem with the key that the user wrote, even where that only refers to another."""
     config, job = layout.config, layout.job
     written = config.setter(key, job.declared) or key
     return config.settings.problem(written, message, fix, "error" if job.recipe else "warning")

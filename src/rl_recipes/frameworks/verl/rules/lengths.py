@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl.config import MODEL, ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Pass
-from rl_recipes.frameworks.verl.rules.wording import leaf, setting
+from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
 
 CONTEXT = f"{ROLLOUT}.max_model_len"
 
@@ -22,8 +22,8 @@ def budget_holds_a_sequence(layout: Layout, step: Pass) -> Iterator[Problem]:
         total = f"{budget}" if split == 1 else f"{budget} × sequence parallel {split} = {budget * split}"
         yield layout.config.problem(
             key,
-            f"{_sequence(layout)}, but {leaf(key)} allows {total} in a micro-batch of {step.name}.",
-            setting({key: -(-layout.sequence_tokens // split)}),
+            f"{_length_text(layout)}, but {leaf(key)} allows {total} in a micro-batch of {step.name}.",
+            suggest({key: -(-layout.sequence_tokens // split)}),
         )
 
 
@@ -32,9 +32,9 @@ def context_holds_a_sequence(layout: Layout) -> Iterator[Problem]:
     if context is not None and context < layout.sequence_tokens:
         yield layout.config.problem(
             CONTEXT,
-            f"{_sequence(layout)}, but max_model_len is {context}. "
+            f"{_length_text(layout)}, but max_model_len is {context}. "
             "The engine would cut responses short, and fail on a prompt that fills it.",
-            setting({CONTEXT: layout.sequence_tokens}),
+            suggest({CONTEXT: layout.sequence_tokens}),
         )
 
 
@@ -48,10 +48,10 @@ def lengths_fit_model_positions(layout: Layout) -> Iterator[Problem]:
         prompt = min(layout.prompt_tokens, positions // 2)
         sizes = {f"{ROLLOUT}.prompt_length": prompt, f"{ROLLOUT}.response_length": positions - prompt}
         changes = {config.source(key): size for key, size in sizes.items() if size < config[key]}
-        yield config.problem(next(iter(changes)), f"{_sequence(layout)}, but {limit}.", setting(changes))
+        yield config.problem(next(iter(changes)), f"{_length_text(layout)}, but {limit}.", suggest(changes))
     if (config[CONTEXT] or 0) > positions:
         message = f"max_model_len is {config[CONTEXT]}, but {limit}."
-        yield config.problem(CONTEXT, message, setting({CONTEXT: positions}))
+        yield config.problem(CONTEXT, message, suggest({CONTEXT: positions}))
 
 
 def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
@@ -61,7 +61,7 @@ def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
             key,
             f"data.max_prompt_length admits {admitted} tokens, but prompt_length keeps only the last "
             f"{layout.prompt_tokens} of a prompt.",
-            setting({key: admitted}),
+            suggest({key: admitted}),
             "warning",
         )
 
@@ -69,9 +69,8 @@ def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
 def scheduler_has_a_token_per_sequence(layout: Layout, engine: Engine) -> Iterator[Problem]:
     config, key = layout.config, f"{engine.section}.max_num_batched_tokens"
     # Without chunked prefill, verl raises the budget to the whole context itself.
-    if config.get(f"{engine.section}.name") != "vllm" or not config.get(
-        f"{engine.section}.enable_chunked_prefill", True
-    ):
+    is_chunked = config.get(f"{engine.section}.enable_chunked_prefill", True)
+    if config.get(f"{engine.section}.name") != "vllm" or not is_chunked:
         return
     tokens, sequences = config.get(key, 8192), config.get(f"{engine.section}.max_num_seqs", 1024)
     if tokens < sequences:
@@ -79,7 +78,7 @@ def scheduler_has_a_token_per_sequence(layout: Layout, engine: Engine) -> Iterat
             key,
             f"vLLM decodes a token for each of max_num_seqs ({sequences}) sequences at once, "
             f"but max_num_batched_tokens is {tokens}.",
-            setting({key: sequences}),
+            suggest({key: sequences}),
         )
 
 
@@ -87,11 +86,11 @@ def teacher_context_holds_a_sequence(layout: Layout, teacher: str) -> Iterator[P
     key = f"{teacher}.inference.max_model_len"
     context, needed = layout.config.get(key), layout.sequence_tokens + 1
     if context is not None and context < needed:
-        message = f"{_sequence(layout)}, and a teacher generates 1 more, but max_model_len is {context}."
-        yield layout.config.problem(key, message, setting({key: needed}))
+        message = f"{_length_text(layout)}, and a teacher generates 1 more, but max_model_len is {context}."
+        yield layout.config.problem(key, message, suggest({key: needed}))
 
 
-def _sequence(layout: Layout) -> str:
+def _length_text(layout: Layout) -> str:
     prompt, response = (
         leaf(layout.config.source(f"{ROLLOUT}.{part}_length")) for part in ("prompt", "response")
     )

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rl_recipes.base.hardware import divisors
 from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.verl.config import ROLLOUT
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role, UnknownShape
-from rl_recipes.frameworks.verl.rules.wording import count, divisors, nearest_below, setting
+from rl_recipes.frameworks.verl.rules.wording import count, nearest_below, suggest
 from rl_recipes.inputs.models import Shape
 
 TENSOR = "tensor_model_parallel_size"
@@ -14,11 +15,11 @@ TENSOR = "tensor_model_parallel_size"
 
 def replicas_fill_gpus(layout: Layout, engine: Engine) -> Iterator[Problem]:
     config, replica = layout.config, layout.replica_gpus(engine.section)
-    if not engine.gpus or _tiles(replica, engine):
+    if not engine.gpus or _fills_nodes(replica, engine):
         return
     tensor_key, data_key = f"{engine.section}.{TENSOR}", f"{engine.section}.data_parallel_size"
     tensor = config.get(tensor_key, 2)
-    if _tiles(tensor, engine) and config.get(data_key, 1) == 1:
+    if _fills_nodes(tensor, engine) and config.get(data_key, 1) == 1:
         return  # the pipeline size is at fault, which has its own rule
 
     need = f"{TENSOR} {tensor}" + (
@@ -31,8 +32,8 @@ def replicas_fill_gpus(layout: Layout, engine: Engine) -> Iterator[Problem]:
     else:
         trouble = f"it would take part of a second node, as a node has {engine.per_node}"
     message = f"A replica of the engine needs {count(replica, 'GPU')} ({need}), but {trouble}."
-    if _tiles(tensor, engine):
-        yield config.problem(data_key, message, setting({data_key: 1}))
+    if _fills_nodes(tensor, engine):
+        yield config.problem(data_key, message, suggest({data_key: 1}))
     else:
         yield config.problem(tensor_key, message, _tensor_fix(layout, engine))
 
@@ -49,7 +50,7 @@ def no_pipeline_parallel(layout: Layout, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.pipeline_model_parallel_size"
     if layout.config.get(key, 1) > 1:
         message = "verl implements pipeline_model_parallel_size above 1 for none of its inference engines."
-        yield layout.config.problem(key, message, f"{setting({key: 1})} Split the model with {TENSOR}.")
+        yield layout.config.problem(key, message, f"{suggest({key: 1})} Split the model with {TENSOR}.")
 
 
 def expert_parallel_spans_replica(layout: Layout, engine: Engine) -> Iterator[Problem]:
@@ -61,16 +62,16 @@ def expert_parallel_spans_replica(layout: Layout, engine: Engine) -> Iterator[Pr
         message = (
             f"expert_parallel_size ({config[key]}) must be 1, or tensor × data parallel size = {replica}."
         )
-        yield config.problem(key, message, setting({key: 1}))
+        yield config.problem(key, message, suggest({key: 1}))
     if config.get(key := f"{section}.moe_tensor_parallel_size", 1) > 1:
-        yield config.problem(key, "Only the trtllm engine has moe_tensor_parallel_size.", setting({key: 1}))
+        yield config.problem(key, "Only the trtllm engine has moe_tensor_parallel_size.", suggest({key: 1}))
 
 
 def expert_parallel_has_experts(layout: Layout) -> Iterator[Problem]:
     key = f"{ROLLOUT}.expert_parallel_size"
     if layout.config[key] > 1 and not layout.shape().experts:
         message = f"expert_parallel_size spreads a model's experts, and {layout.job.model.name} has none."
-        yield layout.config.problem(key, message, setting({key: 1}))
+        yield layout.config.problem(key, message, suggest({key: 1}))
 
 
 def shards_fill_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
@@ -81,7 +82,7 @@ def shards_fill_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
             key,
             f"Each copy of the {role.name} is sharded over fsdp_size GPUs, "
             f"and {layout.gpus} is not divisible by {size}.",
-            f"{setting({key: -1})} That shards over all of them; {either(divisors(layout.gpus))} also works.",
+            f"{suggest({key: -1})} That shards over all of them; {either(divisors(layout.gpus))} also works.",
         )
 
 
@@ -106,10 +107,10 @@ def sequence_parallel_is_packed(layout: Layout, role: Role) -> Iterator[Problem]
     key, size = f"{role.model}.use_remove_padding", layout.sequence_parallel(role)
     if size > 1 and not layout.config[key]:
         message = f"ulysses_sequence_parallel_size ({size}) needs packed batches: use_remove_padding."
-        yield layout.config.problem(key, message, setting({key: True}))
+        yield layout.config.problem(key, message, suggest({key: True}))
 
 
-def _tiles(replica: int, engine: Engine) -> bool:
+def _fills_nodes(replica: int, engine: Engine) -> bool:
     """Replicas take consecutive GPUs, and each must lie within a node or cover whole nodes."""
     return engine.gpus % replica == 0 and (engine.per_node % replica == 0 or replica % engine.per_node == 0)
 
@@ -134,11 +135,11 @@ def _tensor_misfit(shape: Shape, size: int) -> str | None:
 
 def _tensor_fix(layout: Layout, engine: Engine) -> str:
     key = f"{engine.section}.{TENSOR}"
-    sizes = [size for size in divisors(engine.gpus) if _tiles(size, engine)]
+    sizes = [size for size in divisors(engine.gpus) if _fills_nodes(size, engine)]
     with suppress(UnknownShape):
         if engine.section == ROLLOUT:
             sizes = [size for size in sizes if not _tensor_misfit(layout.shape(), size)]
-    return _choose(key, sizes, layout.config.get(key, 2))
+    return _size_fix(key, sizes, layout.config.get(key, 2))
 
 
 def _sequence_fix(layout: Layout, role: Role) -> str:
@@ -146,9 +147,9 @@ def _sequence_fix(layout: Layout, role: Role) -> str:
     with suppress(UnknownShape):
         sizes = [size for size in sizes if not _head_misfit(layout.shape(role.model), size)]
     key = layout.config.source(layout.sequence_parallel_key(role))
-    return _choose(key, sizes, layout.sequence_parallel(role))
+    return _size_fix(key, sizes, layout.sequence_parallel(role))
 
 
-def _choose(key: str, sizes: list[int], wanted: int) -> str:
+def _size_fix(key: str, sizes: list[int], wanted: int) -> str:
     choice = f" Here it can be {either(sizes)}." if len(sizes) > 1 else ""
-    return setting({key: nearest_below(sizes, wanted)}) + choice
+    return suggest({key: nearest_below(sizes, wanted)}) + choice

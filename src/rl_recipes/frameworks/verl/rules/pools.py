@@ -7,7 +7,7 @@ from rl_recipes.base.settings import COMMAND_LINE
 from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
 from rl_recipes.frameworks.verl.layout import TEACHERS, TRAIN_BATCH, Engine, Layout
 from rl_recipes.frameworks.verl.rules import devices
-from rl_recipes.frameworks.verl.rules.wording import count, setting
+from rl_recipes.frameworks.verl.rules.wording import count, suggest
 
 MODE = "trainer.v1.trainer_mode"
 
@@ -25,7 +25,7 @@ def pool_has_gpus(layout: Layout) -> Iterator[Problem]:
         for key in (f"{section}.nnodes", f"{section}.n_gpus_per_node"):
             if config[switch] == on and config[key] == 0:
                 message = f"{switch} asks for a separate pool of GPUs, but {key} is 0."
-                yield config.problem(key, message, setting({key: 1}))
+                yield config.problem(key, message, suggest({key: 1}))
 
 
 def hardware_holds_every_pool(layout: Layout) -> Iterator[Problem]:
@@ -37,7 +37,7 @@ def hardware_holds_every_pool(layout: Layout) -> Iterator[Problem]:
         message = f"This asks for a separate pool of GPUs, but the trainer takes all of {layout.job.hardware}"
         if layout.job.declared.origins.get(switch) == COMMAND_LINE:
             yield layout.config.problem(
-                switch, f"{message}, so Ray would never find it.", setting({switch: off})
+                switch, f"{message}, so Ray would never find it.", suggest({switch: off})
             )
         else:  # A recipe that says so itself was written for a larger cluster.
             fix = "Run it on a Ray cluster that has the pool's GPUs as well, or Ray waits for ever."
@@ -49,7 +49,7 @@ def engine_is_named(layout: Layout, engine: Engine) -> Iterator[Problem]:
     if config.get(key) is None:
         name = "cpu" if layout.job.hardware.kind == "cpu" and engine.section == ROLLOUT else "vllm"
         message = "The inference engine is not named, and verl has no default."
-        yield config.problem(key, message, setting({config.source(key): name}))
+        yield config.problem(key, message, suggest({config.source(key): name}))
 
 
 def teacher_is_named(layout: Layout, teacher: str) -> Iterator[Problem]:
@@ -84,22 +84,20 @@ def separate_rollout_keeps_step(layout: Layout) -> Iterator[Problem]:
     config = layout.config
     if config[MODE] != "separate_async":
         return
-    updates, mini = (
-        config["trainer.v1.separate_async.parameter_sync_step"],
-        config[f"{ACTOR}.ppo_mini_batch_size"],
-    )
+    updates = config["trainer.v1.separate_async.parameter_sync_step"]
+    mini = config[f"{ACTOR}.ppo_mini_batch_size"]
     if config[TRAIN_BATCH] != updates * mini:
         message = (
             f"With separate_async, train_batch_size must be parameter_sync_step {updates} × "
             f"ppo_mini_batch_size {mini} = {updates * mini}."
         )
-        yield config.problem(TRAIN_BATCH, message, setting({TRAIN_BATCH: updates * mini}))
+        yield config.problem(TRAIN_BATCH, message, suggest({TRAIN_BATCH: updates * mini}))
     if config[key := f"{ROLLOUT}.checkpoint_engine.backend"] == "naive":
         message = (
             "The naive backend hands weights over within a GPU, and separate_async must send them to others."
         )
-        fix, job = setting({key: "nccl"}), layout.job
-        if job.recipe and (missing := devices.absent_for("nccl", job.image)):
+        fix, job = suggest({key: "nccl"}), layout.job
+        if job.recipe and (missing := devices.missing_package("nccl", job.image)):
             fix += (
                 f" That needs {missing}, so also give the target an image that has it, such as verl-cuda@v2."
             )

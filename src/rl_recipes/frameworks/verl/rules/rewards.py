@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.verl import scoring
+from rl_recipes.frameworks.verl.config import MANAGER
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD, REWARD_KEY
-from rl_recipes.frameworks.verl.rules.wording import count, setting
-from rl_recipes.frameworks.verl.scoring import MANAGER, REWARD_MODEL
+from rl_recipes.frameworks.verl.rules import overlong
+from rl_recipes.frameworks.verl.rules.wording import count, suggest
+from rl_recipes.frameworks.verl.scoring import REWARD_MODEL
 
 FILTER = "algorithm.filter_groups.enable"
 METRIC = "algorithm.filter_groups.metric"
@@ -17,7 +19,7 @@ POOL = f"{REWARD_MODEL}.enable_resource_pool"
 
 
 def result_has_a_score(layout: Layout) -> Iterator[Problem]:
-    result = scoring.returned(layout)
+    result = scoring.reward_returns(layout)
     if result and not result.number and "score" not in result.keys:
         message = f"{layout.config[f'{REWARD}.name']} returns a dict, and none that it returns has a score."
         yield Problem(key="reward", message=message, fix='Return the reward under "score".')
@@ -25,9 +27,9 @@ def result_has_a_score(layout: Layout) -> Iterator[Problem]:
 
 def filter_has_a_metric(layout: Layout) -> Iterator[Problem]:
     config = layout.config
-    if not filters(layout):
+    if not filters_groups(layout):
         return
-    fix = f"{setting({METRIC: WHOLE_REWARD})} Or name a key that the reward returns, as DAPO does with acc."
+    fix = f"{suggest({METRIC: WHOLE_REWARD})} Or name a key that the reward returns, as DAPO does with acc."
     if not config[METRIC]:
         yield config.problem(METRIC, "filter_groups needs a metric, and verl stops without one.", fix)
     elif METRIC not in config.settings:
@@ -40,23 +42,27 @@ def filter_has_a_metric(layout: Layout) -> Iterator[Problem]:
 
 def filter_metric_is_returned(layout: Layout) -> Iterator[Problem]:
     metric = layout.config[METRIC]
-    if not filters(layout) or metric in (None, "", WHOLE_REWARD) or not (result := scoring.returned(layout)):
+    if (
+        not filters_groups(layout)
+        or metric in (None, "", WHOLE_REWARD)
+        or not (result := scoring.reward_returns(layout))
+    ):
         return
-    if metric not in (known := scoring.metrics(result) | _of_the_manager(layout)):
+    if metric not in (known := scoring.metrics(result) | _manager_metrics(layout)):
         yield layout.config.problem(
             METRIC,
             f"filter_groups goes by {metric}, which the reward does not return, so verl would stop.",
-            f"{setting({METRIC: WHOLE_REWARD})} Here it can be {either([WHOLE_REWARD, *sorted(known)])}.",
+            f"{suggest({METRIC: WHOLE_REWARD})} Here it can be {either([WHOLE_REWARD, *sorted(known)])}.",
         )
 
 
 def filter_has_rewards_in_time(layout: Layout) -> Iterator[Problem]:
-    if filters(layout) and layout.config[f"{REWARD_MODEL}.enable"] and not layout.config[POOL]:
+    if filters_groups(layout) and layout.config[f"{REWARD_MODEL}.enable"] and not layout.config[POOL]:
         message = (
             "filter_groups needs each reward while it samples, and a reward model on the trainer's GPUs "
             "scores only afterwards."
         )
-        yield layout.config.problem(FILTER, message, f"{setting({FILTER: False})} Or set {POOL}=true.")
+        yield layout.config.problem(FILTER, message, f"{suggest({FILTER: False})} Or set {POOL}=true.")
 
 
 def gdpo_keys_are_returned(layout: Layout) -> Iterator[Problem]:
@@ -65,9 +71,9 @@ def gdpo_keys_are_returned(layout: Layout) -> Iterator[Problem]:
         return
     if config[weights] is not None and len(config[weights]) != len(names):
         message = f"There are {count(len(config[weights]), 'weight')} for {count(len(names), 'reward key')}."
-        yield config.problem(weights, message, f"{setting({weights: None})} Or give one for each key.")
-    if result := scoring.returned(layout):
-        known = sorted(scoring.metrics(result) | _of_the_manager(layout))
+        yield config.problem(weights, message, f"{suggest({weights: None})} Or give one for each key.")
+    if result := scoring.reward_returns(layout):
+        known = sorted(scoring.metrics(result) | _manager_metrics(layout))
         if missing := [name for name in names if name not in known]:
             message = f"The reward does not return {either(missing)}, so the first step would fail."
             yield config.problem(key, message, f"Name only what it returns: {', '.join(known) or 'nothing'}.")
@@ -99,25 +105,24 @@ def reward_model_can_score(layout: Layout) -> Iterator[Problem]:
                 "With a pool of its own and no reward function, the reward model's result lacks the "
                 "reward_extra_info that verl's agent loop reads, so every rollout would fail."
             )
-            fix = f"{setting({POOL: False})} Or name a reward function that asks the model."
+            fix = f"{suggest({POOL: False})} Or name a reward function that asks the model."
             yield config.problem(POOL, message, fix)
     elif not config[POOL] and config["trainer.use_v1"] and scoring.has_verls_manager(layout):
         message = (
             "With a reward model on the trainer's GPUs, verl's default trainer gives the reward function "
             "no data_source or ground truth, so the first step would fail."
         )
-        fix = f"{setting({'trainer.use_v1': False})} Or set {REWARD_KEY}=null to use the model's score alone."
+        fix = f"{suggest({'trainer.use_v1': False})} Or set {REWARD_KEY}=null to use the model's score alone."
         yield config.problem(f"{REWARD_MODEL}.enable", message, fix)
 
 
-def filters(layout: Layout) -> bool:
-    """Whether verl's own sampler drops groups. A sampler of the user's reads these keys as it likes."""
+def filters_groups(layout: Layout) -> bool:
+    """Tell whether verl's own sampler drops groups. A user's sampler reads these keys as it likes."""
     config = layout.config
     is_own = config["trainer.v1.sampler.custom_sampler.path"]
     return bool(config[FILTER] and config["trainer.use_v1"] and not is_own)
 
 
-def _of_the_manager(layout: Layout) -> set[str]:
-    penalty = "reward.reward_kwargs.overlong_buffer_cfg"
-    logs = layout.config.get(f"{penalty}.enable") and layout.config.get(f"{penalty}.log")
+def _manager_metrics(layout: Layout) -> set[str]:
+    logs = layout.config.get(overlong.ENABLE) and layout.config.get(overlong.LOG)
     return {"overlong", "overlong_reward"} if logs else set()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rl_recipes.base.problems import Problem
 from rl_recipes.frameworks.verl.config import ACTOR, ONLY_THE_LAST_STEP
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.frameworks.verl.rules.wording import setting
+from rl_recipes.frameworks.verl.rules.wording import suggest
 
 _STATE = ["model", "optimizer", "extra"]
 
@@ -21,24 +21,24 @@ def checkpoint_is_saved(layout: Layout, role: str) -> Iterator[Problem]:
         message = (
             "Only the last step is saved, so a run that stops before it starts again from the beginning."
         )
-        yield layout.job.settings.problem(key, message, setting({key: 50}), "warning")
+        yield layout.job.settings.problem(key, message, suggest({key: 50}), "warning")
     contents = layout.config[key := f"{ACTOR}.checkpoint.save_contents"]
     if not {"model", "hf_model"} & set(contents):
         message = "The actor's checkpoints would hold no weights, so the trained model would be lost."
-        yield layout.config.problem(key, message, setting({key: _STATE}))
+        yield layout.config.problem(key, message, suggest({key: _STATE}))
 
 
 def checkpoint_can_be_resumed(layout: Layout, role: str) -> Iterator[Problem]:
     key = f"{ACTOR if role == 'actor' else role}.checkpoint.save_contents"
     if missing := [part for part in _STATE if part not in layout.config[key]]:
         message = f"The {role}'s checkpoints lack {' and '.join(missing)}, which a resumed run needs."
-        yield layout.config.problem(key, message, setting({key: [*layout.config[key], *missing]}), "warning")
+        yield layout.config.problem(key, message, suggest({key: [*layout.config[key], *missing]}), "warning")
 
 
 def older_checkpoint_outlasts_a_save(layout: Layout, role: str) -> Iterator[Problem]:
     if layout.config[key := f"trainer.max_{role}_ckpt_to_keep"] == 1:
         message = "verl deletes the old checkpoint before the new one is complete, so a stop can lose both."
-        yield layout.config.problem(key, message, setting({key: 2}), "warning")
+        yield layout.config.problem(key, message, suggest({key: 2}), "warning")
 
 
 def retry_keeps_progress(layout: Layout, role: str) -> Iterator[Problem]:
@@ -46,5 +46,5 @@ def retry_keeps_progress(layout: Layout, role: str) -> Iterator[Problem]:
         message = (
             "Every retry and resume starts from resume_from_path again, and overwrites later checkpoints."
         )
-        fix = f"{setting({key: 'auto'})} To build on another run, export it and pass that as --model."
+        fix = f"{suggest({key: 'auto'})} To build on another run, export it and pass that as --model."
         yield layout.config.problem(key, message, fix, "warning")
