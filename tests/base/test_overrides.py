@@ -2,11 +2,14 @@ import contextlib
 import math
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_recipes import images
+from rl_recipes.base import catalog
 from rl_recipes.base.overrides import Override, parse, spell
 from rl_recipes.base.problems import Refused
 
@@ -124,3 +127,10 @@ def test_check_imports_hydra_only_to_read_an_override(overrides, is_imported):
     command = ["-X", "importtime", "-m", "rl_recipes", "check", "verl-gsm8k-ppo", "--target", "h100x1"]
     ended = subprocess.run([sys.executable, *command, *overrides], capture_output=True, text=True, check=True)
     assert ("hydra.core" in ended.stderr) == is_imported
+
+
+@pytest.mark.parametrize("package", ["hydra-core", "omegaconf"])
+def test_the_host_has_the_grammar_of_verls_locks(package):
+    shipped = [images.load(str(entry)) for entry in catalog.entries("image")]
+    locked = {image.packages[package] for image in shipped if image.framework == "verl"}
+    assert {each.rpartition(".")[0] for each in locked} == {version(package).rpartition(".")[0]}

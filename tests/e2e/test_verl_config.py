@@ -1,26 +1,24 @@
 """The host's reading of verl's config, against the pinned Hydra and verl."""
 
 import json
-import random
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rl_recipes import images
-from rl_recipes.base import catalog, overrides, schema
-from rl_recipes.base.problems import Refused, has_errors
+from rl_recipes.base import catalog, schema
+from rl_recipes.base.problems import has_errors
 from rl_recipes.base.settings import Settings, flatten
 from rl_recipes.frameworks import verl
 from rl_recipes.jobs import recipe, selection
 from support import real, tiny, verl_jobs
 
 ORACLE = Path(__file__).with_name("verl_oracle.py")
-PIECES = [*"\\\\''\"[]{},:= \t$.-+_e01a(é\n", "${a}", "${", "true", "null", "1e-6", "nan"]
 
 
-def ask(question, cases, image_name="verl-cuda", cwd=real.ROOT):
-    return json.loads(real.inside(image_name, ORACLE, question, stdin=json.dumps(cases), cwd=cwd))
+def validate(cases, image_name="verl-cuda", cwd=real.ROOT):
+    return json.loads(real.inside(image_name, ORACLE, stdin=json.dumps(cases), cwd=cwd))
 
 
 @pytest.fixture
@@ -52,34 +50,6 @@ def test_committed_schema_is_what_the_pinned_verl_generates(name):
     assert real.inside(name, "-m", "rl_trainer.verl.schema") == images.load(name).schema_path.read_text()
 
 
-def test_overrides_are_read_and_spelt_as_hydra_does():
-    pick = random.Random(0)
-    texts = ["".join(pick.choices(PIECES, k=pick.randint(0, 6))) for _ in range(3000)]
-    values = [
-        *texts,
-        *([text, {"a b": text, "k:,": [1e-6, None]}] for text in texts[:300]),
-        1e22,
-        -0.0,
-        10**30,
-    ]
-    written = [f"key={text}" for text in texts]
-    answers = ask("parse", written + [f"key={overrides.spell(value)}" for value in values], "verl-cpu")
-
-    assert answers[len(texts) :] == [{"value": repr(value)} for value in values]
-    agreed = 0
-    for text, answer in zip(written, answers, strict=False):
-        try:
-            read = repr(overrides.parse(text).value)
-        except Refused:
-            # Hydra reads a sweep as the list of its choices, and fails on it later.
-            assert "error" in answer or "," in text, text
-            continue
-        # Space after a closing quote or bracket is an error only for Hydra.
-        assert answer.get("value") == read or ("error" in answer and text[-1] in " \t"), text
-        agreed += 1
-    assert agreed > 500
-
-
 def test_verl_resolves_the_links_to_the_values_that_were_asked_for(run_folder):
     asked = f"""{verl_jobs.PENALTY} actor.grad_clip=0.5 critic.grad_clip=2.0 actor.clip_ratio=0.1
         actor.fsdp_config.strategy=fsdp2 actor.fsdp_config.dtype=float16 actor.use_torch_compile=false
@@ -90,7 +60,7 @@ def test_verl_resolves_the_links_to_the_values_that_were_asked_for(run_folder):
         actor.policy_loss.rollout_correction.loss_type=reinforce"""
     job = verl_jobs.job(asked, recipe=True)
     assert verl.check(job) == []
-    (answer,) = ask("validate", [verl.command(job)[3:]], "verl-cpu", run_folder)
+    (answer,) = validate([verl.command(job)[3:]], "verl-cpu", run_folder)
     assert_same_values(job, answer)
     actor = answer["value"]["actor_rollout_ref"]["actor"]
     assert (actor["optim"]["clip_grad"], actor["clip_ratio_low"], actor["strategy"]) == (0.5, 0.1, "fsdp2")
@@ -106,7 +76,7 @@ def test_every_gpu_target_passes_verls_own_validation(run_folder):
         if each.framework == "verl" and target.hardware.kind == "gpu"
     ]
     assert jobs
-    answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)
+    answers = validate([verl.command(job)[3:] for job in jobs], cwd=run_folder)
     for job, answer in zip(jobs, answers, strict=True):
         assert not has_errors(verl.check(job)), job
         assert_same_values(job, answer)
@@ -115,7 +85,7 @@ def test_every_gpu_target_passes_verls_own_validation(run_folder):
 @pytest.mark.full
 def test_what_we_accept_verl_accepts_with_the_same_values(run_folder):
     jobs = [verl_jobs.job(*verl_jobs.random_case(seed), recipe=True) for seed in range(70)]
-    answers = ask("validate", [verl.command(job)[3:] for job in jobs], cwd=run_folder)
+    answers = validate([verl.command(job)[3:] for job in jobs], cwd=run_folder)
     accepted = [pair for pair in zip(jobs, answers, strict=True) if not has_errors(verl.check(pair[0]))]
     for job, answer in accepted:
         assert_same_values(job, answer)
@@ -133,5 +103,5 @@ def test_every_key_in_the_schema_is_one_that_verl_takes(run_folder):
     )
     job = replace(base, settings=everything | base.settings)
     assert len(job.settings) > 1000
-    (answer,) = ask("validate", [verl.command(job)[3:]], cwd=run_folder)
+    (answer,) = validate([verl.command(job)[3:]], cwd=run_folder)
     assert "error" not in answer, answer["error"]

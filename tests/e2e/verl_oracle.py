@@ -6,12 +6,7 @@ import sys
 import warnings
 
 from hydra import compose, initialize_config_module
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf, open_dict
-
-
-def parse(text):
-    return repr(OverridesParser.create().parse_override(text).value())
 
 
 def validate(overrides):
@@ -37,16 +32,15 @@ def validate(overrides):
     return values
 
 
-def answer(ask, question):
+def answer(overrides):
     try:
-        return {"value": ask(question)}
+        return {"value": validate(overrides)}
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    ask = {"parse": parse, "validate": validate}[sys.argv[1]]
     with contextlib.redirect_stdout(sys.stderr):
-        answers = [answer(ask, question) for question in json.load(sys.stdin)]
+        answers = [answer(overrides) for overrides in json.load(sys.stdin)]
     json.dump(answers, sys.stdout)

@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_recipes import checks
-from rl_recipes.frameworks.tunix import mesh
 from rl_recipes.inputs import models
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.selection import Selection
@@ -138,7 +137,7 @@ def test_the_mesh_is_completed(target, overrides, expected):
 def test_the_derived_mesh_passes_whenever_any_mesh_would(model, batch, group):
     sizes = [f"batch_size={batch}", f"grpo_config.num_generations={group}"]
     if problems("v5e-8", *sizes, model=model):
-        assert all(problems("v5e-8", *sizes, f"mesh.tp={tp}", model=model) for tp in mesh.divisors(8))
+        assert all(problems("v5e-8", *sizes, f"mesh.tp={tp}", model=model) for tp in (1, 2, 4, 8))
 
 
 def test_no_value_of_any_key_crashes_the_rules():

@@ -1,50 +1,34 @@
 """Each rule refuses its mistake, shows why, and gives a fix that works."""
 # ruff: noqa: E501 (the table of mistakes reads best with one case a line)
 
-import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from rl_recipes import images
-from rl_recipes.base import schema
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import rules
 from rl_recipes.frameworks.verl.layout import Layout
-from rl_recipes.inputs import models
-from support import own_images
-from support.verl_jobs import OVERLONG, PENALTY, STATIC, full, job, random_case
-
-QWEN_7B = "model.path=Qwen/Qwen2.5-7B-Instruct critic.model.path=Qwen/Qwen2.5-7B-Instruct"
-GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
-FP16 = " ".join(
-    [
-        "rollout.dtype=float16",
-        *(
-            f"{role}.mixed_precision.param_dtype=fp16"
-            for role in ("actor.fsdp_config", "ref.fsdp_config", "critic.fsdp")
-        ),
-        *(f"{model}.override_config.attn_implementation=sdpa" for model in ("model", "critic.model")),
-    ]
+from support.verl_jobs import OVERLONG, PENALTY, STATIC, full, job
+from support.verl_rules import (
+    BYPASS,
+    DISTIL,
+    FILTER,
+    FP16,
+    GDPO,
+    GRPO,
+    JUDGE,
+    JUDGED,
+    NAMED,
+    NAMED_TEACHER,
+    QWEN_7B,
+    RATE_LIMITED,
+    SEPARATE,
+    SUM_NORM,
+    TEACHER,
+    UNEVEN,
+    overrides_in,
+    problems,
 )
-TEACHER = "distillation.teacher_models.teacher_model"
-DISTIL = f"distillation.enabled=true distillation.nnodes=1 {TEACHER}.model_path=big"
-NAMED = "distillation.teacher_models.math"
-NAMED_TEACHER = (
-    f"{DISTIL} {NAMED}.model_path=big {NAMED}.key=math {NAMED}.num_replicas=4 {NAMED}.inference.name=vllm"
-)
-SEPARATE = "trainer.v1.trainer_mode=separate_async rollout.nnodes=1 rollout.checkpoint_engine.backend=nccl"
-JUDGE = "reward.reward_model"
-JUDGED = f"{JUDGE}.enable=true {JUDGE}.model_path=judge {JUDGE}.rollout.name=vllm {JUDGE}.rollout.tensor_model_parallel_size=1"
-FILTER = f"{GRPO} algorithm.filter_groups.enable=true algorithm.filter_groups.metric=reward"
-GDPO = (
-    "trainer.use_v1=false algorithm.adv_estimator=gdpo rollout.n=4 algorithm.gdpo_reward_keys=[strict,format]"
-)
-SUM_NORM = "loss_agg_mode=seq-mean-token-sum-norm"
-BYPASS = "algorithm.rollout_correction.bypass_mode=true"
-UNEVEN = f"{GRPO} data.train_batch_size=12 actor.ppo_mini_batch_size=12 rollout.n=5"
 
 # (hardware, valid changes, the mistake, the key blamed, words in the message). `!` marks a recipe.
 MISTAKES = [
@@ -191,6 +175,9 @@ MISTAKES = [
     ("h100x1", PENALTY, f"{OVERLONG}.len=0", "len", "above 0"),
     ("h100x1", PENALTY, f"{OVERLONG}.len=513", "len", "at most max_resp_len"),
     ("h100x1", PENALTY, "reward.reward_kwargs.max_resp_len=640", "max_resp_len", "never apply"),
+    ("h100x1", PENALTY, RATE_LIMITED, "reward_manager.name", "Only the dapo"),
+    ("h100x1!", RATE_LIMITED, "reward.max_concurrent=0", "max_concurrent", "above 0"),
+    ("h100x1!", "", "reward.max_rpm=500", "max_rpm", "has no max_rpm"),
     # Pools
     ("h100x1", f"{JUDGE}.model_path=judge {JUDGE}.rollout.tensor_model_parallel_size=1", "reward.reward_model.enable=true", "rollout.name", "no default"),
     ("h100x1", DISTIL, "distillation.nnodes=0", "distillation.nnodes", "separate pool"),
@@ -221,16 +208,6 @@ LOSSES = [
     ("trainer.max_actor_ckpt_to_keep=1", "lose both"),
     ("trainer.resume_mode=resume_path trainer.resume_from_path=/old/global_step_5", "Every retry"),
 ]
-
-
-def problems(changes, hardware="h100x1", severity="error", **options):
-    found = verl.check(job(changes, hardware.rstrip("!"), recipe=hardware.endswith("!"), **options))
-    return [problem for problem in found if problem.severity == severity]
-
-
-def overrides_in(fix):
-    offered = re.match(r"Set (\S+=\S+(?: and \S+=\S+)*)\.(?: |$)", fix)
-    return offered[1].replace(" and ", " ") if offered else None
 
 
 @pytest.mark.parametrize(
@@ -270,117 +247,9 @@ def test_a_bare_command_line_needs_the_prefix_that_hydra_wants(text):
     assert verl.check(job(f"++{text.lstrip('+')}")) == verl.check(job(text, recipe=True)) == []
 
 
-@pytest.mark.parametrize(
-    ("hardware", "changes"),
-    [
-        ("h100x1", f"{DISTIL} algorithm.adv_estimator=grpo rollout.n=1"),
-        ("h100x1", "actor.ppo_max_token_len_per_gpu=1536 rollout.max_model_len=1536"),
-        ("h100x2", "actor.ulysses_sequence_parallel_size=2 actor.ppo_max_token_len_per_gpu=768"),
-        ("h100x1", f"{GRPO} critic.ppo_mini_batch_size=999 critic.ppo_max_token_len_per_gpu=1"),
-        ("h100x1", "algorithm.use_kl_in_reward=false ref.log_prob_max_token_len_per_gpu=1"),
-        ("h100x1", "rollout.enable_chunked_prefill=false rollout.max_num_batched_tokens=128"),
-        ("h100x1", "rollout.max_model_len=65536 model.override_config.max_position_embeddings=65536"),
-        ("h100x1", "rollout.name=sglang model.use_liger=true trainer.logger=[mlflow]"),
-        ("h100x1", "model_engine=megatron actor.megatron.tensor_model_parallel_size=1"),
-        ("h100x4", "model.path=Qwen/Qwen2.5-1.5B-Instruct rollout.tensor_model_parallel_size=4"),
-        ("t4x1!", FP16),
-        ("h100x2", UNEVEN),
-        ("h100x1!", f"trainer.use_v1=false actor.{SUM_NORM}"),
-        ("h100x1!", f"{FILTER} algorithm.filter_groups.metric=strict"),
-        ("h100x1", f"{FILTER} algorithm.filter_groups.metric=acc"),
-        ("h100x1", f"{FILTER} {PENALTY} {OVERLONG}.log=true algorithm.filter_groups.metric=overlong"),
-        ("h100x1", f"reward.reward_manager.name=dapo {OVERLONG}.enable=false {OVERLONG}.len=512"),
-        (
-            "h100x1",
-            "reward.reward_manager={source:importlib,name:Mine,module:{path:mine.py}} reward.reward_kwargs.any=1",
-        ),
-        ("h100x1!", "actor.clip_ratio=0.1 actor.clip_ratio_low=0.2 actor.clip_ratio_high=0.28"),
-        ("h100x1!", "data.truncation=left actor.grad_clip=${actor_rollout_ref.actor.optim.clip_grad}"),
-    ],
-)
-def test_near_miss_is_accepted(hardware, changes):
-    assert problems(changes, hardware) == []
-
-
 def test_a_bare_command_line_must_name_its_engine(cli):
     result = cli("check", "--framework", "verl", "--hardware", "h200x8", "algorithm.adv_estimator=grpo")
     assert (result.status, "The inference engine is not named" in result.out) == (2, True)
-
-
-def test_a_replica_may_cover_whole_nodes_but_not_part_of_one():
-    llama = models.KNOWN_SHAPES["meta-llama/Llama-3.1-8B-Instruct"]
-    assert problems("rollout.tensor_model_parallel_size=16", "h100x8", nodes=2, shape=llama) == []
-    sizes = "data.train_batch_size=96 actor.ppo_mini_batch_size=48 rollout.tensor_model_parallel_size=4"
-    (problem,) = problems(sizes, "h100x6", nodes=2, shape=llama)
-    assert "second node" in problem.message
-
-
-def test_cuda_13_has_no_kernels_for_a_v100():
-    (problem,) = problems(FP16, "v100x1!")
-    assert "CUDA 13" in problem.message
-
-
-def problems_in(image_name, changes, hardware):
-    made = replace(job(changes, hardware, recipe=True), image=images.load(image_name))
-    return [problem for problem in verl.check(made) if problem.severity == "error"]
-
-
-def test_a_b200_needs_an_image_in_which_flashinfer_compiles(repository):
-    (problem,) = problems_in("verl-cuda@v1", "", "b200x1")
-    assert (problem.key, "verl-cuda@v2" in problem.fix) == ("hardware", True)
-    own_images.write(
-        repository, "own-toolkit", extends="verl-cuda@v1", environment={"CUDA_HOME": "/usr/local/cuda"}
-    )
-    own_images.write(repository, "theirs", extends="verl-cuda@v1", prebuilt=f"theirs@sha256:{'0' * 64}")
-    for name in ["verl-cuda@v2", "verl-harbor-cuda@v2", "own-toolkit", "theirs"]:
-        assert problems_in(name, "", "b200x1") == []
-
-
-def test_the_backend_that_a_fix_recommends_is_in_the_image_or_the_fix_says_so():
-    def of_backend(image_name, backend):
-        found = problems_in(image_name, f"{SEPARATE} rollout.checkpoint_engine.backend={backend}", "h100x8")
-        return [problem for problem in found if problem.key.endswith("checkpoint_engine.backend")]
-
-    assert "cupy" in of_backend("verl-cuda@v1", "naive")[0].fix
-    assert "cupy" not in of_backend("verl-cuda@v2", "naive")[0].fix
-    assert of_backend("verl-cuda@v2", "nccl") == []
-    assert "needs nixl" in of_backend("verl-cuda@v2", "nixl")[0].message
-
-
-def test_a_default_at_fault_is_shown_as_one():
-    (problem,) = problems(f"{GRPO} data.max_response_length=20000")
-    assert problem.heading == "verl's default  actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 16384"
-
-
-def test_unknown_shape_gives_one_warning_that_names_the_skipped_rules():
-    made = job("rollout.tensor_model_parallel_size=4 actor.ulysses_sequence_parallel_size=4", "h100x4")
-    (problem,) = verl.check(replace(made, model=replace(made.model, shape=None)))
-    assert problem.severity == "warning"
-    for rule in ("tensor parallel splits heads", "sequence parallel splits heads", "model positions"):
-        assert rule in problem.message
-
-
-def test_an_invalid_value_silences_only_the_rules_that_read_it():
-    found = problems(
-        "data.max_prompt_length=abc rollout.max_model_len=1 rollout.tensor_model_parallel_size=2"
-    )
-    assert [each.key for each in found] == [
-        "data.max_prompt_length",
-        full("rollout.tensor_model_parallel_size"),
-    ]
-
-
-def test_a_fix_does_not_depend_on_settings_that_are_invalid():
-    found = problems("algorithm.adv_estimator=gea actor.ppo_mini_batch_size=4", "h100x8")
-    assert [each.key for each in found] == ["algorithm.adv_estimator", full("actor.ppo_mini_batch_size")]
-
-
-def test_only_the_released_recipe_may_leave_its_loss_unscaled(cli, repository):
-    released = ["verl-toolcall-grpo@v1", "--target", "h100x4"]
-    assert cli("check", *released, full("actor.optim.lr=2e-5")).status == 0
-    for command in (["check", *released, full(f"actor.{SUM_NORM}")], ["new", "mine", "--from", *released]):
-        result = cli(*command)
-        assert (result.status, "loss_scale_factor" in result.text) == (2, True)
 
 
 def test_every_rule_is_shown_to_fire(repository):
@@ -397,38 +266,3 @@ def test_every_rule_is_shown_to_fire(repository):
         row[0].__name__ for row in rules.RULES if not any(rules.check(layout, [row]) for layout in layouts)
     ]
     assert silent == []
-
-
-@settings(max_examples=60)
-@given(st.integers(0, 10**6))
-def test_following_the_fixes_ends_in_a_job_that_splits_evenly(seed):
-    changes, hardware = random_case(seed)
-    for _ in range(12):
-        if not (found := problems(changes, hardware)):
-            break
-        changes += f" {overrides_in(found[0].fix)}"
-    assert found == []
-
-    config, gpus = verl.effective(job(changes, hardware)), int(hardware[-1])
-    ranks = gpus / config[full("actor.ulysses_sequence_parallel_size")]
-    share = config[full("actor.ppo_mini_batch_size")] * config[full("rollout.n")] / ranks
-    micro = 1 if config[full("actor.use_dynamic_bsz")] else config[full("actor.ppo_micro_batch_size_per_gpu")]
-    assert ranks.is_integer() and (share / micro).is_integer()
-
-
-@settings(max_examples=100)
-@given(
-    st.sampled_from(["", STATIC, NAMED_TEACHER, SEPARATE]),
-    st.lists(
-        st.tuples(
-            st.sampled_from([key for key in schema.defaults(job().image.schema) if "profiler" not in key]),
-            st.sampled_from(
-                ["0", "-1", "3", "1e9", "99999999999", "abc", "null", "true", "[]", "[[1]]", "{}", "{a:1}"]
-            ),
-        ),
-        max_size=8,
-    ),
-)
-def test_no_value_crashes_a_rule(base, pairs):
-    changes = " ".join(f"{key}={value}" for key, value in pairs if key != verl.MODEL_KEY)
-    assert all(problem.message and problem.fix for problem in verl.check(job(f"{base} {changes}", "h100x2")))
