@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from rl_recipes.inputs.data import text
 from support import stand_in
 from support.real import RECIPE
 from support.stand_in import processes_in, start, steps, wait_for
@@ -250,3 +251,12 @@ def test_a_record_from_a_later_runner_is_refused_with_the_fix(cli, run):
     run.mkdir()
     (run / "run.json").write_text('{"format_version": 2}')
     assert "Upgrade rl-recipes" in cli("logs", run).err
+
+
+def test_a_run_reads_its_data_file_once(cli, run, repository, monkeypatch):
+    rows = (json.dumps({"prompt": f"What is {n}?", "answer": str(n)}) for n in range(64))
+    (repository / "rows.jsonl").write_text("\n".join(rows))
+    sniffed, encoding_of = [], text.encoding_of
+    monkeypatch.setattr(text, "encoding_of", lambda path: sniffed.append(path.name) or encoding_of(path))
+    assert cli("tiny", "--data", "rows.jsonl", "--output", run).status == 0
+    assert sniffed == ["rows.jsonl"]
