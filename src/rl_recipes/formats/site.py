@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read typing's.
 
@@ -21,16 +21,21 @@ from rl_recipes.formats import VARIABLE_NAMES, Constraint, Count
 FILE = "site.yaml"
 
 
-class Flag(Constraint):
-    """Makes a field a flag and a RECIPE_ variable as well as a key of the site file.
+class Flag(NamedTuple):
+    description: str
+    pattern: str
+    """A run's record or an image's history keeps the value, so this admits no credentials and no query."""
+    example: str
 
-    A run's record or an image's history keeps the value, so no `pattern` admits credentials or a query. The
-    pattern stays out of the JSON Schema, whose refusal would print them.
+
+def _flag(description: str, pattern: str, example: str) -> Any:
+    """Declare a field that is a flag and a RECIPE_ variable as well as a key of the site file.
+
+    The pattern stays out of the JSON Schema, whose refusal would print any credentials.
     """
-
-    def __init__(self, description: str, pattern: str, example: str) -> None:
-        super().__init__(description)
-        self.description, self.pattern, self.example = description, pattern, example
+    return field(
+        default=None, metadata={"description": description, "flag": Flag(description, pattern, example)}
+    )
 
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
@@ -53,41 +58,30 @@ _VariableName = Annotated[str, Constraint(**VARIABLE_NAMES.keywords["propertyNam
 class ClusterFlags:
     """Which cluster a run goes to."""
 
-    project: Annotated[
-        str | None, Flag("The Google Cloud project.", "[a-z0-9][a-z0-9.:-]*", "my-project")
-    ] = None
-    zone: Annotated[str | None, Flag("The cluster's zone.", _LABEL, "us-central1-a")] = None
-    cluster: Annotated[
-        str | None, Flag("The cluster's name, or its kubeconfig context.", r"\w[\w.:/@-]*", "training")
-    ] = None
-    namespace: Annotated[str | None, Flag("The Kubernetes namespace.", _LABEL, "rl-team")] = None
-    queue: Annotated[str | None, Flag("A Kueue LocalQueue.", _LABEL, "gpu-queue")] = None
-    registry: Annotated[str | None, _REGISTRY] = None
-    address: Annotated[
-        str | None,
-        Flag("The URL of the cluster's dashboard or controller.", _ADDRESS, "http://127.0.0.1:8265"),
-    ] = None
-    bucket: Annotated[
-        str | None, Flag("Holds the runs that have no --output.", _BUCKET, "s3://my-bucket/runs")
-    ] = None
+    project: str | None = _flag("The Google Cloud project.", "[a-z0-9][a-z0-9.:-]*", "my-project")
+    zone: str | None = _flag("The cluster's zone.", _LABEL, "us-central1-a")
+    cluster: str | None = _flag("The cluster's name, or its kubeconfig context.", r"\w[\w.:/@-]*", "training")
+    namespace: str | None = _flag("The Kubernetes namespace.", _LABEL, "rl-team")
+    queue: str | None = _flag("A Kueue LocalQueue.", _LABEL, "gpu-queue")
+    registry: str | None = _flag(*_REGISTRY)
+    address: str | None = _flag(
+        "The URL of the cluster's dashboard or controller.", _ADDRESS, "http://127.0.0.1:8265"
+    )
+    bucket: str | None = _flag("Holds the runs that have no --output.", _BUCKET, "s3://my-bucket/runs")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildSettings:
     """Where a build of an image gets its parts from, and where the image is pushed."""
 
-    registry: Annotated[str | None, _REGISTRY] = None
-    base_mirror: Annotated[
-        str | None, Flag("A registry to pull the pinned base from.", _REPOSITORY, "mirror.gcr.io")
-    ] = None
-    base_image: Annotated[
-        str | None, Flag("Another base, by digest.", _DIGEST, "example.com/python@sha256:DIGEST")
-    ] = None
-    apt_mirror: Annotated[
-        str | None, Flag("A Debian mirror, in place of the snapshot.", _MIRROR, "http://deb.debian.org")
-    ] = None
-    index_url: Annotated[str | None, Flag("A mirror of PyPI.", _MIRROR, "https://example.com/simple")] = None
-    build_network: Annotated[str | None, Flag("The Docker network of a build.", r"[\w.-]+", "host")] = None
+    registry: str | None = _flag(*_REGISTRY)
+    base_mirror: str | None = _flag("A registry to pull the pinned base from.", _REPOSITORY, "mirror.gcr.io")
+    base_image: str | None = _flag("Another base, by digest.", _DIGEST, "example.com/python@sha256:DIGEST")
+    apt_mirror: str | None = _flag(
+        "A Debian mirror, in place of the snapshot.", _MIRROR, "http://deb.debian.org"
+    )
+    index_url: str | None = _flag("A mirror of PyPI.", _MIRROR, "https://example.com/simple")
+    build_network: str | None = _flag("The Docker network of a build.", r"[\w.-]+", "host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +191,7 @@ class Site(NodeSettings, ClusterFlags):
 
 
 def flags_of(kind: type[ClusterFlags | BuildSettings]) -> dict[str, Flag]:
-    return {each.name: get_args(each.type)[1] for each in fields(kind)}
+    return {each.name: each.metadata["flag"] for each in fields(kind)}
 
 
 SWITCHES = ("allow_dirty", "plain_secrets")

@@ -165,7 +165,7 @@ class Record:
 def load(folder: Path) -> Record:
     """Read the record in a folder, which may since have been moved, or fetched from a bucket."""
     fix, here = "Restore the file, or use another folder.", folder.resolve()
-    run = formats.parse(Record, formats.read_json(folder / NAME, fix), short(folder / NAME), fix)
+    run = formats.read(Record, folder / NAME, fix)
     if buckets.is_uri(output := run.plan.output):
         is_output = here.name == buckets.local_folder(output).name
     else:  # A cluster's nodes know it only by the path as it was written.

@@ -147,7 +147,7 @@ def path(job: Job) -> Path:
 def _read(job: Job) -> EvidenceFile:
     if not path(job).exists():
         return EvidenceFile()
-    stored = formats.parse(EvidenceFile, formats.read_json(path(job), _FIX), short(path(job)), _FIX)
+    stored = formats.read(EvidenceFile, path(job), _FIX)
     if stored == EvidenceFile():
         raise refusal(short(path(job)), "It holds no evidence.", _FIX)
     return stored
