@@ -1,6 +1,5 @@
 """What is planned and refused for a cluster, with no cluster and no SDK."""
 
-import copy
 import json
 import re
 import shlex
@@ -205,15 +204,13 @@ def test_a_rayjob_has_its_accelerators_shared_memory_secrets_and_queue(write_sit
     assert container["env"][-1]["valueFrom"] == {"secretKeyRef": {"name": "keys", "key": "JUDGE_KEY"}}
     assert (rayjob["metadata"]["labels"][kuberay.QUEUE_LABEL], rayjob["spec"]["suspend"]) == ("gpus", True)
 
-    for change in (
-        lambda broken: broken["metadata"].update(name="a" * 48),
-        lambda broken: broken["spec"].update(submissionMode="Bogus"),
-        lambda broken: broken["spec"].update(runtimeEnvYAML="a: [b"),
-        lambda broken: broken["spec"].update(shutdownAfterJobFinishes=False),
-        lambda broken: worker(broken)["spec"]["containers"][0]["volumeMounts"].pop(0),
-    ):
-        change(broken := copy.deepcopy(rayjob))
-        assert len(list(kuberay.faults(broken))) == 1
+    # What KubeRay's CRD would accept, and the operator or Kueue would then fail on.
+    assert (rayjob["spec"]["submissionMode"], rayjob["spec"]["shutdownAfterJobFinishes"]) == (
+        "K8sJobMode",
+        True,
+    )
+    assert YAML(typ="safe").load(rayjob["spec"]["runtimeEnvYAML"]) == {"env_vars": {"RAY_DEDUP_LOGS": "0"}}
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
 
 
 def plan_on_gpus(repository, image_name, nodes, on="kuberay"):

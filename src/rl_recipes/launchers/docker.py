@@ -50,12 +50,9 @@ class Docker(Launcher[Container]):
         with engine.connect() as api:
             reference = registry.pinned(job.image, here) or build.local_name(job.image, here)
             root = Path(api.info()["DockerRootDir"])
-            # Only root may look into the engine's folder, but its parent is nearly always on the same disk.
-            return (
-                {}
-                if engine.inspect(api, reference)
-                else {"the image": (root.parent, job.image.needs.disk_gib)}
-            )
+            is_present = engine.inspect(api, reference)
+        # Only root may look into the engine's folder, but its parent is nearly always on the same disk.
+        return {} if is_present else {"the image": (root.parent, job.image.needs.disk_gib)}
 
     def preflight(self, plan: Plan, job: Job | None) -> list[Problem]:
         _memory_limit(), _extra_mounts()  # A wrong setting is refused before anything is built.
@@ -182,19 +179,19 @@ def _accelerators(plan: Plan) -> dict[str, Any]:
 
 
 def tpu_devices(dev: Path = Path("/dev")) -> list[Path]:
-    """From v5 on a chip is a VFIO device, and before that /dev/accelN."""
+    """List the TPU chips' devices. From v5 on a chip is a VFIO device, and before that /dev/accelN."""
     return sorted(
         path for pattern in ("vfio/*", "accel[0-9]*") for path in dev.glob(pattern) if not path.is_dir()
     )
 
 
 def rdma_devices(dev: Path = Path("/dev")) -> list[Path]:
-    """What NCCL opens. The others there, umad and issm, manage the fabric."""
+    """List the devices that NCCL opens. The others there, umad and issm, manage the fabric."""
     return sorted([*dev.glob("infiniband/uverbs[0-9]*"), *dev.glob("infiniband/rdma_cm")])
 
 
 def _mounts(plan: Plan) -> Iterator[tuple[Path, Path, bool]]:
-    """Source, path inside, and whether it is read-only."""
+    """Yield each mount's source, its path inside the container, and whether it is read-only."""
     home = machine.cache() / "container-home"  # It keeps the compilers' caches from one run to the next.
     home.mkdir(parents=True, exist_ok=True)
     yield home, Path(_HOME), False
@@ -210,7 +207,7 @@ def _mounts(plan: Plan) -> Iterator[tuple[Path, Path, bool]]:
 
 
 def _link_target(link: Path) -> Path:
-    """The path that the link leads to first, which must exist inside under that very name."""
+    """Follow the link by one step. That path must exist in the container under the same name."""
     return Path(os.path.normpath(link.parent / link.readlink()))
 
 
@@ -231,13 +228,13 @@ def _memory_limit() -> int | None:
 
 
 def _user(api: APIClient) -> str:
-    """Whoever's files belong to the caller outside. A rootless engine maps the caller to root."""
+    """Return the user whose files belong to the caller outside. Under a rootless engine, that is root."""
     rootless = any("name=rootless" in option for option in api.info().get("SecurityOptions") or ())
     return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    """None of the caller's variables go in."""
+    """Return the container's variables, which include none of the caller's."""
     own = {
         "HF_HUB_CACHE": str(hub.cache()),
         "HOME": _HOME,

@@ -100,7 +100,7 @@ class Iris(Launcher[ClusterJob]):
         }
 
     def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
-        workers = _ask(plan.site, lambda client: client.list_workers())
+        workers = _call(plan.site, lambda client: client.list_workers())
         yield from unset_secrets(plan.secrets)
         wanted = self.manifest(plan, "")
 
@@ -162,7 +162,7 @@ class Iris(Launcher[ClusterJob]):
                 },
             )
 
-        _ask(plan.site, send, plan.secrets)
+        _call(plan.site, send, plan.secrets)
         return ClusterJob(job_name, plan.site)
 
     def status(self, handle: ClusterJob) -> Status:
@@ -178,15 +178,15 @@ class Iris(Launcher[ClusterJob]):
                 state, message, oom_killed=any(re.search("OOM ?[Kk]illed", error) for error in errors)
             )
 
-        return _ask(handle.site, query)
+        return _call(handle.site, query)
 
     def logs(self, handle: ClusterJob) -> str:
-        entries = _ask(handle.site, lambda client: client.job(_id(handle)).logs(max_lines=50, tail=True))
+        entries = _call(handle.site, lambda client: client.job(_id(handle)).logs(max_lines=50, tail=True))
         return "\n".join(entry.data for entry in entries)
 
     def cancel(self, handle: ClusterJob) -> None:
         if self.status(handle).is_live:
-            _ask(handle.site, lambda client: client.cancel_job(_id(handle)))
+            _call(handle.site, lambda client: client.cancel_job(_id(handle)))
 
 
 LAUNCHER = Iris()
@@ -203,14 +203,14 @@ def _id(handle: ClusterJob) -> Any:
     return JobName.root(handle.site.user, handle.job)
 
 
-def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = None) -> T:
+def _call(site: Site, request: Callable[[Any], T], hidden: list[str] | None = None) -> T:
     try:
         import iris.cli.connect  # noqa: F401  Here, so that a slow import does not count as a slow cluster.
     except ImportError:
         raise cluster.no_sdk("iris", ", on Python 3.12 or 3.13") from None
     try:
         return cluster.call_with_timeout(
-            cluster.PATIENCE_S, lambda: question(_client(site.address, site.cluster))
+            cluster.PATIENCE_S, lambda: request(_client(site.address, site.cluster))
         )
     except TimeoutError:
         reason = f"it gave no answer in {cluster.PATIENCE_S} s"
@@ -222,7 +222,7 @@ def _ask(site: Site, question: Callable[[Any], T], hidden: list[str] | None = No
 
 @functools.cache
 def _client(address: str | None, name: str | None) -> Any:
-    """Kept, since connecting by name may open a tunnel."""
+    """Connect once for each cluster, since connecting by name may open a tunnel."""
     from iris.cli.connect import open_iris_client
 
     for package in ("iris", "rigging", "finelog"):

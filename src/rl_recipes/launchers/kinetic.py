@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_recipes.base import hardware
 from rl_recipes.base.problems import Problem, Refused, either, refusal
-from rl_recipes.formats.site import FILE, Site
+from rl_recipes.formats.site import Site
 from rl_recipes.images import Image
 from rl_recipes.jobs.job import Job
 from rl_recipes.launchers import Launcher, Status, cluster
@@ -45,7 +45,7 @@ class Kinetic(Launcher[ClusterJob]):
     is_remote = True
 
     def settle(self, site: Site) -> Site:
-        """Kinetic names a cluster's registry after it. Its buckets are no default, as it empties them."""
+        """Take the cluster's own registry by default, but not its buckets, since Kinetic empties them."""
         site.require("kinetic", "project", "zone", "cluster")
         region = str(site.zone).rpartition("-")[0]
         location = area if (area := region.partition("-")[0]) in ("us", "asia", "europe") else region
@@ -70,10 +70,8 @@ class Kinetic(Launcher[ClusterJob]):
             fix = f"Take a target with one node of {either([*_GPUS, *_TPUS])}, or use another launcher."
             yield Problem(key="hardware", message=message, fix=fix)
             return
-        yield from pods.check(plan)
+        yield from pods.check(plan, self.manifest(plan, "job")["spec"]["template"], "Job")
         yield from cluster.unused_settings(plan, "queue")
-        for fault in dict.fromkeys(pods.faults(self.manifest(plan, "job")["spec"]["template"])):
-            yield Problem(key="manifest", message=f"The Job could not run: {fault}.", fix=f"Correct {FILE}.")
         if plan.output.startswith(f"gs://{_jobs_bucket(plan.site)}/"):
             message = "Kinetic deletes what is in this bucket after 30 days, and with the cluster."
             fix = "Export the model before then, or name a bucket of your own with --bucket."
@@ -193,5 +191,5 @@ def _jobs_bucket(site: Site) -> str:
 
 
 def _server(site: Site) -> kube.Server:
-    """By the context that `kinetic up` and `gcloud container clusters get-credentials` write."""
+    """Connect by the context that `kinetic up` and `gcloud` write."""
     return kube.Server("kinetic", f"gke_{site.project}_{site.zone}_{site.cluster}", str(site.namespace))

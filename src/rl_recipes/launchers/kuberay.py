@@ -1,16 +1,12 @@
 """Trains on Kubernetes as a RayJob, for which KubeRay makes a Ray cluster. With a queue, Kueue admits it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from rl_recipes.base.problems import Problem, refusal
-from rl_recipes.formats.site import FILE, Site
+from rl_recipes.formats.site import Site
 from rl_recipes.images import Image, dockerfile
 from rl_recipes.jobs.job import Job
 from rl_recipes.launchers import Launcher, Status, cluster, ray
@@ -25,7 +21,7 @@ HELPERS = {"ray-head": {"cpu": "1", "memory": "4Gi"}, "ray-job-submitter": {"cpu
 
 _QUEUES = [kube.Kind("kueue.x-k8s.io", version, "localqueues") for version in ("v1beta2", "v1beta1")]
 _LAYER_PYTHON = "/opt/ray/bin/python"
-"""Of images/templates/kuberay, for an image whose own lock has no Ray."""
+"""The interpreter that images/templates/kuberay adds to an image whose lock has no Ray."""
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 # This Ray only holds the nodes, so it needs none of the third of their memory that it would take for objects.
 _START = {"object-store-memory": str(2**28)}
@@ -44,31 +40,22 @@ class KubeRay(Launcher[ClusterJob]):
 
     def settle(self, site: Site) -> Site:
         site.require("kuberay", "namespace")
-        return (
-            site
-            if site.cluster
-            else replace(site, context=_context(site) or next(iter(kube.contexts()), None))
-        )
+        if site.cluster:
+            return site
+        return replace(site, context=_context(site) or next(iter(kube.contexts()), None))
 
     def variant(self, site: Site, image: Image) -> str:
         if image.prebuilt:
-            message = (
-                f"{image} is prebuilt, and a RayJob's entry point is part of the images that are built here."
-            )
+            message = f"{image} is prebuilt, and lacks the entry point of a RayJob."
             raise refusal("image", message, "Use an image with a lock.")
         return "" if "ray" in image.packages else "kuberay"
 
     def check(self, plan: Plan) -> Iterator[Problem]:
-        yield from pods.check(plan)
-        for fault in dict.fromkeys(faults(self.manifest(plan, cluster.job_name(plan, 1)))):
-            yield Problem(
-                key="manifest", message=f"The RayJob could not run: {fault}.", fix=f"Correct {FILE}."
-            )
+        return pods.check(plan, _trainer_pod(plan, cluster.job_name(plan, 1)), "RayJob")
 
     def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
         site, labels = plan.site, pods.labels(plan, job_name)
-        worker = pods.trainer(plan, job_name, "ray-worker", own_variables=_QUIET)
-        worker["spec"]["containers"][0] |= _PROBES
+        worker = _trainer_pod(plan, job_name)
         gpus = worker["spec"]["containers"][0]["resources"]["limits"].get(pods.DEVICES["gpu"], "0")
 
         def helper(name: str, **more: Any) -> dict[str, Any]:
@@ -125,9 +112,8 @@ class KubeRay(Launcher[ClusterJob]):
         }
 
     def preflight(self, plan: Plan, job: Job | None) -> Iterator[Problem]:
-        site, rayjob = plan.site, self.manifest(plan, cluster.job_name(plan, 1))
-        worker = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]
-        yield from _server(site).confirm(plan, RAY_JOB, rayjob, worker)
+        site, rayjob = plan.site, self.manifest(plan, job_name := cluster.job_name(plan, 1))
+        yield from _server(site).confirm(plan, RAY_JOB, rayjob, _trainer_pod(plan, job_name))
         with suppress(kube.Denied):  # A user need not be allowed to read queues.
             if site.queue and not any(_server(site).get(kind, site.queue) for kind in _QUEUES):
                 message = f"{site.namespace} has no LocalQueue {site.queue}, so the job would wait for ever."
@@ -151,23 +137,19 @@ class KubeRay(Launcher[ClusterJob]):
         if phase in ("Complete", "Failed", "ValidationFailed"):
             status = Status("failed", message)
         elif found["spec"].get("suspend"):
-            status = Status(
-                "waiting",
-                f"the queue {handle.site.queue} has not admitted it"
-                if handle.site.queue
-                else "it is suspended",
-            )
+            queue = handle.site.queue
+            reason = f"the queue {queue} has not admitted it" if queue else "it is suspended"
+            status = Status("waiting", reason)
         else:
             status = Status("waiting", "its Ray cluster is starting")
         return pods.refine(status, _server(handle.site).pods(f"{pods.JOB_LABEL}={handle.job}"))
 
     def logs(self, handle: ClusterJob) -> str:
-        return _server(handle.site).log(
-            f"job-name={handle.job}"
-        )  # The submitter's, which outlasts the Ray cluster.
+        """Fetch the log of the submitter, which outlasts the Ray cluster."""
+        return _server(handle.site).log(f"job-name={handle.job}")
 
     def cancel(self, handle: ClusterJob) -> None:
-        """By deleting it, since Kueue would resume a job that was only suspended."""
+        """Delete the RayJob, since Kueue would resume a job that was only suspended."""
         if self.status(handle).is_live:
             _server(handle.site).delete(RAY_JOB, handle.job)
 
@@ -175,26 +157,10 @@ class KubeRay(Launcher[ClusterJob]):
 LAUNCHER = KubeRay()
 
 
-def faults(rayjob: dict[str, Any]) -> Iterator[str]:
-    """What KubeRay's CRD accepts, and the operator, Kueue or the trainer then fails on."""
-    metadata, spec = rayjob["metadata"], rayjob["spec"]
-    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,45}[a-z0-9])?", metadata["name"]):
-        yield "the operator takes names of up to 47 letters, digits and hyphens"
-    if spec["submissionMode"] not in ("K8sJobMode", "HTTPMode", "InteractiveMode", "SidecarMode"):
-        yield f"there is no submissionMode {spec['submissionMode']}"
-    try:
-        dict(YAML(typ="safe").load(spec["runtimeEnvYAML"]))
-    except (YAMLError, TypeError, ValueError):
-        yield "runtimeEnvYAML is not a YAML mapping"
-    if QUEUE_LABEL in metadata["labels"] and not spec["shutdownAfterJobFinishes"]:
-        yield "Kueue admits only a job that shuts its cluster down"
-    groups = spec["rayClusterSpec"]["workerGroupSpecs"]
-    for group in (spec["rayClusterSpec"]["headGroupSpec"], *groups):
-        yield from pods.faults(group["template"])
-    for group in groups:
-        mounts = group["template"]["spec"]["containers"][0]["volumeMounts"]
-        if "/dev/shm" not in (mount["mountPath"] for mount in mounts):
-            yield "a trainer has no /dev/shm"
+def _trainer_pod(plan: Plan, job_name: str) -> dict[str, Any]:
+    pod = pods.trainer(plan, job_name, "ray-worker", own_variables=_QUIET)
+    pod["spec"]["containers"][0] |= _PROBES
+    return pod
 
 
 def _server(site: Site) -> kube.Server:

@@ -127,7 +127,7 @@ def _bundle(plan: Plan) -> dict[str, int]:
 def _call(
     site: Site, method: str, path: str, *, optional: bool = False, hidden: Sequence[str] = (), **body: Any
 ) -> Any:
-    """The answer's JSON. With `optional`, None where there is no such thing."""
+    """Call the Jobs API and return its JSON. With `optional`, a 404 gives None."""
     fix = "Name the dashboard's address, as for `ray job submit`, and check any tunnel to it."
     try:
         timeout = (5, cluster.PATIENCE_S)
@@ -157,7 +157,7 @@ def _call(
 
 
 def _headers() -> dict[str, str]:
-    """The credentials that Ray's own client would send."""
+    """Return the credentials that Ray's own client would send."""
     token = os.environ.get("RAY_AUTH_TOKEN", "")
     default = "~/.ray/auth_token" if os.environ.get("RAY_AUTH_MODE") == "token" else None
     if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH", default)):

@@ -29,7 +29,7 @@ def is_uri(output: str) -> bool:
 
 
 def normal(output: str | Path) -> str:
-    """An absolute path, or a bucket's URI with no closing slash."""
+    """Return the output as an absolute path, or as a bucket's URI with no closing slash."""
     text = str(output).removeprefix("file://")
     if not is_uri(text):
         return str(expanded(text).absolute())
@@ -45,7 +45,7 @@ def local_folder(uri: str, purpose: str = "work") -> Path:
 
 @contextmanager
 def connect(uri: str) -> Iterator[Store]:
-    """The store under `uri`. A failure inside the block becomes a refusal that names the cause."""
+    """Yield the store under `uri`. A failure inside the block becomes a refusal that names the cause."""
     scheme = uri.partition(":")[0]
     # Both clients would otherwise ask a cloud metadata server for credentials, wherever they run.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")

@@ -40,7 +40,7 @@ class Server:
     namespace: str
 
     def get(self, kind: Kind, name: str) -> Any:
-        """None if there is no such object."""
+        """Fetch an object, or return None if there is none of that name."""
         return self._optional(
             lambda api: api.custom.get_namespaced_custom_object(*self._path(kind), name, **_TIMEOUTS)
         )
@@ -139,7 +139,7 @@ class Server:
         return kind.group, kind.version, self.namespace, kind.plural
 
     def _core(self, method: str, *arguments: Any, absent: Any = None, **options: Any) -> Any:
-        """What a user need not be allowed to read: None where that is denied."""
+        """Read something that a user need not be allowed to read, and return None if that is denied."""
         try:
             return self._call(lambda api: getattr(api.core, method)(*arguments, **options, **_TIMEOUTS))
         except Denied as denied:
@@ -194,7 +194,7 @@ def _denied(name: str, error: Any) -> Denied:
 
 
 def contexts() -> list[str]:
-    """Those of this machine's kubeconfig, the current one first."""
+    """List the contexts of this machine's kubeconfig, the current one first."""
     try:
         from kubernetes import config
 

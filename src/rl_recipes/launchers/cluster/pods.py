@@ -33,7 +33,7 @@ def annotations(plan: Plan) -> dict[str, str]:
 
 
 def identity(site: Site) -> dict[str, Any]:
-    """What every pod of a job has, whether or not it trains."""
+    """Return the part of the spec that every pod of a job has, whether or not it trains."""
     pull = [{"name": site.image_pull_secret}] if site.image_pull_secret else None
     spec = {
         "serviceAccountName": site.service_account,
@@ -46,7 +46,7 @@ def identity(site: Site) -> dict[str, Any]:
 def trainer(
     plan: Plan, job_name: str, name: str, *, own_variables: dict[str, str], sized: bool = True
 ) -> dict[str, Any]:
-    """A pod template. Unless it is `sized`, it asks only for the CPUs and memory that the site names."""
+    """Build a pod template. Unless `sized`, it asks only for the CPUs and memory that the site names."""
     site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
     sizes = asdict(plan.per_node) if sized else dict(site.resources)
     units = {"cpu": ("cpu", ""), "memory_gib": ("memory", "Gi")}
@@ -103,7 +103,7 @@ def _variables(plan: Plan, site: Site, own: dict[str, str]) -> list[dict[str, An
 
 
 def _volumes(site: Site) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each as its mount and its volume."""
+    """Return each of the pod's volumes, after its mount."""
     # NCCL and Ray fail on a container's default 64 MiB of shared memory.
     sources: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
         ("shm", {"mountPath": "/dev/shm"}, {"emptyDir": {"medium": "Memory"}})
@@ -125,7 +125,10 @@ def _source(mount: Mount) -> dict[str, Any]:
     return {"hostPath": {"path": mount.host_path}} if mount.host_path else {}
 
 
-def check(plan: Plan) -> Iterator[Problem]:
+def check(plan: Plan, template: dict[str, Any], kind: str) -> Iterator[Problem]:
+    """Find what would keep the trainer's pod from running, in a job of this Kubernetes `kind`."""
+    for fault in dict.fromkeys(faults(template)):
+        yield Problem(key="manifest", message=f"The {kind} could not run: {fault}.", fix=f"Correct {FILE}.")
     if plan.secrets and not plan.site.kubernetes_secret:
         message = (
             f"The run needs {', '.join(plan.secrets)}, and a pod gets secrets only by reference to a Secret."
@@ -143,7 +146,7 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 
 def faults(template: dict[str, Any]) -> Iterator[str]:
-    """A custom resource's schema takes all of these, and then no pod is ever made, or its volume is empty."""
+    """Find the mistakes that a custom resource accepts, and that then give no pod or an empty volume."""
     spec = template["spec"]
     for key, value in (template.get("metadata", {}).get("labels", {}) | spec.get("nodeSelector", {})).items():
         if not re.fullmatch(_QUALIFIED, key) or not re.fullmatch(f"({_NAME})?", value):

@@ -26,7 +26,7 @@ def problems(job: Job, plan: Plan) -> Iterator[Problem]:
 
 
 def store_diff(job: Job, plan: Plan) -> None:
-    """A patch that gives the working tree from the plan's commit, or the recipe from nothing."""
+    """Write the patch that gives the working tree from the plan's commit, or the recipe from nothing."""
     (plan.folder / DIFF).unlink(missing_ok=True)
     if not any(problems(job, plan)):
         return
@@ -43,7 +43,7 @@ def _is_installed(job: Job) -> bool:
 
 
 def _untracked(job: Job) -> list[Path]:
-    """Of the recipe's own files, relative to the repository. Other new files cannot change the run."""
+    """List the recipe's own files that git does not track. Other new files cannot change the run."""
     assert job.recipe
     folder, root = job.recipe.entry.folder, _root(job)
     own = [folder / "recipe.yaml", folder / "hparams.yaml", *job.recipe.task_files.values()]
@@ -59,6 +59,6 @@ def _root(job: Job) -> Path:
 
 
 def _git(job: Job, *arguments: str) -> str:
-    """Nothing where git has nothing to say, as outside a repository."""
+    """Return git's output, which is empty outside a repository."""
     command = ["git", "-C", str(_root(job)), *arguments]
     return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
