@@ -7,13 +7,14 @@ from statistics import mean
 
 import pytest
 
-from rl_recipes.images import bundle
+from rl_recipes.images import bundle, registry
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import Status
 from rl_recipes.launchers.docker import LAUNCHER
+from rl_recipes.runner import launch
 from rl_recipes.runs import plan
-from support import own_images, real, tiny
+from support import own_images, real, stand_in, tiny
 from support.containers import HPARAMS, recipe_image
 from support.stand_in import wait_for
 
@@ -133,6 +134,32 @@ def test_a_supervisor_that_cannot_start_leaves_its_reason_in_the_log(submit, tmp
     assert "a_missing_module" in (run / "train.log").read_text()
 
 
+@pytest.fixture
+def train(small, repository, monkeypatch):
+    """Takes a run from its plan to its end in the small image, with a Python program in place of verl."""
+    monkeypatch.setattr(registry, "obtain", lambda *_: small[1]["reference"])
+    tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
+
+    def run(program):
+        job = selection.resolve(Selection("tiny"))
+        return launch.run(job, replace(plan.make(job, "docker"), command=["python", "-c", program]), [])
+
+    return run
+
+
+def test_a_run_leaves_its_steps_and_its_checkpoint_and_no_container(train, engine):
+    record = train(stand_in.TRAINER)
+    assert (record.state, record.checkpoint) == ("succeeded", "checkpoints/global_step_4")
+    assert stand_in.steps(record.plan.folder) == [1, 2, 3, 4]
+    assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={record.plan.id}"}) == []
+
+
+def test_a_memory_limit_that_is_too_small_gives_host_oom(train, monkeypatch):
+    monkeypatch.setenv("RECIPE_DOCKER_MEMORY", "150m")
+    record = train("filled = b'1' * 2**30")
+    assert (record.state, record.cause.kind, len(record.attempts)) == ("failed", "host-oom", 1)
+
+
 @pytest.fixture(scope="module")
 def tunix(engine, tmp_path_factory):
     """A repository with a tiny recipe, and the digest of the shipped Tunix image, which it has pushed."""
@@ -153,13 +180,3 @@ def test_a_tiny_recipe_learns_in_the_pushed_image(tunix, engine):
     assert mean(rewards[:2]) < 0.3 < 0.8 < mean(rewards[-3:])
     assert (repository / "run" / record["checkpoint"]).is_dir()
     assert engine.containers.list(all=True, filters={"label": f"rl-recipes.run={record['id']}"}) == []
-
-
-@pytest.mark.full
-def test_a_memory_limit_that_is_too_small_gives_host_oom(tunix):
-    variables = {"RECIPE_DOCKER_MEMORY": "150m"}
-    record = json.loads(
-        real.recipe("tiny", "--on", "docker", "--json", cwd=tunix[0], env=variables, status=1).stdout
-    )
-    assert record["cause"]["kind"] == "host-oom"
-    assert len(record["attempts"]) == 1

@@ -74,13 +74,29 @@ def own_fingerprints():
     return found
 
 
+def kind_of(path):
+    """Return a key that files share if the graph should treat them alike."""
+    match path.relative_to(catalog.SHIPPED).parts:
+        case ("src", "rl_recipes", "frameworks", framework, *_):
+            return "host side", framework
+        case ("src", "rl_recipes", package, *_):
+            return "host side", package, path.suffix == ".py"
+        case ("src", "rl_trainer", package, *_):
+            return "trainer side", package, path.suffix
+        case ("images", name, version, _):
+            return (
+                "image",
+                path.name,
+                (name, version) == ("verl-cpu", "v1"),
+            )  # Other images extend that one.
+        case ("recipes", _, _, name):
+            return "recipe", name, "_tasks" in path.parts
+        case (top, folder, *_):
+            return top, "tasks" in path.parts or folder, path.suffix
+
+
 def one_of_each_kind(paths):
-    """One module stands for those in its folder, and one terminal task's file for those of its type."""
-    kinds = {
-        path.parent if path.suffix == ".py" else path.suffix if "tasks" in path.parts else path: path
-        for path in paths
-    }
-    return list(kinds.values())
+    return list({kind_of(path): path for path in paths}.values())
 
 
 @pytest.mark.parametrize(
