@@ -3,11 +3,10 @@
 import gc
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
@@ -72,12 +71,8 @@ def _part_of(vocabulary: int, layout: Layout) -> str:
 def _label_optimizer_steps(trained: Any, ledger: Ledger) -> None:
     @around(trained, "optimizer_step")
     def labelled(original: Any) -> Any:
-        _label((each.grad for each in trained.module.parameters() if each.grad is not None), "gradients")
+        for gradient in (each.grad for each in trained.module.parameters() if each.grad is not None):
+            if fake := fake_of(gradient.to_local() if isinstance(gradient, DTensor) else gradient):
+                fake.part = "gradients"
         with ledger.counting_as("optimizer"):
             return original()
-
-
-def _label(tensors: Iterable[Tensor], part: str) -> None:
-    for tensor in tensors:
-        if fake := fake_of(tensor.to_local() if isinstance(tensor, DTensor) else tensor):
-            fake.part = part
