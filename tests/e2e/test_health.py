@@ -71,7 +71,6 @@ def test_a_reward_that_throws(write, framework):
     assert status(repository / "bare.log")["cause"] == found["cause"]
 
 
-BOTH = ["tunix", pytest.param("verl", marks=pytest.mark.full)]
 EVERY_STEP = {
     "tunix": [
         "rl_training_config.checkpointing_options.save_interval_steps=1",
@@ -93,7 +92,8 @@ def test_a_nan_in_the_weights_fails_the_run_and_is_never_saved(write):
     assert CheckpointFolder.of("tunix", repository / "run").survey() == []
 
 
-@pytest.mark.parametrize("framework", BOTH)
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["tunix", "verl"])
 def test_the_first_nan_reward_stops_the_run_and_names_its_row(write, framework):
     repository = write(framework, "if steps == 2: return float('nan')")
     run = json.loads(

@@ -83,7 +83,7 @@ def test_a_job_is_submitted_once_and_cancelled_and_resumed_from_another_machine(
     elsewhere = {"RECIPE_CACHE": repository / "cache/elsewhere"}
     assert "step:2 - done" in lab.recipe("logs", uri, env=elsewhere).stdout
     assert lab.json("cancel", uri, "--yes", env=elsewhere)["state"] == "cancelled"
-    wait_for(lambda: "rl_trainer" not in lab.command_lines() and "runs.remote" not in lab.command_lines())
+    wait_for(lambda: "rl_trainer" not in lab.command_lines() and "runner.loop" not in lab.command_lines())
     assert (
         iris(lab, f"[job.state.value for job in client.list_jobs() if {job[:-2]!r} in job.name]")
         == "['killed']\n"

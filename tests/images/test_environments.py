@@ -37,7 +37,7 @@ def answer(python):
 
 def test_runs_that_start_at_once_build_it_once_with_bytecode(lock):
     program = (
-        "import pathlib; from rl_recipes.environments import ensure;"
+        "import pathlib; from rl_recipes.images.environments import ensure;"
         f"print(ensure(pathlib.Path({str(lock)!r}), {PYTHON!r}, 'tiny'))"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

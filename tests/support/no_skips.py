@@ -1,9 +1,11 @@
-"""A pytest plugin that turns a skip into a failure, so that a passing run has run everything.
-
-tests/trainer is exempt: a few tests there need a GPU or a CUDA image, and ci/gpu and ci/full run those.
-"""
+"""A pytest plugin that turns a skip into a failure, so that a passing run has run everything."""
 
 import pytest
+
+MAY_SKIP = (
+    "tests/trainer/",  # A few need a GPU or a CUDA image, and ci/gpu and ci/full run those.
+    "tests/e2e/test_reference_curves.py",  # Another processor may sample another token at the first step.
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -17,7 +19,7 @@ def pytest_make_collect_report():
 
 
 def _fail_if_skipped(report):
-    if report.skipped and not hasattr(report, "wasxfail") and not report.nodeid.startswith("tests/trainer/"):
+    if report.skipped and not hasattr(report, "wasxfail") and not report.nodeid.startswith(MAY_SKIP):
         _, _, reason = report.longrepr
         report.outcome = "failed"
         report.longrepr = (
