@@ -16,8 +16,6 @@ DOTTED = re.compile(r"(?<![\w./-])(\w+\.\w+)")
 # The groups under which verl and Tunix log, as in `critic/score/mean` or `rewards/train/mean`.
 GROUPS = {name.partition("/")[0] for name in METRICS} | {"val-core", "val-aux", "global_seqlen", "rewards"}
 METRIC = re.compile(rf"(?<![\w./-])(?:{'|'.join(GROUPS)})/\w*")
-# Advice on a data file in verl's format, from a layer that lies below the frameworks.
-ALLOWED = {"inputs/data/convert.py": {"data.train_files", "data.val_files"}}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +40,7 @@ def test_no_other_package_has_a_frameworks_keys_or_metric_names(keys):
         for path in HOST.rglob("*.py")
         if not path.is_relative_to(HOST / "frameworks") and (names := framework_names(path.read_text(), keys))
     }
-    assert found == ALLOWED
+    assert found == {}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_the_cuda_lock_holds_all_that_a_gpu_run_imports(tmp_path):
 def test_flashinfer_compiles_with_the_locked_nvcc_in_a_local_run(monkeypatch):
     monkeypatch.setenv("CUDA_HOME", "/usr/local/cuda-11")
     environment = real.python_of("verl-cuda").parents[1]
-    given = variables.on_this_machine(images.load("verl-cuda").container.environment, environment)
+    given = variables.on_this_machine(images.load("verl-cuda").environment, environment)
     given["PATH"] = f"{environment}/bin:{given['PATH']}"
     output = real.inside("verl-cuda", TRAINER_TESTS / "flashinfer_jit.py", "page", env=given)
     found = json.loads(output.splitlines()[-1])

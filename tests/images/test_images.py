@@ -16,7 +16,7 @@ from rl_recipes import images
 from rl_recipes.base import catalog
 from rl_recipes.base.problems import Refused
 from rl_recipes.formats.site import BuildSettings, build_settings
-from rl_recipes.images import build, digests, dockerfile, registry, requirements, variants
+from rl_recipes.images import build, digests, dockerfile, registry, requirements
 from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import docker
@@ -110,7 +110,7 @@ def test_an_extension_adds_to_what_it_inherits(repository):
         parent.schema_path,
         parent.needs,
     )
-    assert mine.container.system_packages == tuple(sorted([*parent.container.system_packages, "git"]))
+    assert mine.system_packages == tuple(sorted([*parent.system_packages, "git"]))
     assert r'A="say \"\$B\""' in dockerfile.render(mine)
 
 
@@ -304,15 +304,14 @@ def test_a_variant_is_built_on_its_image_and_neither_is_built_twice(repository):
     api.build = lambda **options: built.append(options) or [{"aux": {"ID": f"id-{len(built)}"}}]
     api.tag = lambda reference, name, version: tagged.update({f"{name}:{version}": reference})
     image, site = images.load("tunix-cpu"), BuildSettings(index_url="https://a.example", build_network="b")
-    assert variants.NAMES == ["kinetic", "kuberay"]
-    assert [variants.make(api, image, name, site) for name in ("kinetic", "kinetic", "")] == [
+    assert dockerfile.VARIANTS == ["kinetic", "kuberay"]
+    assert [registry.make(api, image, site, name) for name in ("kinetic", "kinetic", None)] == [
         "id-2",
         "id-2",
         "id-1",
     ]
     assert [(each["buildargs"], each["network_mode"]) for each in built] == [
-        ({"BASE_IMAGE": base, "INDEX_URL": "https://a.example"}, "b")
-        for base in (image.container.base, "id-1")
+        ({"BASE_IMAGE": base, "INDEX_URL": "https://a.example"}, "b") for base in (image.base, "id-1")
     ]
-    assert variants.make(api, image, "", site, no_cache=True) == "id-3"
+    assert registry.make(api, image, site, no_cache=True) == "id-3"
     assert [each["nocache"] for each in built] == [False, False, True]

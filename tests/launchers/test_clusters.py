@@ -248,7 +248,7 @@ def test_nodes_that_share_an_environment_get_its_images_variables(write_site, re
     write_site(environments="/mnt/envs")
     planned, _ = plan_on_gpus(repository, "verl-cuda@v2", 2, on="ray")
     assert planned.environment["CUDA_HOME"] == f"{planned.image.environment}/cuda"
-    assert images.load("verl-cuda@v2").container.environment.keys() - planned.environment.keys() == {
+    assert images.load("verl-cuda@v2").environment.keys() - planned.environment.keys() == {
         "LD_LIBRARY_PATH",
         "LIBRARY_PATH",
     }

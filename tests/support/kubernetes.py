@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rl_recipes import images
 from rl_recipes.formats.site import BuildSettings
-from rl_recipes.images import digests, variants
+from rl_recipes.images import build, digests
 from support.clusters import BUCKET_KEYS
 from support.stand_in import wait_for
 
@@ -179,7 +179,7 @@ def serve_google(lab):
 def pretend_pushed(name, variant="", registry=REGISTRY):
     """Record a digest for an image in the working folder, as a push would, and return its reference."""
     loaded = images.load(name)
-    tag = variants.tag(loaded, variant, BuildSettings())
+    tag = build.tag(loaded, BuildSettings(), variant)
     reference = f"{registry}/{tag.partition(':')[0]}@sha256:{'0' * 64}"
     digests.record(f"{loaded} for {variant}" if variant else loaded, tag, reference)
     return reference

@@ -5,7 +5,7 @@ import zipfile
 
 from rl_recipes import images
 
-BASE = images.load("verl-cpu@v1").container.base
+BASE = images.load("verl-cpu@v1").base
 
 
 def write(repository, name, requirements=None, *, version="v1", **description):

@@ -13,13 +13,13 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal
 from rl_recipes.cli import options
 from rl_recipes.formats.site import BuildSettings, build_settings, flags_of
-from rl_recipes.images import Image, build, dockerfile, engine, generated, layers, load, variants
+from rl_recipes.images import Image, build, dockerfile, engine, generated, layers, load, registry
 
 _names = click.argument("names", nargs=-1, metavar="[NAME[@vN]]...")
 _variant = click.option(
     "--for",
     "variant",
-    type=click.Choice(variants.NAMES),
+    type=click.Choice(dockerfile.VARIANTS),
     default=None,
     help="Add the layer that this launcher needs.",
 )
@@ -87,8 +87,8 @@ def _build(
     """Build containers that the engine does not have, and test their imports."""
     images = _images(names)
     with engine.connect() as api:
-        built = [variants.make(api, image, variant or "", site, no_cache=no_cache) for image in images]
-        _print_containers(api, images, built, variant or "", site, as_json)
+        built = [registry.make(api, image, site, variant, no_cache=no_cache) for image in images]
+        _print_containers(api, images, built, variant, site, as_json)
 
 
 @group.command("push")
@@ -102,14 +102,14 @@ def _push(site: BuildSettings, names: tuple[str, ...], variant: str | None, as_j
     if not site.registry:
         raise refusal("--registry", "No registry is named.", "Give --registry, or set RECIPE_REGISTRY.")
     with engine.connect() as api:
-        pushed = [variants.push(api, image, variant or "", site) for image in images]
-        _print_containers(api, images, pushed, variant or "", site, as_json)
+        pushed = [registry.push(api, image, site, variant) for image in images]
+        _print_containers(api, images, pushed, variant, site, as_json)
 
 
 def _images(names: tuple[str, ...]) -> list[Image]:
     if not names:
         local = [load(str(entry)) for entry in catalog.entries("image") if entry.is_local]
-        if buildable := [image for image in local if image.container.base and not image.prebuilt]:
+        if buildable := [image for image in local if image.base and not image.prebuilt]:
             return buildable
         shipped = ", ".join(dict.fromkeys(entry.name for entry in catalog.entries("image")))
         raise refusal("image", "./images holds none to build.", f"Name one: {shipped}.")
@@ -123,14 +123,14 @@ def _print_containers(
     api: APIClient,
     images: list[Image],
     references: list[str],
-    variant: str,
+    variant: str | None,
     site: BuildSettings,
     as_json: bool,
 ) -> None:
     """Print each container's tag, size and reference. The size is unknown if only the registry has it."""
     described, rows = [], []
     for image, reference in zip(images, references, strict=True):
-        tag, found = variants.tag(image, variant, site), engine.inspect(api, reference)
+        tag, found = build.tag(image, site, variant), engine.inspect(api, reference)
         size_gib = round(found["Size"] / 2**30, 2) if found else None
         layers_gib = engine.layers_gib(api, reference) if found else None
         if layers_gib and max(layers_gib) > layers.LIMIT_GIB:

@@ -83,7 +83,7 @@ def _run(job: Job, probe: Probe, previous: Mapping[str, Any] | None, log: Path) 
         folder = Path(name)
         bundle.write(job.code_files, folder / "code")
         (folder / "request.json").write_text(json.dumps({"request": probe.request, "previous": previous}))
-        inherited = on_this_machine(probe.image.container.environment, python.parents[1])
+        inherited = on_this_machine(probe.image.environment, python.parents[1])
         variables = {**inherited, **_OFFLINE, **probe.environment, "PYTHONPATH": str(folder / "code")}
         command = [str(python), "-m", probe.module, "request.json", "result.json"]
         status = subprocess.run(command, cwd=folder, env=variables, stdout=output, stderr=output).returncode

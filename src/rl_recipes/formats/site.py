@@ -185,10 +185,6 @@ class Site(NodeSettings, ClusterFlags):
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, tree: Mapping[str, Any]) -> "Site":
-        return formats.build(cls, tree)
-
 
 def flags_of(kind: type[ClusterFlags | BuildSettings]) -> dict[str, Flag]:
     return {each.name: each.metadata["flag"] for each in fields(kind)}
@@ -215,7 +211,7 @@ def load(flags: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) ->
     if any(name in given and given[name] != tree.get(name) for name in ("address", "cluster")):
         tree = {name: value for name, value in tree.items() if name not in _OF_ONE_CLUSTER}
     switches = {name: True for name in SWITCHES if flags.get(name)}
-    return Site.from_json(tree | (_node_settings(file) if file else {}) | given | switches)
+    return formats.build(Site, tree | (_node_settings(file) if file else {}) | given | switches)
 
 
 def build_settings(file: str | None = None, /, **flags: str | None) -> BuildSettings:

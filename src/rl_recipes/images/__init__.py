@@ -18,7 +18,7 @@ from rl_recipes.base.documents import short
 from rl_recipes.base.hardware import Kind
 from rl_recipes.base.problems import refusal
 from rl_recipes.images import cuda_home, requirements
-from rl_recipes.images.image_file import Container, ImageFile, Needs
+from rl_recipes.images.image_file import ImageFile
 
 PREFIX = "/opt/venv"
 """The folder of the locked packages' environment in a container."""
@@ -29,24 +29,28 @@ _BUILD_KEYS = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Image:
+class Image(ImageFile):
+    """An image.yaml, laid over those of the images that it extends."""
+
     entry: Entry
     lineage: tuple[Path, ...]
     """The folders of the images that it extends, and last its own."""
-    description: str
+    schema_path: Path
+    # One file may leave these out, but not all of them.
     framework: str
     accelerator: Kind
     python: str
-    needs: Needs
-    overrides: tuple[str, ...]
-    """Versions that the lock takes whatever its packages ask for."""
-    schema_path: Path
-    container: Container
-    prebuilt: str | None
-    """A container that was built elsewhere, by digest."""
 
     def __str__(self) -> str:
         return str(self.entry)
+
+    @property
+    def snapshot(self) -> str | None:
+        return self.system.snapshot if self.system else None
+
+    @property
+    def system_packages(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self.system.packages))) if self.system else ()
 
     @property
     def requirements(self) -> Path:
@@ -60,11 +64,9 @@ class Image:
 
     @cached_property
     def lock_hash(self) -> str:
-        return (
-            hashing.of_value(self.prebuilt.partition("@")[2])
-            if self.prebuilt
-            else lock_hash(self.lock, self.python)
-        )
+        if self.prebuilt:
+            return hashing.of_value(self.prebuilt.partition("@")[2])
+        return lock_hash(self.lock, self.python)
 
     @cached_property
     def packages(self) -> Mapping[str, str]:
@@ -99,20 +101,7 @@ def load(reference: str, origin: str | None = None) -> Image:
     lineage, schema_folder, tree = _read_merged(entry, ())
     toolkit = {"CUDA_HOME": f"{PREFIX}/{cuda_home.FOLDER}"} if tree.get("cuda_toolkit") else {}
     file = formats.build(ImageFile, _merge({"environment": toolkit}, tree))
-    assert file.framework and file.accelerator and file.python
-    return Image(
-        entry=entry,
-        lineage=lineage,
-        description=file.description,
-        framework=file.framework,
-        accelerator=file.accelerator,
-        python=file.python,
-        needs=file.needs,
-        overrides=file.overrides,
-        schema_path=schema_folder / "schema.json",
-        container=file,
-        prebuilt=file.prebuilt,
-    )
+    return Image(entry=entry, lineage=lineage, schema_path=schema_folder / "schema.json", **vars(file))
 
 
 def _read_merged(entry: Entry, heirs: tuple[Entry, ...]) -> tuple[tuple[Path, ...], Path, dict[str, Any]]:

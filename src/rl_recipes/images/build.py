@@ -14,25 +14,29 @@ from docker.errors import APIError
 from rl_recipes.base import console, hashing
 from rl_recipes.base.problems import refuse_errors
 from rl_recipes.formats.site import BuildSettings
-from rl_recipes.images import Image, dockerfile, engine, generated, layers
+from rl_recipes.images import Image, bundle, dockerfile, engine, generated, layers
 
 Context = Mapping[str, Path | str]
 """Path in a build context -> its source file, or its text."""
 _PLATFORM = "linux/amd64"  # What the locks are resolved for.
 
 
-def tag(image: Image, site: BuildSettings) -> str:
+def tag(image: Image, site: BuildSettings, variant: str | None = None) -> str:
     """Return `NAME:vN-FINGERPRINT`. Other content changes it, and a mirror of pinned content does not."""
+    name, version = image.entry.name.lower(), image.entry.version
+    if variant:
+        added = bundle.digest(dockerfile.variant_context(image, variant))
+        return f"{name}-{variant}:{version}-{hashing.of_value([tag(image, site), added])[:16]}"
     fingerprint = dockerfile.fingerprint(image)
     base = site.base_image and site.base_image.partition("@")[2]
-    apt_mirror = site.apt_mirror if image.container.system_packages else None
+    apt_mirror = site.apt_mirror if image.system_packages else None
     if base or apt_mirror:
         fingerprint = hashing.of_value([fingerprint, base, apt_mirror])
-    return f"{image.entry.name.lower()}:{image.entry.version}-{fingerprint[:16]}"
+    return f"{name}:{version}-{fingerprint[:16]}"
 
 
-def local_name(image: Image, site: BuildSettings) -> str:
-    return f"rl-recipes/{tag(image, site)}"
+def local_name(image: Image, site: BuildSettings, variant: str | None = None) -> str:
+    return f"rl-recipes/{tag(image, site, variant)}"
 
 
 def require_fresh(image: Image) -> None:
@@ -47,12 +51,13 @@ def build(api: APIClient, image: Image, site: BuildSettings, *, no_cache: bool =
     name = local_name(image, site)
     if not no_cache and (existing := existing_id(api, name)):
         return existing
-    arguments = {"BASE_IMAGE": base_reference(str(image.container.base), site)}
-    if site.apt_mirror and image.container.system_packages:
+    arguments = {"BASE_IMAGE": base_reference(str(image.base), site)}
+    if site.apt_mirror and image.system_packages:
         arguments |= {"APT_MIRROR": site.apt_mirror, "APT_SNAPSHOT": ""}
     context: Context = {**dockerfile.context(image), **layers.locks(image)}
     labels = {"rl-recipes.tag": tag(image, site)}
-    built = run(api, name, context, arguments, site, nocache=no_cache, labels=labels, platform=_PLATFORM)
+    console.say(f"Building {name}.")
+    built = run(api, image, context, arguments, site, nocache=no_cache, labels=labels, platform=_PLATFORM)
     _test_imports(api, image, built)
     engine.add_tag(api, built, name)
     return built
@@ -68,14 +73,13 @@ def existing_id(api: APIClient, name: str) -> str | None:
 
 def run(
     api: APIClient,
-    name: str,
+    image: Image,
     context: Context,
     arguments: dict[str, str],
     site: BuildSettings,
     **options: Any,
 ) -> str:
     """Have the engine build a context, show its progress, and return the id of what it built."""
-    console.say(f"Building {name}.")
     events = api.build(
         fileobj=archive(context),
         custom_context=True,
@@ -87,7 +91,7 @@ def run(
         **options,
     )
     fix = "Check the image's files, the disk and the network. `recipe image build --help` lists the mirrors."
-    return str(engine.follow(events, name, fix)["ID"])
+    return str(engine.follow(events, str(image), fix)["ID"])
 
 
 def base_reference(pinned: str, site: BuildSettings) -> str:
@@ -115,7 +119,7 @@ def archive(context: Context) -> io.BytesIO:
 
 
 def _test_imports(api: APIClient, image: Image, built: str) -> None:
-    modules = ", ".join(dict.fromkeys(["rl_trainer.supervise", *image.container.imports]))
+    modules = ", ".join(dict.fromkeys(["rl_trainer.supervise", *image.imports]))
     console.say(f"Importing {modules} inside it.")
     container = api.create_container(
         built,

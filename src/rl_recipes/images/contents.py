@@ -49,7 +49,7 @@ _LEFT_THE_STANDARD_LIBRARY = {
 def has(image: Image, module: str) -> bool | None:
     """Say whether the image can import a module. Return None if only an unrecorded package might."""
     name = root(module)
-    if image.prebuilt or "PYTHONPATH" in image.container.environment:
+    if image.prebuilt or "PYTHONPATH" in image.environment:
         return True  # Its lock does not tell all that it holds.
     if name in NAMESPACES or _is_standard(name, image.python):
         return True

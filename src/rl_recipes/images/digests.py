@@ -28,14 +28,6 @@ def last_push(image: Image | str) -> Push | None:
     return _read().images.get(str(image))
 
 
-def current(image: Image | str, tag: str, registry: str | None) -> str | None:
-    """Return the digest reference if the last push was of this tag, and to `registry` if one is named."""
-    push = last_push(image)
-    if push and push.tag == tag and (not registry or push.reference.startswith(f"{registry}/")):
-        return push.reference
-    return None
-
-
 def record(image: Image | str, tag: str, reference: str) -> None:
     images = _read().images | {str(image): Push(tag, reference)}
     formats.write(path(), asdict(Digests(dict(sorted(images.items())))))

@@ -17,6 +17,11 @@ TOOLS = "build-tools.txt"
 INSTALLER = "install_layer.py"
 WITH_IPC_LOCK = "python-with-ipc-lock"
 """An image with `rdma` has this program on its PATH."""
+VARIANTS = sorted(path.parent.name for path in catalog.SHIPPED.glob(f"images/templates/*/{NAME}"))
+"""A variant is an image with one more layer, for a launcher's own program.
+
+That layer's packages have their own lock and folder, so the trainer's are exactly those of the image.
+"""
 
 
 def path(image: Image) -> Path:
@@ -35,7 +40,7 @@ def render(image: Image) -> str:
     try:
         return _compiled(template.read_text(encoding="utf-8-sig")).render(
             image=image,
-            container=image.container,
+            container=image,
             hash_option=requirements.hash_option(image.lock),
             source_packages=layers.from_source(image),
             layers=list(layers.locks(image)),
@@ -51,13 +56,18 @@ def context(image: Image) -> dict[str, Path]:
     """Map each path in the build context to its source. The engine gets these and the layers' locks."""
     code = {f"code/{name}": source for name, source in bundle.trainer_files(image.framework).items()}
     files = {NAME: path(image), TOOLS: template_file(image, TOOLS), requirements.LOCKED: image.requirements}
-    if image.container.layers:
+    if image.layers:
         files[INSTALLER] = template_file(image, INSTALLER)
-    if image.container.cuda_toolkit:
+    if image.cuda_toolkit:
         files["cuda_home.py"] = Path(cuda_home.__file__).resolve()
-    if image.container.rdma:
+    if image.rdma:
         files[WITH_IPC_LOCK] = template_file(image, WITH_IPC_LOCK)
     return files | code
+
+
+def variant_context(image: Image, variant: str) -> dict[str, Path]:
+    own = {name: template_file(image, f"{variant}/{name}") for name in (NAME, requirements.LOCKED)}
+    return own | {TOOLS: template_file(image, TOOLS)}
 
 
 def write_context(image: Image, folder: Path) -> None:
@@ -80,7 +90,7 @@ def fingerprint(image: Image) -> str:
 
 
 def _require_base(image: Image) -> None:
-    if not image.container.base:
+    if not image.base:
         fix = "Name one by digest, or name an image to add to, as in `extends: verl-cuda@v2`."
         raise refusal("base", "A container needs a base.", fix, short(image.entry.folder / "image.yaml"))
 

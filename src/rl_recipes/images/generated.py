@@ -47,9 +47,8 @@ def verify(image: Image, released_in: Sequence[str] = ()) -> Iterator[Problem]:
     for path in _stamped_files(image):
         now, recorded = _stamp(image, path), _stamps(image).get(path.name, Stamp())
         if now != recorded:
-            why = (
-                "It was edited" if now.inputs == recorded.inputs else "What it is generated from has changed"
-            )
+            is_edited = now.inputs == recorded.inputs
+            why = "It was edited" if is_edited else "What it is generated from has changed"
             frozen = released_in and path == image.requirements
             fix = f"{_MEND} If that would change a package: {_new_version(image)}" if frozen else _MEND
             yield _problem(image, path, f"{why if path.exists() else 'It is missing'}.", fix)
@@ -100,14 +99,19 @@ def _imports(path: Path) -> Iterator[str]:
 
 
 def _stamped_files(image: Image) -> list[Path]:
-    """List the files that image.lock covers. A lock with no requirements.in is kept by hand."""
-    resolved = [image.requirements] if image.requirements.with_name(requirements.WANTED).exists() else []
+    """List the files that image.lock covers."""
+    resolved = [image.requirements] if _is_resolved(image) else []
     return [path for path in (*resolved, image.schema_path) if path.parent == image.entry.folder]
+
+
+def _is_resolved(image: Image) -> bool:
+    """Say whether uv generates the lock. One with no requirements.in is kept by hand."""
+    return image.requirements.with_name(requirements.WANTED).exists()
 
 
 def _has_dockerfile(image: Image) -> bool:
     """Say whether the image has a container. One with no base serves local runs only."""
-    return bool(image.container.base) or dockerfile.path(image).exists()
+    return bool(image.base) or dockerfile.path(image).exists()
 
 
 def _stamps(image: Image) -> dict[str, Stamp]:
@@ -126,12 +130,8 @@ def _stamp(image: Image, path: Path) -> Stamp:
 
 
 def _unpinned(image: Image) -> Iterator[Problem]:
-    resolved = image.requirements.with_name(requirements.WANTED).exists()
-    fix = (
-        _MEND
-        if resolved
-        else f"List what you need in a {requirements.WANTED} beside it, and run `recipe lock`."
-    )
+    by_hand = f"List what you need in a {requirements.WANTED} beside it, and run `recipe lock`."
+    fix = _MEND if _is_resolved(image) else by_hand
     for each in requirements.read(image.requirements):
         if not each.is_pinned:
             message = "It is not pinned to a commit." if each.is_git else "It needs a version and a hash."
@@ -141,31 +141,23 @@ def _unpinned(image: Image) -> Iterator[Problem]:
 def _resolve(image: Image, released_in: Sequence[str]) -> str:
     """Resolve the image's requirements with uv, and return the text of the lock."""
     wanted = requirements.wanted(image.lineage)
+    source = image.entry.folder / requirements.WANTED
     if not wanted:
-        raise Refused(
-            _problem(image, image.entry.folder / requirements.WANTED, "It names no package.", "List some.")
-        )
+        raise Refused(_problem(image, source, "It names no package.", "List some."))
+    recorded = _stamps(image).get(requirements.LOCKED, Stamp()).content
     console.say(f"Resolving the requirements of {image}.")
     with tempfile.TemporaryDirectory() as scratch:
         # Relative names, in a folder of their own, keep this machine's paths out of uv's comments.
         Path(scratch, requirements.WANTED).write_text("\n".join(wanted))
-        Path(scratch, requirements.LOCKED).write_text(_preferred(image))
+        Path(scratch, requirements.LOCKED).write_text(_preferred(image, recorded))
         options = ["--generate-hashes", "--no-header", "--quiet", "--python", sys.executable]
         options += ["--python-version", image.python, "--python-platform", _PLATFORM]
         if image.overrides:
             Path(scratch, "overrides.txt").write_text("\n".join(image.overrides))
             options += ["--overrides", "overrides.txt"]
         command = ["pip", "compile", *options, requirements.WANTED, "--output-file", requirements.LOCKED]
-        _run(
-            [environments.uv()[0], "--directory", scratch, *command],
-            dict(os.environ),
-            _problem(
-                image,
-                image.entry.folder / requirements.WANTED,
-                "uv could not resolve it:",
-                "Mend it, or check the package index.",
-            ),
-        )
+        failure = _problem(image, source, "uv could not resolve it:", "Mend it, or check the package index.")
+        _run([environments.uv()[0], "--directory", scratch, *command], dict(os.environ), failure)
         lock = Path(scratch, requirements.LOCKED).read_text()
     refuse_errors(
         Problem(
@@ -174,18 +166,16 @@ def _resolve(image: Image, released_in: Sequence[str]) -> str:
         for each in requirements.parse(lock, image.requirements)
         if not each.is_pinned
     )
-    frozen = _stamps(image).get(requirements.LOCKED, Stamp()).content if released_in else None
-    if frozen not in (None, lock_hash(lock, image.python)):
+    if released_in and recorded not in (None, lock_hash(lock, image.python)):
         message = f"Its packages would change, and the released {', '.join(released_in)} uses them."
         raise Refused(_problem(image, image.requirements, message, _new_version(image)))
     return lock
 
 
-def _preferred(image: Image) -> str:
+def _preferred(image: Image, recorded: str | None) -> str:
     """Return the pins for uv to keep where it can: the image's own, or at first its parent's."""
     paths = [folder / requirements.LOCKED for folder in reversed(image.lineage)]
     text = next(filter(None, map(_text, paths)), "")
-    recorded = _stamps(image).get(requirements.LOCKED, Stamp()).content
     if recorded in (None, lock_hash(text, image.python)):
         return text
     # uv keeps hashes too, and those of an edited file cannot be trusted.
@@ -196,18 +186,14 @@ def _schema(image: Image) -> str:
     """Run the framework's generator in the image's environment, and return the schema's text."""
     python = environments.ensure(image.requirements, image.python, str(image))
     console.say(f"Generating the schema of {image}.")
+    fix = "Lock a version that it can read, or borrow another image's schema with `schema_from`."
     with tempfile.TemporaryDirectory() as scratch:
         bundle.write(schema_sources(image.framework), Path(scratch, "code"))
-        inherited = on_this_machine(image.container.environment, python.parents[1])
+        inherited = on_this_machine(image.environment, python.parents[1])
         return _run(
             [str(python), "-m", f"rl_trainer.{image.framework}.schema"],
             inherited | {"PYTHONPATH": f"{scratch}/code", "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"},
-            _problem(
-                image,
-                image.schema_path,
-                "Its generator failed:",
-                "Lock a version that it can read, or borrow another image's schema with `schema_from`.",
-            ),
+            _problem(image, image.schema_path, "Its generator failed:", fix),
         )
 
 
@@ -235,8 +221,6 @@ def _problem(image: Image, path: Path, message: str, fix: str = _MEND) -> Proble
 
 
 def _new_version(image: Image) -> str:
-    old, new = (
-        short(image.entry.folder),
-        short(image.entry.folder.with_name(f"v{int(image.entry.version[1:]) + 1}")),
-    )
+    old = short(image.entry.folder)
+    new = short(image.entry.folder.with_name(f"v{int(image.entry.version[1:]) + 1}"))
     return f"Put the change in a new version: `cp -r {old} {new} && git restore {old} && recipe lock`."

@@ -51,8 +51,8 @@ class System:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Container:
-    """What a container needs besides the lock. A Dockerfile's template gets this as `container`."""
+class ImageFile:
+    """Say what an image holds. With `extends`, any key may be left to the image that this one adds to."""
 
     base: _Digest | None = None
     system: System | None = None
@@ -68,20 +68,6 @@ class Container:
     """List the modules that must import in the built image."""
     environment: Annotated[dict[str, _Line], VARIABLE_NAMES] = field(default_factory=dict)
     """Map the names of variables to their values."""
-
-    @property
-    def snapshot(self) -> str | None:
-        return self.system.snapshot if self.system else None
-
-    @property
-    def system_packages(self) -> tuple[str, ...]:
-        return tuple(sorted(set(self.system.packages))) if self.system else ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageFile(Container):
-    """Say what an image holds. With `extends`, any key may be left to the image that this one adds to."""
-
     description: Text = ""
     """Say in one line what the image holds."""
     extends: Versioned | None = None

@@ -19,13 +19,13 @@ def locks(image: Image) -> dict[str, str]:
     that pin the same files give the same bytes, and the engine reuses the layer. The packages that are in no
     part are installed last, from the whole lock.
     """
-    if not image.container.layers:
+    if not image.layers:
         return {}
     # Building one may need git or a compiler, and the system packages lie above these layers.
     built = {requirements.normalised(name) for name in from_source(image)}
     left = {name: lines for name, lines in _pins(image.lock, image.requirements).items() if name not in built}
     parts = {}
-    for layer, patterns in image.container.layers.items():
+    for layer, patterns in image.layers.items():
         if names := {name for pattern in patterns for name in fnmatch.filter(left, pattern)}:
             parts[f"layers/{layer}.txt"] = "".join(sorted(left.pop(name) for name in names))
     return parts
@@ -35,7 +35,7 @@ def from_source(image: Image) -> list[str]:
     """List the packages that a build may compile: those in image.yaml, and URLs that are no wheel."""
     urls = {name: pin for name, pin in image.packages.items() if "://" in pin}
     unbuilt = [name for name, url in urls.items() if not re.search(r"\.whl($|[#?])", url)]
-    return sorted({*image.container.source_packages, *unbuilt})
+    return sorted({*image.source_packages, *unbuilt})
 
 
 @cache  # The build graph asks for every image's layers several times.

@@ -1,13 +1,11 @@
 """Pushes containers, remembers their digests, and finds the one that a run should use."""
 
-from collections.abc import Callable
-
 from docker import APIClient
 from docker.errors import APIError
 
 from rl_recipes.base import console
 from rl_recipes.formats.site import BuildSettings
-from rl_recipes.images import Image, build, digests, engine
+from rl_recipes.images import Image, build, digests, dockerfile, engine
 
 _ABSENT = (401, 403, 404)
 """Many registries deny access to a repository that does not exist yet."""
@@ -15,31 +13,54 @@ _UNKNOWN = ("manifest unknown", "name unknown", "not found", "denied", "unauthor
 """The same answers, from an engine that passes them on under status 500."""
 
 
-def push(api: APIClient, site: BuildSettings, image: str, tag: str, make: Callable[[], str]) -> str:
-    """Push what `make` builds unless the registry has `tag`. Record the digest reference, and return it."""
+def push(api: APIClient, image: Image, site: BuildSettings, variant: str | None = None) -> str:
+    """Build and push the container unless the registry has it. Record its digest reference, and return it."""
     assert site.registry
+    if not variant:
+        build.require_fresh(image)
+    key, tag = _record_key(image, variant), build.tag(image, site, variant)
     if reference := _digest_in_registry(api, site, tag):
         console.say(f"{site.registry}/{tag} is already pushed.")
     else:
         repository, version = f"{site.registry}/{tag}".rsplit(":", 1)
-        api.tag(make(), repository, version)
+        api.tag(make(api, image, site, variant), repository, version)
         fix = f"Check the registry's name, and `docker login {site.registry.partition('/')[0]}`."
-        facts = engine.follow(api.push(repository, version, stream=True, decode=True), image, fix)
+        facts = engine.follow(api.push(repository, version, stream=True, decode=True), key, fix)
         # An engine that stores its images in containerd does not report the digest.
         reference = (
             f"{repository}@{facts['Digest']}" if "Digest" in facts else _digest_in_registry(api, site, tag)
         )
     if reference is None:
-        raise engine.failure(image, f"{site.registry} does not show {tag} after the push.", "Push again.")
-    digests.record(image, tag, reference)
+        raise engine.failure(key, f"{site.registry} does not show {tag} after the push.", "Push again.")
+    digests.record(key, tag, reference)
     return reference
 
 
-def pinned(image: Image, site: BuildSettings) -> str | None:
+def pinned(image: Image, site: BuildSettings, variant: str | None = None) -> str | None:
     """Return the digest reference, if it is known without asking an engine or a registry."""
-    if image.prebuilt:
+    if image.prebuilt and not variant:
         return image.prebuilt
-    return digests.current(image, build.tag(image, site), site.registry)
+    tag, last = build.tag(image, site, variant), digests.last_push(_record_key(image, variant))
+    if last and last.tag == tag and (not site.registry or last.reference.startswith(f"{site.registry}/")):
+        return last.reference
+    return None
+
+
+def make(
+    api: APIClient, image: Image, site: BuildSettings, variant: str | None = None, *, no_cache: bool = False
+) -> str:
+    """Build the container of an image or of its variant unless the engine has it, and return its id."""
+    if not variant:
+        return build.build(api, image, site, no_cache=no_cache)
+    name = build.local_name(image, site, variant)
+    if not no_cache and (existing := build.existing_id(api, name)):
+        return existing
+    context, arguments = dockerfile.variant_context(image, variant), {"BASE_IMAGE": obtain(api, image, site)}
+    console.say(f"Building {name}.")
+    # The variant's Dockerfile ends by trying what it has added, so there are no imports to test.
+    built = build.run(api, image, context, arguments, site, nocache=no_cache)
+    engine.add_tag(api, built, name)
+    return built
 
 
 def obtain(api: APIClient, image: Image, site: BuildSettings) -> str:
@@ -63,6 +84,10 @@ def pull(api: APIClient, reference: str) -> None:
         console.say(f"Pulling {reference}.")
         events = api.pull(reference, stream=True, decode=True)
         engine.follow(events, reference, "Check the network and `docker login`.")
+
+
+def _record_key(image: Image, variant: str | None) -> str:
+    return f"{image} for {variant}" if variant else str(image)
 
 
 def _digest_in_registry(api: APIClient, site: BuildSettings, tag: str) -> str | None:

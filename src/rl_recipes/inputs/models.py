@@ -1,13 +1,13 @@
 """Which model a run trains, and the facts about its architecture that checks need."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_recipes.base.documents import decode, expanded, short
+from rl_recipes import formats
+from rl_recipes.base.documents import expanded
 from rl_recipes.base.problems import refusal
 from rl_recipes.formats import Count, Text
 from rl_recipes.inputs import hub
@@ -146,31 +146,15 @@ def with_shape(model: Model) -> Model:
 
 def require_shape(model: Model, actual: Shape | None) -> None:
     """Refuse a recipe's `shape` that is not the model's, as when only its `id` was edited."""
-    for size in (
-        ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocab") if model.shape and actual else ()
-    ):
+    if not (model.shape and actual):
+        return
+    for size in ("layers", "hidden", "intermediate", "heads", "kv_heads", "vocab"):
         if (declared := getattr(model.shape, size)) != getattr(actual, size):
             message = f"The recipe gives {size}: {declared}, and {model.id} has {getattr(actual, size)}."
-            raise refusal(
-                "model.shape", message, "Correct `shape` and `revision` in recipe.yaml, or remove them."
-            )
+            fix = "Correct `shape` and `revision` in recipe.yaml, or remove them."
+            raise refusal("model.shape", message, fix)
 
 
 def shape_in(folder: Path) -> Shape | None:
-    return Shape.from_config(_read_config(folder))
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
     fix = "Name a model folder in Hugging Face's format."
-    try:
-        config = json.loads(decode(path.read_bytes(), path))
-    except OSError as error:
-        raise refusal("model", f"{short(path)} cannot be read: {error.strerror}.", fix) from None
-    except json.JSONDecodeError as error:
-        raise refusal(
-            "model", f"This is not JSON: {error.msg}.", fix, f"{short(path)}:{error.lineno}"
-        ) from None
-    if not isinstance(config, dict):
-        raise refusal("model", f"{short(path)} is not a JSON object.", fix)
-    return config
+    return Shape.from_config(formats.read_json(folder / "config.json", fix))

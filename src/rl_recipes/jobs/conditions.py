@@ -18,7 +18,7 @@ def effective_settings(job: Job) -> dict[str, Any]:
     Whatever is not known to be inert counts, so a default that the runner gains later cannot slip past.
     """
     framework = frameworks.load(job.framework)
-    variables = {**job.image.container.environment, **framework.environment(job)}
+    variables = {**job.image.environment, **framework.environment(job)}
     settings = {**framework.trainer_settings(job), **{f"${name}": text for name, text in variables.items()}}
     inert = (*_INERT_VARIABLES, *framework.INERT_SETTINGS)
     kept = sorted(key for key in settings if not any(fnmatchcase(key, pattern) for pattern in inert))

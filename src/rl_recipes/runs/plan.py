@@ -188,7 +188,7 @@ def make(
         hparams=job.settings.nested(),
         command=framework.command(job),
         environment=_QUIET | dict(framework.environment(job)),
-        image_environment=dict(job.image.container.environment),
+        image_environment=dict(job.image.environment),
         secrets=sorted({*job.recipe.secrets, *needs_token}),
         selection=job.selection,
         launcher=launcher,

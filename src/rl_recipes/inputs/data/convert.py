@@ -51,10 +51,8 @@ class Converter:
         media = _media_column(cells if self._copied else example.extra, example.prompt)
         if media and not self._copied:
             message = f"Its {media} would not reach the model, which would have to answer blind."
-            fix = (
-                "Give parquet files in verl's format as data.train_files and data.val_files, or remove that."
-            )
-            raise refusal("data", message, fix, row.header_origin or row.origin)
+            fix = "Give parquet files that the trainer reads as they are (see docs/data.md), or remove that."
+            raise refusal("data", message, fix, row.header_origin)
         return example._replace(is_posed_by_prompt=False) if media or self._is_a_game else example
 
     def _from_trainer_row(self, cells: dict[str, Any], row: Row) -> Example:
@@ -69,12 +67,7 @@ class Converter:
             raise refusal("data", "Its ground_truth is empty.", fix, row.origin)
         if self._copied and "data_source" not in cells:
             message = "There is no data_source column, which verl passes to every reward."
-            raise refusal(
-                "data",
-                message,
-                "Add one, or pass the files' folder as --data.",
-                row.header_origin or row.origin,
-            )
+            raise refusal("data", message, "Add one, or pass the files' folder as --data.", row.header_origin)
         others = {} if self._copied else {name: cells[name] for name in cells if name not in _TRAINER_COLUMNS}
         return Example(
             cells.get("data_source") or self._source,
@@ -90,7 +83,7 @@ class Converter:
             spellings = _column_names(tuple(cells), tuple(self._columns.values()))
         except Refused as refused:
             (problem,) = refused.problems
-            raise refusal("data", problem.message, problem.fix, row.header_origin or row.origin) from None
+            raise refusal("data", problem.message, problem.fix, row.header_origin) from None
         wanted = {name: cells.pop(spelling) for name, spelling in zip(self._columns, spellings, strict=True)}
         for name, value in wanted.items():
             if _is_empty(value):
@@ -164,11 +157,10 @@ def _empty_refusal(name: str, row: Row) -> Refused:
 
 def _parsed_turns(prompt: Any) -> Any:
     """Parse a conversation that a cell holds as JSON or as Python prints it. Leave anything else."""
-    for parse in (
-        (json.loads, ast.literal_eval) if isinstance(prompt, str) and _TURNS_AS_TEXT.match(prompt) else ()
-    ):
-        with suppress(ValueError, SyntaxError, RecursionError):
-            return parse(prompt)
+    if isinstance(prompt, str) and _TURNS_AS_TEXT.match(prompt):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                return parse(prompt)
     return prompt
 
 

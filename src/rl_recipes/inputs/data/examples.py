@@ -74,7 +74,7 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
         reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
         if isinstance(source, TaskFolders):
             train, validation = (
-                reader.read_rows(Row(source.cells(path), short(path)) for path in paths)
+                reader.read_rows(Row(source.cells(path), short(path), short(path)) for path in paths)
                 for paths in source.by_split.values()
             )
         else:
@@ -240,7 +240,8 @@ def _generated_rows(task: ModuleType, count: int) -> Iterator[Row]:
     number = 0
     try:
         for number, cells in enumerate(islice(task.generate(), count), 1):
-            yield Row(dict(cells), f"generated row {number}")
+            origin = f"generated row {number}"
+            yield Row(dict(cells), origin, origin)
     except Exception as error:
         raise tasks.failure(error, Path(str(task.__file__)), "Mend the task's `generate`.") from None
     if number < count:

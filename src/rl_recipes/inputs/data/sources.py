@@ -14,23 +14,11 @@ from rl_recipes.base.problems import either, refusal
 from rl_recipes.formats import Commit, Constraint, Count, NotInFile, Text
 from rl_recipes.inputs import hub
 from rl_recipes.inputs.data.folders import TaskFolders, holds_tasks
-from rl_recipes.inputs.data.splits import SUFFIXES, choose, suffix_of
+from rl_recipes.inputs.data.splits import SUFFIXES, Splits, choose, suffix_of
 
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<inside>[^@]+?))?/?(?:@(?P<revision>\S+))?")
 _DEEPEST = ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*")
 _FileOrShards = Annotated[str | list[str], Constraint(minLength=1, minItems=1)]
-
-
-@dataclass(frozen=True)
-class Splits:
-    train: list[Path]
-    validation: list[Path]
-    """Empty if the validation rows are in the training files."""
-    unused: Sequence[str] = ()
-
-    def hashes(self) -> dict[str, list[str]]:
-        splits = {"train": self.train, "validation": self.validation}
-        return {split: [hashing.of_file(path) for path in paths] for split, paths in splits.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +60,8 @@ class Files:
         return short(self.path)
 
     def identity(self) -> dict[str, Any]:
-        return self.splits().hashes()
+        splits = self.splits()
+        return {"train": _hashes(splits.train), "validation": _hashes(splits.validation)}
 
     def splits(self) -> Splits:
         """Return the one file, or a folder's files by the splits that their names say."""
@@ -82,10 +71,8 @@ class Files:
             raise refusal("data", f"{self} does not exist.", f"Name a {either(SUFFIXES)} file, or a folder.")
         found = (path for pattern in _DEEPEST for path in self.path.glob(pattern) if not path.is_dir())
         chosen = choose((path.relative_to(self.path).as_posix() for path in found), str(self))
-        train, validation = (
-            [self.path / name for name in names] for names in (chosen.train, chosen.validation)
-        )
-        return Splits(train, validation, chosen.unused)
+        train = [self.path / name for name in chosen.train]
+        return Splits(train, [self.path / name for name in chosen.validation], chosen.unused)
 
 
 @dataclass(frozen=True)
@@ -104,10 +91,7 @@ class ConfiguredFiles:
         return [path for path in (*self.train, *self.validation) if not path.is_file()]
 
     def identity(self) -> dict[str, Any]:
-        return {
-            split: [hashing.of_file(path) if path.is_file() else None for path in paths]
-            for split, paths in [("train", self.train), ("validation", self.validation)]
-        }
+        return {"train": _hashes(self.train), "validation": _hashes(self.validation)}
 
     def splits(self) -> Splits:
         if self.absent:
@@ -120,18 +104,17 @@ class ConfiguredFiles:
 
         That keeps what rewritten rows would lose, such as images.
         """
+        splits = {"train": self.train, "validation": self.validation}
         if not self.validation or not all(map(_is_in_row_format, (*self.train, *self.validation))):
             return {}
-        if any(
-            len({path.suffix == ".parquet" for path in paths}) > 1 for paths in (self.train, self.validation)
-        ):
+        if any(len({path.suffix == ".parquet" for path in paths}) > 1 for paths in splits.values()):
             return {}  # A split's files become one table, and JSON has no column types to match parquet's.
         return {
             split: {
                 f"inputs/{split}-{index}{'.parquet' if path.suffix == '.parquet' else '.jsonl'}": path
                 for index, path in enumerate(paths)
             }
-            for split, paths in [("train", self.train), ("validation", self.validation)]
+            for split, paths in splits.items()
         }
 
 
@@ -184,6 +167,10 @@ def is_gone(flag: Path) -> bool:
 def from_path(path: Path) -> Files | TaskFolders:
     path = expanded(path).resolve()
     return TaskFolders(path) if holds_tasks(path) else Files(path)
+
+
+def _hashes(paths: Sequence[Path]) -> list[str | None]:
+    return [hashing.of_file(path) if path.is_file() else None for path in paths]
 
 
 def _is_in_row_format(path: Path) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath, PurePosixPath
+from pathlib import Path
 
 from rl_recipes.base.problems import either, refusal
 
@@ -30,21 +30,22 @@ _LISTED_ONE_BY_ONE = 10
 
 
 @dataclass(frozen=True)
-class SplitFiles:
-    train: list[PurePosixPath]
-    validation: list[PurePosixPath]
-    unused: list[str]
+class Splits:
+    train: list[Path]
+    validation: list[Path]
+    """Empty if the validation rows are in the training files."""
+    unused: Sequence[str] = ()
 
 
-def suffix_of(path: PurePath) -> str:
+def suffix_of(path: Path) -> str:
     """Return the suffix that gives the format: `.jsonl` for `train.jsonl.gz`."""
-    inner = PurePath(path.stem).suffix.lower()
+    inner = Path(path.stem).suffix.lower()
     return inner if path.suffix.lower() == ".gz" and inner in TEXT_SUFFIXES else path.suffix.lower()
 
 
-def choose(names: Iterable[str], folder: str) -> SplitFiles:
+def choose(names: Iterable[str], folder: str) -> Splits:
     """Sort a folder's files into training, validation and unused. `names` are relative to the folder."""
-    paths = sorted(PurePosixPath(name) for name in names if not re.search(r"(^|/)\.", name))
+    paths = sorted(Path(name) for name in names if not re.search(r"(^|/)\.", name))
     paths = [path for path in paths if not _BOOKKEEPING.fullmatch(path.name)]
     files = _one_data_set(_without_originals([path for path in paths if suffix_of(path) in SUFFIXES]), folder)
     train = _split_named(files, TRAIN_NAMES)
@@ -55,10 +56,10 @@ def choose(names: Iterable[str], folder: str) -> SplitFiles:
         found = ", ".join(map(str, files)) or "no data file"
         fix = f"Call the files train and test, ending in {either(SUFFIXES)}, or name one file."
         raise refusal("data", f"{folder} holds {found}, so the training file is unknown.", fix)
-    return SplitFiles(train, validation, _unused(paths, {*train, *validation}))
+    return Splits(train, validation, _unused(paths, {*train, *validation}))
 
 
-def _stem(path: PurePath) -> str:
+def _stem(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").removesuffix(suffix_of(path))
 
 
@@ -70,19 +71,19 @@ def _is_a_split(name: str) -> bool:
     return not {*TRAIN_NAMES, *VALIDATION_NAMES}.isdisjoint(_words(name))
 
 
-def _split_label(path: PurePath) -> str:
+def _split_label(path: Path) -> str:
     """Return the name that tells a file's split: its own, or else its folder's."""
     return _stem(path) if _is_a_split(_stem(path)) else path.parent.name
 
 
-def _without_originals(files: list[PurePosixPath]) -> list[PurePosixPath]:
+def _without_originals(files: list[Path]) -> list[Path]:
     """Drop each archive or workbook that lies beside the file unpacked or exported from it."""
     originals = {path for path in files if path.suffix.lower() in (".gz", ".xlsx")}
     derived = {(path.parent, _stem(path)) for path in files if path not in originals}
     return [path for path in files if path not in originals or (path.parent, _stem(path)) not in derived]
 
 
-def _one_data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath]:
+def _one_data_set(files: list[Path], folder: str) -> list[Path]:
     """Return the files of one data set. A repository may hold several, each in a folder of its own."""
     homes = defaultdict(list)
     for path in files:
@@ -96,15 +97,15 @@ def _one_data_set(files: list[PurePosixPath], folder: str) -> list[PurePosixPath
     for usual in (".", "*", *(name + below for name in _USUAL_FOLDERS for below in ("", "/*"))):
         if usual in trainable:
             return trainable[usual]
-    if PurePosixPath() in homes or not trainable:
-        return homes.get(PurePosixPath(), files)
+    if Path() in homes or not trainable:
+        return homes.get(Path(), files)
     if len(trainable) > 1:
         choices = either(f"{folder}/{home.removesuffix('/*')}" for home in trainable)
         raise refusal("data", f"{folder} holds several data sets.", f"Name one: {choices}.")
     return next(iter(trainable.values()))
 
 
-def _split_named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[PurePosixPath]:
+def _split_named(files: Sequence[Path], words: Sequence[str]) -> list[Path]:
     """Return the files named after the first of `words` that names any: one file, or its shards."""
     for word in words:
         if found := [path for path in files if word in _words(_split_label(path))]:
@@ -115,7 +116,7 @@ def _split_named(files: Sequence[PurePosixPath], words: Sequence[str]) -> list[P
     return []
 
 
-def _are_shards(files: Sequence[PurePosixPath]) -> bool:
+def _are_shards(files: Sequence[Path]) -> bool:
     """Say whether the files are numbered on from 0 or 1. Versions, years and sizes in names are not."""
     shards = [shard for path in files if (shard := _SHARD.fullmatch(_stem(path)))]
     shards = [shard for shard in shards if not _VERSION.search(shard["stem"])]
@@ -130,7 +131,7 @@ def _are_shards(files: Sequence[PurePosixPath]) -> bool:
     return len(files) == 1 or numbers == list(range(first, first + len(files)))
 
 
-def _unused(paths: Sequence[PurePosixPath], used: set[PurePosixPath]) -> list[str]:
+def _unused(paths: Sequence[Path], used: set[Path]) -> list[str]:
     """Name the files that go unused. A large folder of which nothing is used is named as a whole."""
     by_top = defaultdict(list)
     for path in paths:

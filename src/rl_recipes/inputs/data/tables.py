@@ -26,8 +26,8 @@ _NEXT_VALUE = re.compile(r"[^\s,]")
 class Row(NamedTuple):
     cells: dict[str, Any]
     origin: str
-    header_origin: str | None = None
-    """Where the columns are named, if not in the row itself."""
+    header_origin: str
+    """Where the columns are named, which may be in the row itself."""
     table: str | None = None
     """The sheet or the list that holds the row, in a file that can have several."""
     decimal_comma: bool = False
@@ -49,12 +49,12 @@ def read(
     """
     suffix, name = suffix_of(path), short(path)
     if suffix not in SUFFIXES:
-        raise _data_refusal(name, "This kind of file is not supported.", f"Save it as {either(SUFFIXES)}.")
+        raise refusal("data", "This kind of file is not supported.", f"Save it as {either(SUFFIXES)}.", name)
     try:
         with text.open_bytes(path) as file:
             if file.read(64).startswith(b"version https://git-lfs"):
-                raise _data_refusal(
-                    name, "This is only Git LFS's pointer to the file.", "Run `git lfs pull`."
+                raise refusal(
+                    "data", "This is only Git LFS's pointer to the file.", "Run `git lfs pull`.", name
                 )
         if suffix not in TEXT_SUFFIXES:
             yield from _workbook(path, known_columns) if suffix == ".xlsx" else _arrow(path)
@@ -68,11 +68,7 @@ def read(
             yield from _json(lines, name, known_columns)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise _data_refusal(name, f"It cannot be read: {reason}.", "Check the file.") from None
-
-
-def _data_refusal(origin: str, message: str, fix: str) -> Refused:
-    return refusal("data", message, fix, origin)
+        raise refusal("data", f"It cannot be read: {reason}.", "Check the file.", name) from None
 
 
 def _arrow(path: Path) -> Iterator[Row]:
@@ -90,9 +86,8 @@ def _arrow(path: Path) -> Iterator[Row]:
             for number, cells in enumerate(chain.from_iterable(map(_python_rows, batches)), 1):
                 yield Row(cells, f"{name} row {number}", name)
         except pyarrow.ArrowException as error:
-            raise _data_refusal(
-                name, f"This is not a {kind} file: {error}", "Download or export it again."
-            ) from None
+            message = f"This is not a {kind} file: {error}"
+            raise refusal("data", message, "Download or export it again.", name) from None
 
 
 def _python_rows(batch: Any) -> list[dict[str, Any]]:
@@ -125,9 +120,8 @@ def _workbook(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         except Refused:
             raise
         except Exception as error:  # The errors of zipfile, of the XML parser and of openpyxl itself.
-            raise _data_refusal(
-                short(path), f"This is not a workbook: {error}.", "Save it again as .xlsx."
-            ) from None
+            message = f"This is not a workbook: {error}."
+            raise refusal("data", message, "Save it again as .xlsx.", short(path)) from None
 
 
 def _cell_text(cell: Any) -> str:
@@ -178,8 +172,8 @@ def _has_any(names: Iterable[str], known_columns: Collection[str]) -> bool:
 
 def _json_row(value: Any, origin: str, table: str | None = None) -> Row:
     if not isinstance(value, dict):
-        raise _data_refusal(origin, "This row is not a JSON object.", 'Write rows as {"column": value, …}.')
-    return Row(value, origin, table=table)
+        raise refusal("data", "This row is not a JSON object.", 'Write rows as {"column": value, …}.', origin)
+    return Row(value, origin, origin, table)
 
 
 def _is_one_object(line: str) -> bool:
@@ -207,13 +201,11 @@ def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 first_line += piece.count("\n", start.start(), end)
     except json.JSONDecodeError as error:
         fix = "Write one JSON object on each line, or one array of objects."
-        raise _data_refusal(
-            f"{name}:{number + error.lineno - 1}", f"This is not JSON: {error.msg}.", fix
-        ) from None
+        origin = f"{name}:{number + error.lineno - 1}"
+        raise refusal("data", f"This is not JSON: {error.msg}.", fix, origin) from None
     except (RecursionError, ValueError) as error:
-        raise _data_refusal(
-            f"{name}:{number}", f"This JSON cannot be read: {error}.", "Correct it."
-        ) from None
+        message = f"This JSON cannot be read: {error}."
+        raise refusal("data", message, "Correct it.", f"{name}:{number}") from None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -229,7 +221,9 @@ def _whole_document(lines: Iterator[str], name: str) -> str:
         pieces.append(piece)
         if (size := size + len(piece)) > text.MAX_TEXT_CHARACTERS:
             message = f"A JSON document is read whole, and may have {text.MAX_TEXT_CHARACTERS:,} characters."
-            raise _data_refusal(name, message, "Save it as JSON Lines or parquet, which are read row by row.")
+            raise refusal(
+                "data", message, "Save it as JSON Lines or parquet, which are read row by row.", name
+            )
     return "".join(pieces)
 
 
@@ -259,13 +253,13 @@ def _csv_records(
             spanned = list(islice(written, reader.line_num + 1 - line))
             if len(spanned) > 1 and _look_like_rows(spanned, delimiter, len(cells), is_tsv):
                 message = f"A quote here joins {len(spanned)} lines into one row, and each looks like a row."
-                raise _data_refusal(
-                    f"{name}:{line}", message, f"{fix} If it is one row, save the file as .xlsx."
+                raise refusal(
+                    "data", message, f"{fix} If it is one row, save the file as .xlsx.", f"{name}:{line}"
                 )
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _data_refusal(f"{name}:{line}", f"This row is not valid CSV: {error}.", fix) from None
+        raise refusal("data", f"This row is not valid CSV: {error}.", fix, f"{name}:{line}") from None
 
 
 def _look_like_rows(lines: Sequence[str], delimiter: str, width: int, is_tsv: bool) -> bool:
@@ -294,7 +288,7 @@ def _under_header(
     # Without one of the task's columns it may be a sheet of notes, and that is the thing to say of it.
     is_a_table = _has_any(header, known_columns)
     if is_a_table and (twice := [cell for cell in header if cell and header.count(cell) > 1]):
-        raise _data_refusal(header_origin, f"Two columns are called {twice[0]!r}.", "Rename one of them.")
+        raise refusal("data", f"Two columns are called {twice[0]!r}.", "Rename one of them.", header_origin)
     for line, cells in chain(head, records):
         stripped = [cell.strip() for cell in cells]
         if line <= header_line or not any(stripped) or stripped == header:
@@ -302,7 +296,7 @@ def _under_header(
         if is_a_table and any(stripped[len(header) :]):
             message = f"This row has {len(cells)} cells, and the header has {len(header)}."
             fix = "Give each column a name, and put text that holds the separator in double quotes."
-            raise _data_refusal(f"{name}:{line}", message, fix)
+            raise refusal("data", message, fix, f"{name}:{line}")
         cells += [""] * (len(header) - len(cells))
         named = {column: cell for column, cell in zip(header, cells, strict=False) if column}
         yield Row(named, f"{name}:{line}", header_origin)

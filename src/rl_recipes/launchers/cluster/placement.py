@@ -93,16 +93,16 @@ def _image(job: Job, plan: Plan, here: Site) -> PlannedImage:
             raise refusal("environments", f"{job.image} is a prebuilt container, with no lock.", "Unset it.")
         built = environments.folder(job.image.requirements, job.image.python)
         return replace(plan.image, environment=f"{here.environments}/{built.name}")
-    from rl_recipes.images import variants  # It imports Docker's SDK, which a local run need not wait for.
+    from rl_recipes.images import build, registry  # A local run need not wait for Docker's SDK.
 
     building = replace(
         build_settings(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
     )
-    if reference := variants.pinned(job.image, variant, building):
+    if reference := registry.pinned(job.image, building, variant):
         return replace(plan.image, reference=reference, variant=variant)
     here.require(plan.launcher, "registry")
     return replace(
-        plan.image, unpushed=f"{here.registry}/{variants.tag(job.image, variant, building)}", variant=variant
+        plan.image, unpushed=f"{here.registry}/{build.tag(job.image, building, variant)}", variant=variant
     )
 
 
@@ -122,7 +122,7 @@ def _resources(job: Job, here: Site) -> Resources:
     return replace(
         chosen,
         # Strict pod policies refuse the capability, so only a job that can use RDMA asks for it.
-        ipc_lock=chosen.ipc_lock and _spans_gpu_nodes(job) and job.image.container.rdma,
+        ipc_lock=chosen.ipc_lock and _spans_gpu_nodes(job) and job.image.rdma,
         # A site that asks for less memory than the estimate has overruled it.
         needs=replace(needed, memory_gib=min(needed.memory_gib, chosen.memory_gib)),
     )
@@ -134,7 +134,7 @@ def _spans_gpu_nodes(job: Job) -> bool:
 
 def _rdma(job: Job, plan: Plan) -> Iterator[Problem]:
     runs_in_image = plan.image.container and not job.image.prebuilt
-    if _spans_gpu_nodes(job) and runs_in_image and not job.image.container.rdma:
+    if _spans_gpu_nodes(job) and runs_in_image and not job.image.rdma:
         message = f"{job.image} does not have `rdma`, and without its libraries NCCL joins the nodes by TCP."
         fix = "Give the target an image that has, such as verl-cuda@v2."
         yield Problem(key="image", message=message, fix=fix, severity="warning")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rl_recipes import images
 from rl_recipes.base import catalog, hashing
-from rl_recipes.images import Image, bundle, digests, dockerfile, generated, requirements, variants
+from rl_recipes.images import Image, bundle, digests, dockerfile, generated, requirements
 from rl_recipes.inputs.data.sources import ConfiguredFiles, Files
 from rl_recipes.jobs import errata, fingerprint, frameworks, recipe, selection
 from rl_recipes.jobs.job import Job
@@ -87,8 +87,8 @@ class Graph:
         if name not in self._images:
             files = {
                 f"{variant}/{file}": path
-                for variant in variants.NAMES
-                for file, path in variants.context(job.image, variant).items()
+                for variant in dockerfile.VARIANTS
+                for file, path in dockerfile.variant_context(job.image, variant).items()
             }
             self._images[name] = _code(name, files)
         return self._images[name]
@@ -131,7 +131,7 @@ def _image_node(locked: Image) -> Node:
     """Make an image's node. Generated files' sources count, so it is right before `recipe lock` has run."""
     files = [*_image_files(locked), *(folder / requirements.WANTED for folder in locked.lineage)]
     wanted = requirements.wanted(locked.lineage)
-    if locked.prebuilt or not locked.container.base:  # There is nothing to build, so nothing to report.
+    if locked.prebuilt or not locked.base:  # There is nothing to build, so nothing to report.
         return Node(kind="part", name=str(locked), files=tuple(files), content=[locked.prebuilt, wanted])
     template = dockerfile.template_file(locked, dockerfile.TEMPLATE)
     files += [*dockerfile.context(locked).values(), template, locked.entry.folder / generated.STAMPS]
@@ -139,7 +139,7 @@ def _image_node(locked: Image) -> Node:
         "built from": dockerfile.fingerprint(locked) if dockerfile.path(locked).exists() else None,
         "dockerfile": dockerfile.render(locked),
         "wanted": wanted,
-        "imports": locked.container.imports,
+        "imports": locked.imports,
     }
     return Node(kind="image", name=str(locked), files=tuple(files), content=content)
 

@@ -185,7 +185,7 @@ def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Proble
     job, image = layout.job, layout.job.image
     if not job.recipe or image.prebuilt or "flashinfer-python" not in image.packages:
         return
-    has_toolkit = any(name in image.container.environment for name in ("CUDA_HOME", "CUDA_PATH"))
+    has_toolkit = any(name in image.environment for name in ("CUDA_HOME", "CUDA_PATH"))
     if has_toolkit or "flashinfer-jit-cache" in image.packages:
         return
     lacks = f"which compiles itself with a CUDA toolkit that {image} does not have."
