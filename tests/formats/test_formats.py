@@ -95,7 +95,7 @@ def test_a_mistake_is_refused_with_its_line_and_its_fields_own_fix(tmp_path, nam
 def test_a_site_comes_back_whole_from_its_json():
     loaded = site.load({"site": STORED / "kubernetes-site.yaml"})
     assert loaded != site.Site()
-    assert formats.build(site.Site, json.loads(json.dumps(loaded.to_json()))) == loaded
+    assert formats.build(site.Site, json.loads(json.dumps(asdict(loaded)))) == loaded
 
 
 def test_digests_keep_their_json_and_a_damaged_file_is_refused(repository):

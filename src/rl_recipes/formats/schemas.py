@@ -53,7 +53,6 @@ def _generate(kind: Any, hand_written: bool) -> tuple[dict[str, Any], dict[str, 
     config = ConfigDict(use_attribute_docstrings=True, extra="forbid" if hand_written else "ignore")
     # pydantic takes no config for a dataclass itself, but passes that of a list down to it.
     adapter = TypeAdapter(list[kind], config=config)
-    sections = adapter.json_schema(schema_generator=_HandWritten if hand_written else GenerateJsonSchema)[
-        "$defs"
-    ]
+    generator = _HandWritten if hand_written else GenerateJsonSchema
+    sections = adapter.json_schema(schema_generator=generator)["$defs"]
     return sections.pop(kind.__name__), sections

@@ -6,7 +6,7 @@ A setting comes from a flag, or else from a variable, or else from the site file
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -181,9 +181,6 @@ class Site(NodeSettings, ClusterFlags):
         normal = PurePosixPath(os.path.normpath(path))
         holders = [mount for mount in self.mounts if normal.is_relative_to(mount.path)]
         return max(holders, key=lambda mount: len(mount.path), default=None)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def flags_of(kind: type[ClusterFlags | BuildSettings]) -> dict[str, Flag]:

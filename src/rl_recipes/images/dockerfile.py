@@ -47,9 +47,8 @@ def render(image: Image) -> str:
         )
     except jinja2.TemplateError as error:
         origin = f"{short(template)}:{getattr(error, 'lineno', 1)}"
-        raise refusal(
-            TEMPLATE, f"It does not render: {error.message}.", "Mend the template.", origin
-        ) from None
+        message = f"It does not render: {error.message}."
+        raise refusal(TEMPLATE, message, "Mend the template.", origin) from None
 
 
 def context(image: Image) -> dict[str, Path]:

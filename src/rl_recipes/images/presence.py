@@ -32,16 +32,13 @@ def problems(reference: str) -> Iterator[Problem]:
     except (requests.RequestException, DockerException, ValueError, KeyError):
         status = None
     if status == 404:
-        yield Problem(
-            key="image", message=f"The registry does not have {reference}.", fix="Push the image again."
-        )
+        message = f"The registry does not have {reference}."
+        yield Problem(key="image", message=message, fix="Push the image again.")
     elif status != 200:
-        message = f"{reference} is not confirmed: the registry " + (
-            f"answers {status}." if status else "is out of reach."
-        )
-        yield Problem(
-            key="image", message=message, fix="The cluster must be able to pull it.", severity="warning"
-        )
+        why = f"answers {status}" if status else "is out of reach"
+        message = f"{reference} is not confirmed: the registry {why}."
+        fix = "The cluster must be able to pull it."
+        yield Problem(key="image", message=message, fix=fix, severity="warning")
 
 
 def _head(reference: str) -> int:
@@ -70,8 +67,7 @@ def _head(reference: str) -> int:
 def _login(index: str) -> tuple[str, str] | None:
     """Return the name and password from `docker login`. Credential helpers capitalise the keys."""
     with suppress(DockerException, KeyError):
-        found = {
-            key.lower(): value for key, value in (auth.load_config().resolve_authconfig(index) or {}).items()
-        }
+        login = auth.load_config().resolve_authconfig(index) or {}
+        found = {key.lower(): value for key, value in login.items()}
         return found["username"], found["password"]
     return None

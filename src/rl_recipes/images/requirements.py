@@ -47,9 +47,8 @@ def parse(text: str, path: Path) -> list[Requirement]:
         origin = f"{documents.short(path)}:{number}"
         if _CREDENTIALS.search(line):
             message = "This address holds credentials, which would end up in the lock and in the image."
-            raise refusal(
-                path.name, message, "Serve the package from an index or address that needs none.", origin
-            )
+            fix = "Serve the package from an index or address that needs none."
+            raise refusal(path.name, message, fix, origin)
         if not (match := _LINE.fullmatch(line)):
             fix = "Run `recipe lock`." if path.name == LOCKED else "Write NAME, NAME==VERSION or NAME @ URL."
             raise refusal(path.name, "This line is not a requirement.", fix, origin)

@@ -115,8 +115,7 @@ def data_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
     except Exception as error:
         snapshot = home / "snapshots" / (ref.read_text().strip() if ref.is_file() else ref.name)
         if not snapshot.is_dir():
-            (problem,) = _unreachable("data", repo, error).problems
-            raise refusal("data", f"There is no such path here, and {problem.message}", problem.fix) from None
+            raise _unreachable("data", repo, error, "There is no such path here, and ") from None
         found = (path for path in snapshot.rglob("*") if path.is_file())
         return snapshot.name, [path.relative_to(snapshot).as_posix() for path in found]
     if revision != info.sha:  # Files are fetched by commit, which leaves the cache no record of the branch.
@@ -136,7 +135,7 @@ def fetch_data(repo: str, revision: str, name: str) -> Path:
         raise _unreachable("data", repo, error) from None
 
 
-def _unreachable(key: str, repo: str, error: Exception) -> Refused:
+def _unreachable(key: str, repo: str, error: Exception, preamble: str = "") -> Refused:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     own_copy = f"or pass your own copy with --{key}."
@@ -147,4 +146,4 @@ def _unreachable(key: str, repo: str, error: Exception) -> Refused:
     else:
         fix = f"Run `recipe prepare` where the hub is reachable and the disk has room, {own_copy}"
     reason = re.split(r"\n| \(Request ID", str(error).strip())[0] or type(error).__name__
-    return refusal(key, f"{repo} could not be downloaded: {reason}", fix)
+    return refusal(key, f"{preamble}{repo} could not be downloaded: {reason}", fix)

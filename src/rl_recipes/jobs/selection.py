@@ -57,9 +57,8 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
             f"The target {target.name} has the image {image}, which is for {image.framework} on a "
             f"{image.accelerator.upper()}, not for {loaded.framework} on {wanted}."
         )
-        raise refusal(
-            "image", message, "Name a target or an image that suits the hardware.", target.image_origin
-        )
+        fix = "Name a target or an image that suits the hardware."
+        raise refusal("image", message, fix, target.image_origin)
     data = sources.from_flag(selection.data) if selection.data else target.data
     pinned = selection.data and sources.pinned(selection.data, data)
     job = Job(
@@ -79,9 +78,8 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
 
 def _recorded(selection: Selection) -> RecordedSelection:
     recorded = RecordedSelection(**asdict(selection), repository=str(Path.cwd()))
-    return replace(
-        recorded, data=str(selection.data) if selection.data else None, overrides=[*selection.overrides]
-    )
+    data = str(selection.data) if selection.data else None
+    return replace(recorded, data=data, overrides=[*selection.overrides])
 
 
 def resolve_recorded(recorded: RecordedSelection) -> Job | None:

@@ -1,7 +1,7 @@
 """Makes the plan for a launcher, and confirms that the launcher can run it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from rl_recipes import launchers
@@ -18,7 +18,7 @@ def place(
     job: Job, plan: Plan, output: str | None, site_flags: Mapping[str, Any], recorded: Site | None = None
 ) -> tuple[Plan, list[Problem]]:
     """Complete a plan with its site, and return it with its warnings. `recorded` is a resumed run's site."""
-    launcher, recorded_site = launchers.load(plan.launcher), recorded.to_json() if recorded else {}
+    launcher, recorded_site = launchers.load(plan.launcher), asdict(recorded) if recorded else {}
     if launcher.is_remote:
         return placement.place(job, plan, site.load(site_flags, recorded_site), output)
     if (nodes := job.hardware.nodes) > 1:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from rl_recipes import launchers
@@ -38,7 +38,7 @@ def resume(
     console.say(f"{planned.recipe} is not here, so the run goes on from its own copy of its code and data.")
     if planned.is_remote:
         launcher = launchers.load(planned.launcher)
-        planned = replace(planned, site=launcher.settle(site.load(site_flags, planned.site.to_json())))
+        planned = replace(planned, site=launcher.settle(site.load(site_flags, asdict(planned.site))))
         refuse_errors(launcher.check(planned))
     console.report(planning.confirm(planned, None, force=force))
     planned = planned.without_node_checks() if force else planned

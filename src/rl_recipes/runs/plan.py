@@ -135,7 +135,7 @@ class Plan:
         return replace(self, output=output, folder=folder.resolve())
 
     def to_json(self) -> dict[str, Any]:
-        tree: dict[str, Any] = asdict(self) | {"folder": str(self.folder), "site": self.site.to_json()}
+        tree: dict[str, Any] = asdict(self) | {"folder": str(self.folder)}
         tree["image"] = {name: value for name, value in tree["image"].items() if value is not None}
         if not self.is_remote:
             tree |= {"site": {name: value for name, value in tree["site"].items() if value}, "resources": {}}

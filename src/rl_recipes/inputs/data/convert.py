@@ -106,13 +106,11 @@ class Converter:
         try:
             prompt, truth = self._task.example(cells)
         except ValueError as error:
-            raise refusal(
-                "data", f"In this row, {error}.", "Correct it, or remove the row.", row.origin
-            ) from None
+            message = f"In this row, {error}."
+            raise refusal("data", message, "Correct it, or remove the row.", row.origin) from None
         except Exception as error:
-            raise tasks.failure(
-                error, Path(str(self._task.__file__)), f"It failed on {row.origin}."
-            ) from None
+            fix = f"It failed on {row.origin}."
+            raise tasks.failure(error, Path(str(self._task.__file__)), fix) from None
         return prompt, truth
 
 
@@ -140,9 +138,8 @@ def _column_names(present: tuple[str, ...], columns: tuple[tuple[str, ...], ...]
             message = f"There is no {aliases[0]} column, only {', '.join(map(repr, present)) or 'nothing'}."
             raise refusal("data", message, f"Call that column {either(aliases)}.")
         if len(found) > 1:
-            raise refusal(
-                "data", f"The {aliases[0]} column could be {either(map(repr, found))}.", "Keep one."
-            )
+            message = f"The {aliases[0]} column could be {either(map(repr, found))}."
+            raise refusal("data", message, "Keep one.")
         spellings.append(found[0])
     return spellings
 

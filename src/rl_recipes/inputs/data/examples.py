@@ -45,9 +45,9 @@ class Examples:
     def as_trainer_reads(self, index: int) -> dict[str, Any]:
         """Return a training row with the very values and types that the reward will be given."""
         row = _trainer_row(self.train, index)
-        return (
-            row | {"extra_info": self.train[index].extra} if self.copied else dict(json.loads(_as_json(row)))
-        )
+        if self.copied:
+            return row | {"extra_info": self.train[index].extra}
+        return dict(json.loads(_as_json(row)))
 
 
 @dataclass
@@ -63,12 +63,9 @@ def load(source: Source, task_files: Mapping[str, Path]) -> Examples:
     with redirect_stdout(sys.stderr):  # What a task prints must stay out of --json.
         task = tasks.load(task_files)
         if isinstance(source, Generated):
-            rows = _Reader(Converter(task), source).read_rows(
-                _generated_rows(task, source.validation + source.train)
-            )
-            return Examples(
-                train=rows[source.validation :], validation=rows[: source.validation], from_files=False
-            )
+            count = source.validation
+            rows = _Reader(Converter(task), source).read_rows(_generated_rows(task, count + source.train))
+            return Examples(train=rows[count:], validation=rows[:count], from_files=False)
         copied = isinstance(source, ConfiguredFiles) and bool(source.copies)
         prompt_column = source.prompt_column if isinstance(source, ConfiguredFiles) else "prompt"
         reader = _Reader(Converter(task, prompt_column=prompt_column, copied=copied), source)
@@ -151,9 +148,8 @@ class _Reader:
             yield Problem(key="data", origin=name, message=message, fix=fix, severity="warning")
 
     def _read_file(self, path: Path, *, by_column: bool) -> dict[str | None, _Table]:
-        return self._convert_rows(
-            tables.read(path, self._convert.known_columns, self._encodings), by_column=by_column
-        )
+        rows = tables.read(path, self._convert.known_columns, self._encodings)
+        return self._convert_rows(rows, by_column=by_column)
 
     def _convert_rows(self, rows: Iterable[Row], *, by_column: bool) -> dict[str | None, _Table]:
         """Convert rows, by table. Problems are kept and not raised, as an unused table may hold anything."""

@@ -53,9 +53,8 @@ def read(
     try:
         with text.open_bytes(path) as file:
             if file.read(64).startswith(b"version https://git-lfs"):
-                raise refusal(
-                    "data", "This is only Git LFS's pointer to the file.", "Run `git lfs pull`.", name
-                )
+                message = "This is only Git LFS's pointer to the file."
+                raise refusal("data", message, "Run `git lfs pull`.", name)
         if suffix not in TEXT_SUFFIXES:
             yield from _workbook(path, known_columns) if suffix == ".xlsx" else _arrow(path)
             return
@@ -93,8 +92,9 @@ def _arrow(path: Path) -> Iterator[Row]:
 def _python_rows(batch: Any) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = batch.to_pylist()
     for field in batch.schema:
-        for row in rows if "arrow.json" in str(field.type) else ():
-            row[field.name] = _decode_json_cells(row[field.name], field.type)
+        if "arrow.json" in str(field.type):
+            for row in rows:
+                row[field.name] = _decode_json_cells(row[field.name], field.type)
     return rows
 
 
@@ -221,9 +221,8 @@ def _whole_document(lines: Iterator[str], name: str) -> str:
         pieces.append(piece)
         if (size := size + len(piece)) > text.MAX_TEXT_CHARACTERS:
             message = f"A JSON document is read whole, and may have {text.MAX_TEXT_CHARACTERS:,} characters."
-            raise refusal(
-                "data", message, "Save it as JSON Lines or parquet, which are read row by row.", name
-            )
+            fix = "Save it as JSON Lines or parquet, which are read row by row."
+            raise refusal("data", message, fix, name)
     return "".join(pieces)
 
 
