@@ -40,7 +40,6 @@ def test_a_tiny_model_learns_on_eight_devices(unbroken):
     assert after["reward"] > max(before["reward"], 0.8)
 
 
-@pytest.mark.full
 def test_a_stopped_run_resumes_to_the_same_rewards(tiny_repository, unbroken):
     run = tiny_repository / "stopped"
     command = real.offline(real.RECIPE, "tiny", "--output", run)
