@@ -3,14 +3,13 @@
 import importlib
 import json
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, cast
 
 from rl_trainer import divergence, metrics
-from rl_trainer.durable import new_set_aside_folder
+from rl_trainer.durable import new_set_aside_folder, step_of
 
 SIZES = "sizes.json"
 """In each checkpoint: the size of each of its files when it was complete."""
@@ -102,8 +101,7 @@ class CheckpointFolder:
 
     def rewind(self) -> list[str]:
         """Make the trainer resume from `latest`, and cut the series there. Returns messages to show."""
-        latest = self.latest()
-        step = next((each.step for each in self.survey() if each.path == latest), None)
+        step = step_of(latest) if (latest := self.latest()) else None
         messages = self.set_aside_after(step or 0)
         metrics.rewind(-1 if step is None else step, self.folder)
         (self.folder / metrics.METRICS).touch()  # So that its absence always means that it was lost.
@@ -114,9 +112,7 @@ class CheckpointFolder:
         """Move later checkpoints out of the trainer's way, with a copy of the series that led to them."""
         aside, logged, messages = self.folder / new_set_aside_folder(), self._last_logged_step(), []
         for each in (each for each in self.survey() if each.step > step):
-            if (
-                each.state == "unfinished" and logged == each.step - 1
-            ):  # The trainer stopped while writing it.
+            if each.state == "unfinished" and logged == each.step - 1:  # The trainer stopped in mid-save.
                 shutil.rmtree(each.path)
                 continue
             aside.mkdir(parents=True, exist_ok=True)
@@ -141,7 +137,7 @@ class CheckpointFolder:
         except (OSError, ValueError, LookupError, TypeError):
             sizes = {}
         present = _files(checkpoint)
-        names: Iterable[str] = sorted({*sizes, *present})
+        names = sorted({*sizes, *present})
         names = [name for name in names if not for_export or self.layout.holds_weights(name)]
         for name in (name for name in names if name in present):
             with suppress(FileNotFoundError):  # It is being pruned.

@@ -75,8 +75,7 @@ class Store:
         return True
 
     def complete_steps(self) -> list[int]:
-        markers = retried(partial(self.fs.glob, f"{self.root}/uploads/*/{_COMPLETE}"))
-        return sorted(int(PurePosixPath(marker).parent.name) for marker in markers)
+        return self._steps_with(_COMPLETE)
 
     def newest(self) -> str | None:
         """Return the folder of the newest complete checkpoint, relative to the root."""
@@ -104,10 +103,7 @@ class Store:
         An upload that no node ever finished is removed.
         """
         aside, messages = new_set_aside_folder(), []
-        begun = retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder"))
-        for later in sorted(
-            number for path in begun if (number := int(PurePosixPath(path).parent.name)) > step
-        ):
+        for later in (each for each in self._steps_with("folder") if each > step):
             name = self.read(f"uploads/{later}/folder")
             if len(retried(partial(self.fs.glob, f"{self.root}/uploads/{later}/*"))) > 1:  # It has a receipt.
                 reason = self.damage(later) or "is later"
@@ -125,12 +121,15 @@ class Store:
         """Fetch the checkpoint of `step`, or else the newest sound one, and return its step."""
         step = step or self.newest_sound()
         for name in self._files(step) if step else ():
-            target = folder / name
-            if not target.resolve().is_relative_to(folder.resolve()):
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise PermissionError(f"the checkpoint names {name}, which is outside the run's folder")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            retried(partial(self.fs.get_file, f"{self.root}/{name}", str(target)))
+            self.fetch(name, folder / name)
         return step
+
+    def _steps_with(self, name: str) -> list[int]:
+        """Return the steps whose upload has a file of this name, oldest first."""
+        paths = retried(partial(self.fs.glob, f"{self.root}/uploads/*/{name}"))
+        return sorted(int(PurePosixPath(path).parent.name) for path in paths)
 
     def _files(self, step: int) -> dict[str, int]:
         with suppress(ValueError, LookupError, TypeError):
@@ -145,8 +144,8 @@ class Store:
     def _prune(self) -> None:
         """Remove all that is older than the newest `KEEP` complete checkpoints."""
         oldest_kept = self.complete_steps()[-KEEP:][0]
-        for path in retried(partial(self.fs.glob, f"{self.root}/uploads/*/folder")):
-            if (step := int(PurePosixPath(path).parent.name)) < oldest_kept:
+        for step in self._steps_with("folder"):
+            if step < oldest_kept:
                 self._unmark_complete(step)  # First, so that a half-removed checkpoint is not complete.
                 self._remove(self.read(f"uploads/{step}/folder"))
                 self._remove(f"uploads/{step}")
@@ -158,6 +157,10 @@ class Store:
         if name:  # Another node may be pruning too.
             with suppress(FileNotFoundError):
                 retried(partial(self.fs.rm, f"{self.root}/{name}", recursive=True))
+
+    def fetch(self, name: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        retried(partial(self.fs.get_file, f"{self.root}/{name}", str(target)))
 
     def write(self, name: str, value: Any) -> None:
         retried(partial(self.fs.pipe_file, f"{self.root}/{name}", json.dumps(value).encode()))

@@ -40,11 +40,10 @@ def gpus() -> list[Gpu]:
     command = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+        rows = csv.reader(output.splitlines(), skipinitialspace=True)
         found = {
             uuid: Gpu(index, name, driver, float(total) / 1024, float(used) / 1024)
-            for uuid, index, name, driver, total, used in csv.reader(
-                output.splitlines(), skipinitialspace=True
-            )
+            for uuid, index, name, driver, total, used in rows
         }
     except (OSError, ValueError, subprocess.SubprocessError):
         return []
@@ -96,5 +95,4 @@ def existing_parent(path: Path) -> Path:
 
 
 def free_gib(path: Path) -> float:
-    stats = os.statvfs(existing_parent(path))
-    return stats.f_bavail * stats.f_frsize / _GIB
+    return shutil.disk_usage(existing_parent(path)).free / _GIB

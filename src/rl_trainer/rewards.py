@@ -1,6 +1,7 @@
-"""The one rule for a reward's result, in both trainers and in `recipe try`."""
+"""How a reward function is called, and the one rule for its result, in both trainers and `recipe try`."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 ORIGIN = "origin_of_row"
@@ -13,14 +14,23 @@ class RewardError(ValueError):
     """A reward that no update can use."""
 
 
-def is_finite(score: Any) -> bool:
-    """Return whether the score is a number that is finite in 32 bits, which is how the trainers hold it."""
-    return hasattr(score, "__float__") and abs(float(score)) < _LARGEST_FLOAT32
+def call(
+    function: Callable[..., Any], row: Mapping[str, Any], response: str, kwargs: Mapping[str, Any]
+) -> Any:
+    """Call a reward function as verl does. It gets copies of the row's values, since it may edit them."""
+    return function(
+        data_source=row["data_source"],
+        solution_str=response,
+        ground_truth=copy.deepcopy(row["reward_model"]["ground_truth"]),
+        extra_info=copy.deepcopy(row.get("extra_info")),
+        **kwargs,
+    )
 
 
 def require_finite(result: Any, row: Mapping[str, Any]) -> None:
-    """Raise `RewardError` unless `result`, which the reward returned for `row`, holds a finite score."""
-    if not is_finite(result.get("score") if isinstance(result, Mapping) else result):
+    """Raise `RewardError` unless the result for `row` has a score that is finite in a trainer's 32 bits."""
+    score: Any = result.get("score") if isinstance(result, Mapping) else result
+    if not (hasattr(score, "__float__") and abs(float(score)) < _LARGEST_FLOAT32):
         index = (row.get("extra_info") or {}).get("index")
         origin = row.get(ORIGIN) or f"the row with the index {index}"
         raise RewardError(

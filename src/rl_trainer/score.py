@@ -1,7 +1,6 @@
 """`python -m rl_trainer.score OUTPUT`: calls a reward function as a trainer would, for `recipe try`."""
 
 import asyncio
-import copy
 import importlib
 import inspect
 import json
@@ -17,13 +16,7 @@ from rl_trainer import rewards
 def score(request: dict[str, Any], row: dict[str, Any], response: str) -> dict[str, Any]:
     try:
         function = getattr(importlib.import_module(request["module"]), request["function"])
-        result = function(
-            data_source=row["data_source"],
-            solution_str=response,
-            ground_truth=copy.deepcopy(row["reward_model"]["ground_truth"]),
-            extra_info=copy.deepcopy(row["extra_info"]),
-            **request["kwargs"],
-        )
+        result = rewards.call(function, row, response, request["kwargs"])
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         rewards.require_finite(result, row)
         fields = dict(result) if isinstance(result, dict) else {"score": result}

@@ -21,6 +21,7 @@ from rl_trainer import machine
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.remote import files
 from rl_trainer.remote import node as program
+from rl_trainer.remote.context import Node
 from rl_trainer.remote.uploads import CheckpointUploader
 from support import git, stand_in
 from support.stand_in import wait_for
@@ -208,24 +209,22 @@ def test_a_client_that_hangs_is_given_up_on():
 
 def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this_one(tmp_path):
     store = files.connect(str(tmp_path / "output"))
-    fixed = {
-        "store": store,
-        "job": "job",
-        "start": "a",
-        "nodes": 2,
-        "uploaded": 0,
-        "send_series": lambda: None,
-    }
+    folders = [tmp_path / str(index) for index in (0, 1)]
     nodes = [
-        CheckpointUploader(checkpoint_folder=CheckpointFolder.of("verl", tmp_path / str(n)), node=n, **fixed)
-        for n in (0, 1)
+        CheckpointUploader(
+            Node(store, "job", index, "127.0.0.1", None, {"nodes": 2}, start="a"),
+            CheckpointFolder.of("verl", folder),
+            send_series=lambda: None,
+            uploaded=0,
+        )
+        for index, folder in enumerate(folders)
     ]
 
     def save(step):
-        for node in nodes:
-            (actor := node.folder / f"checkpoints/global_step_{step}/actor").mkdir(parents=True)
-            (actor / f"rank_{node.node}").write_text("shard")
-        (nodes[1].folder / "metrics.jsonl").write_text(json.dumps({"step": step}) + "\n")
+        for index, folder in enumerate(folders):
+            (actor := folder / f"checkpoints/global_step_{step}/actor").mkdir(parents=True)
+            (actor / f"rank_{index}").write_text("shard")
+        (folders[1] / "metrics.jsonl").write_text(json.dumps({"step": step}) + "\n")
 
     for step in (1, 2, 3):
         save(step)
@@ -235,7 +234,7 @@ def test_the_next_checkpoint_is_announced_only_once_every_node_has_uploaded_this
     assert store.complete_steps() == [1]
     assert [node.drain() for node in (nodes[1], nodes[0], nodes[1])] == [False, False, True]
     assert store.complete_steps() == [1, 3]
-    assert [path.name for path in (nodes[0].folder / "checkpoints").iterdir()] == ["global_step_3"]
+    assert [path.name for path in (folders[0] / "checkpoints").iterdir()] == ["global_step_3"]
 
 
 def test_a_registry_is_asked_for_the_image_with_the_token_that_it_demands(tmp_path, monkeypatch):

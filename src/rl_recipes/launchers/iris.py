@@ -55,11 +55,8 @@ class Iris(Launcher[ClusterJob]):
         is_open = url.scheme == "http" and url.hostname not in ("localhost", "127.0.0.1", "::1")
         if (names := self.manifest(plan, "")["secrets"]) and is_open and not site.plain_secrets:
             message = f"{', '.join(names)} would travel to {site.address} unencrypted."
-            yield Problem(
-                key="secrets",
-                message=message,
-                fix="Use https, a tunnel or --cluster, or pass --plain-secrets.",
-            )
+            fix = "Use https, a tunnel or --cluster, or pass --plain-secrets."
+            yield Problem(key="secrets", message=message, fix=fix)
         if site.address and site.cluster:
             message = f"The job goes to the address {site.address}, and not to the cluster {site.cluster}."
             yield Problem(key="--cluster", message=message, fix="Give only one of them.", severity="warning")
@@ -67,19 +64,9 @@ class Iris(Launcher[ClusterJob]):
 
     def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
         site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
-        device: dict[str, Any] = {}
-        if wanted.kind == "gpu":
-            device = {
-                "kind": "gpu",
-                "variant": wanted.device.name.partition("-")[0].upper(),
-                "count": wanted.per_node,
-            }
-        elif wanted.kind == "tpu":
-            device = {
-                "kind": "tpu",
-                "variant": wanted.name.replace("v5e", "v5litepod"),
-                "count": wanted.per_node,
-            }
+        device = None
+        if wanted.kind != "cpu":
+            device = {"kind": wanted.kind, "variant": _variant(wanted), "count": wanted.per_node}
         own = {"PYTHONPATH": f"{_WORKDIR}/{_CODE}", remote.SCRATCH: site.scratch or f"{_WORKDIR}/scratch"}
         return {
             "name": job_name,
@@ -91,7 +78,7 @@ class Iris(Launcher[ClusterJob]):
                 "memory": plan.per_node.memory_gib * 2**30,  # Iris gives /dev/shm as much.
                 "disk": plan.per_node.disk_gib * 2**30,
             },
-            "device": device or None,
+            "device": device,
             "env_vars": site.environment | own,
             "secrets": [*plan.secrets, *([remote.TOKEN] if plan.nodes > 1 else [])],
             # Iris restarts a preempted task with no runner watching. If asked, it would retry an OOM too.
@@ -137,13 +124,12 @@ class Iris(Launcher[ClusterJob]):
             if asked := wanted["device"]:
                 device = getattr(types, f"{asked['kind']}_device")(asked["variant"], asked["count"])
                 if asked["kind"] == "gpu":
-                    gang = resolve_multinode_defaults(
-                        None, f"{asked['variant']}x{asked['count']}", plan.nodes
-                    )[1]
+                    gpus = f"{asked['variant']}x{asked['count']}"
+                    gang = resolve_multinode_defaults(None, gpus, plan.nodes)[1]
+            files = {_CODE: cluster.code_archive(plan)}
+            passed_on = ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")
             client.submit(
-                types.Entrypoint(
-                    command=wanted["command"], workdir_files={_CODE: cluster.code_archive(plan)}
-                ),
+                types.Entrypoint(command=wanted["command"], workdir_files=files),
                 job_name,
                 types.ResourceSpec(**wanted["resources"], device=device),
                 # By default Iris forwards the caller's HF and W&B tokens, and runs `uv sync` in a workspace.
@@ -156,10 +142,7 @@ class Iris(Launcher[ClusterJob]):
                 coscheduling=gang,
                 user=plan.site.user,
                 existing_job_policy=job_pb2.EXISTING_JOB_POLICY_ERROR,
-                **{
-                    key: wanted[key]
-                    for key in ("task_image", "replicas", "max_retries_preemption", "max_retries_failure")
-                },
+                **{key: wanted[key] for key in passed_on},
             )
 
         _call(plan.site, send, plan.secrets)
@@ -171,12 +154,9 @@ class Iris(Launcher[ClusterJob]):
                 return Status("absent")
             state, message = _STATES.get(found.state, "waiting"), found.error_message or found.pending_reason
             # The job's exit code is 0 however it failed, and only a task's error tells of an OOM.
-            errors = (
-                [task.error_message for task in client.list_tasks(found.job_id)] if state == "failed" else []
-            )
-            return Status(
-                state, message, oom_killed=any(re.search("OOM ?[Kk]illed", error) for error in errors)
-            )
+            tasks = client.list_tasks(found.job_id) if state == "failed" else []
+            is_oom = any(re.search("OOM ?[Kk]illed", task.error_message) for task in tasks)
+            return Status(state, message, oom_killed=is_oom)
 
         return _call(handle.site, query)
 
@@ -190,6 +170,13 @@ class Iris(Launcher[ClusterJob]):
 
 
 LAUNCHER = Iris()
+
+
+def _variant(wanted: hardware.Hardware) -> str:
+    """Return Iris's name for the GPU, or for the TPU slice."""
+    if wanted.kind == "gpu":
+        return wanted.device.name.partition("-")[0].upper()
+    return wanted.name.replace("v5e", "v5litepod")
 
 
 def _find(client: Any, handle: ClusterJob) -> Any:

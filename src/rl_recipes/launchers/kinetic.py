@@ -81,27 +81,17 @@ class Kinetic(Launcher[ClusterJob]):
         """At submission, the hashes of the two uploaded files are added to the runner's arguments."""
         site, wanted = plan.site, hardware.parse(plan.hardware, plan.nodes)
         bucket, own = _jobs_bucket(site), {"app": "kinetic", "job-id": job_name}
-        pod = pods.trainer(
-            plan,
-            job_name,
-            "kinetic-worker",
-            own_variables={"JOB_ID": job_name, "GCS_BUCKET": bucket},
-            sized=False,
-        )
+        variables = {"JOB_ID": job_name, "GCS_BUCKET": bucket}
+        pod = pods.trainer(plan, job_name, "kinetic-worker", own_variables=variables, sized=False)
         pod["metadata"]["labels"] |= own | {"job-name": _name(job_name)}
         if wanted.kind == "gpu":
-            pod["spec"]["nodeSelector"] = {
-                "cloud.google.com/gke-accelerator": _GPUS[wanted.device.name][1]
-            } | site.node_selector
-        files = {"context": "context.zip", "payload": "payload.pkl", "result": "result.pkl"}
-        pod["spec"]["containers"][0] |= {
-            "command": ["python3", "-u", "/app/remote_runner.py"],
-            "args": [
-                word
-                for kind, name in files.items()
-                for word in (f"--{kind}-gcs", f"gs://{bucket}/{job_name}/{name}")
-            ],
-        }
+            label = _GPUS[wanted.device.name][1]
+            pod["spec"]["nodeSelector"] = {"cloud.google.com/gke-accelerator": label} | site.node_selector
+        arguments = []
+        for name in ("context.zip", "payload.pkl", "result.pkl"):
+            arguments += [f"--{name.partition('.')[0]}-gcs", f"gs://{bucket}/{job_name}/{name}"]
+        runner = ["python3", "-u", "/app/remote_runner.py"]
+        pod["spec"]["containers"][0] |= {"command": runner, "args": arguments}
         metadata = {"labels": pods.labels(plan, job_name) | own, "annotations": pods.annotations(plan)}
         return {
             "apiVersion": "batch/v1",
@@ -125,13 +115,9 @@ class Kinetic(Launcher[ClusterJob]):
 
         class Backend(execution.GKEBackend):  # type: ignore[misc]
             def submit_job(self, context: Any) -> None:
-                hashes = [
-                    "--payload-sha256",
-                    context.payload_sha256,
-                    "--context-sha256",
-                    context.context_sha256,
-                ]
-                body["spec"]["template"]["spec"]["containers"][0]["args"] += hashes
+                arguments = body["spec"]["template"]["spec"]["containers"][0]["args"]
+                arguments += ["--payload-sha256", context.payload_sha256]
+                arguments += ["--context-sha256", context.context_sha256]
                 _server(site).create(JOB, body)
 
         context = execution.JobContext(
@@ -139,9 +125,8 @@ class Kinetic(Launcher[ClusterJob]):
             args=(plan.output, job_name),
             kwargs={},
             env_vars={},  # Kinetic would store them in plain text.
-            working_dir=str(
-                plan.folder / CODE
-            ),  # It uploads this whole folder, so not the user's, with its .env.
+            # It uploads this whole folder, so not the user's, with its .env.
+            working_dir=str(plan.folder / CODE),
             job_id=job_name,
             accelerator=ACCELERATORS[plan.hardware],
             container_image=plan.image.container,

@@ -57,19 +57,18 @@ class KubeRay(Launcher[ClusterJob]):
         site, labels = plan.site, pods.labels(plan, job_name)
         worker = _trainer_pod(plan, job_name)
         gpus = worker["spec"]["containers"][0]["resources"]["limits"].get(pods.DEVICES["gpu"], "0")
+        ray_python = _LAYER_PYTHON if plan.image.variant else "python3"
+        trainer_python = dockerfile.WITH_IPC_LOCK if plan.per_node.ipc_lock else None
 
         def helper(name: str, **more: Any) -> dict[str, Any]:
-            amounts = HELPERS[name]
-            own = {
+            container = {
                 "name": name,
                 "image": plan.image.container,
-                "resources": {"requests": amounts, "limits": amounts},
+                "resources": {"requests": HELPERS[name], "limits": HELPERS[name]},
+                "env": [{"name": variable, "value": value} for variable, value in _QUIET.items()],
             }
-            variables = [{"name": name, "value": value} for name, value in _QUIET.items()]
-            return {
-                "metadata": {"labels": labels},
-                "spec": {**pods.identity(site), "containers": [own | {"env": variables} | more]},
-            }
+            spec = {**pods.identity(site), "containers": [container | more]}
+            return {"metadata": {"labels": labels}, "spec": spec}
 
         return {
             "apiVersion": "ray.io/v1",
@@ -81,12 +80,7 @@ class KubeRay(Launcher[ClusterJob]):
                 "annotations": pods.annotations(plan),
             },
             "spec": {
-                "entrypoint": ray.entrypoint(
-                    plan,
-                    job_name,
-                    _LAYER_PYTHON if plan.image.variant else "python3",
-                    trainer=dockerfile.WITH_IPC_LOCK if plan.per_node.ipc_lock else None,
-                ),
+                "entrypoint": ray.entrypoint(plan, job_name, ray_python, trainer_python),
                 "runtimeEnvYAML": 'env_vars: {RAY_DEDUP_LOGS: "0"}\n',
                 "submissionMode": "K8sJobMode",
                 "suspend": bool(site.queue),

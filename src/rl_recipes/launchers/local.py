@@ -66,11 +66,7 @@ LAUNCHER = Local()
 
 def machine_problems(job: Job) -> Iterator[Problem]:
     if job.image.prebuilt:
-        raise refusal(
-            "--on",
-            f"{job.image} is a prebuilt container, with no lock.",
-            "Use --on docker.",
-        )
+        raise refusal("--on", f"{job.image} is a prebuilt container, with no lock.", "Use --on docker.")
     yield from checks.host(job)
     yield from checks.local_tools(job)
 

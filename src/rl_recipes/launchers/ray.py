@@ -40,11 +40,9 @@ class Ray(Launcher[ClusterJob]):
 
     def manifest(self, plan: Plan, job_name: str) -> dict[str, Any]:
         site = plan.site
-        variables = (
-            site.environment
-            | {"RAY_DEDUP_LOGS": "0"}
-            | ({remote.SCRATCH: site.scratch} if site.scratch else {})
-        )
+        variables = site.environment | {"RAY_DEDUP_LOGS": "0"}
+        if site.scratch:
+            variables[remote.SCRATCH] = site.scratch
         if site.plain_secrets:
             variables |= {name: f"<{name}>" for name in plan.secrets}
         return {
@@ -65,14 +63,9 @@ class Ray(Launcher[ClusterJob]):
             yield from unset_secrets(plan.secrets)
         # A cluster may serve the Jobs API alone.
         if listing := _call(site, "GET", "/api/v0/nodes?limit=10000", optional=True):
-            nodes = [
-                node["resources_total"]
-                for node in listing["data"]["result"]["result"]
-                if node["state"] == "ALIVE"
-            ]
-            fitting = sum(
-                all(node.get(name, 0) >= need for name, need in _bundle(plan).items()) for node in nodes
-            )
+            alive = [node for node in listing["data"]["result"]["result"] if node["state"] == "ALIVE"]
+            totals, needs = [node["resources_total"] for node in alive], _bundle(plan)
+            fitting = sum(all(has.get(name, 0) >= need for name, need in needs.items()) for has in totals)
             if fitting < plan.nodes:
                 yield cluster.short_of_nodes(plan, fitting)
 
@@ -119,9 +112,8 @@ def _escaped(path: str) -> str:
 
 def _bundle(plan: Plan) -> dict[str, int]:
     wanted = hardware.parse(plan.hardware, plan.nodes)
-    return {"CPU": plan.per_node.cpu} | (
-        {} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node}
-    )
+    devices = {} if wanted.kind == "cpu" else {wanted.kind.upper(): wanted.per_node}
+    return {"CPU": plan.per_node.cpu} | devices
 
 
 def _call(
@@ -130,10 +122,8 @@ def _call(
     """Call the Jobs API and return its JSON. With `optional`, a 404 gives None."""
     fix = "Name the dashboard's address, as for `ray job submit`, and check any tunnel to it."
     try:
-        timeout = (5, cluster.PATIENCE_S)
-        answer = requests.request(
-            method, f"{site.address}{path}", headers=_headers(), timeout=timeout, **body
-        )
+        url, timeout = f"{site.address}{path}", (5, cluster.PATIENCE_S)
+        answer = requests.request(method, url, headers=_headers(), timeout=timeout, **body)
         if answer.status_code == 404 and optional:
             return None
         if answer.ok:
@@ -147,10 +137,8 @@ def _call(
     except requests.Timeout:
         reason = "it gave no answer in time"
     except requests.exceptions.SSLError:
-        reason, fix = (
-            "its certificate is not trusted",
-            "Set REQUESTS_CA_BUNDLE to its authority's certificate.",
-        )
+        reason = "its certificate is not trusted"
+        fix = "Set REQUESTS_CA_BUNDLE to its authority's certificate."
     except requests.RequestException:
         reason = "no connection can be made"
     raise refusal("cluster", f"Ray at {site.address} cannot be used: {masking.masked(reason, hidden)}.", fix)

@@ -42,9 +42,8 @@ def check_and_plan(
 ) -> tuple[Plan, list[Problem]]:
     """Refuse a job that has errors, and otherwise return its plan and its warnings. This writes nothing."""
     warnings = refuse_errors(verdict.with_memory_as_warning(check(job)) if force else check(job))
-    planned, of_site = planning.place(
-        job, plan.make(job, launcher, output, retries, tags), output, site_flags
-    )
+    planned = plan.make(job, launcher, output, retries, tags)
+    planned, of_site = planning.place(job, planned, output, site_flags)
     return planned, warnings + of_site
 
 
@@ -54,10 +53,8 @@ def prepare(job: Job, launcher_name: str = plan.DEFAULT_LAUNCHER) -> None:
     if launcher.is_remote:
         fix = "Push its image with `recipe image push`, or leave --on out to build its environment here."
         raise refusal("--on", "A cluster's nodes fetch what they need when the job starts.", fix)
-    warnings, planned = (
-        refuse_errors(verdict.with_memory_as_warning(check(job))),
-        plan.make(job, launcher_name),
-    )
+    warnings = refuse_errors(verdict.with_memory_as_warning(check(job)))
+    planned = plan.make(job, launcher_name)
     hardware = warnings_if_forced(launcher.preflight(planned, job), force=True)
     room = preflight.disk(job, launcher.downloads(job), None)
     console.report(refuse_errors([*preflight.credentials(job), *room, *hardware]))

@@ -51,9 +51,8 @@ class LocalAttempts:
     def poll(self, run: Record) -> Status:
         run.checkpoint_folder.record_sizes()
         status = launchers.load(run.plan.launcher).status(run.attempts[-1].handle)
-        return (
-            Status("stopped") if status.is_live and self._uploader and self._uploader.superseded else status
-        )
+        is_superseded = self._uploader and self._uploader.superseded
+        return Status("stopped") if status.is_live and is_superseded else status
 
     def conclude(self, run: Record, status: Status) -> Record:
         run.checkpoint_folder.record_sizes()

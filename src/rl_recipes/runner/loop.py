@@ -81,11 +81,8 @@ def wait(
             after_poll()
             pause()
     # The end of a login session signals every process, and that is not a preemption.
-    return (
-        Status("stopped")
-        if stop_requested() and (status.exit_code is None or status.exit_code < 0)
-        else status
-    )
+    has_exited = status.exit_code is not None and status.exit_code >= 0
+    return Status("stopped") if stop_requested() and not has_exited else status
 
 
 def detach(run: Record, claim: IO[str]) -> Record:

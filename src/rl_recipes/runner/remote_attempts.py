@@ -34,10 +34,8 @@ class RemoteAttempts:
 
     def poll(self, run: Record) -> Status:
         status = outcome.status(run)
-        if (
-            status.state == "waiting"
-            and (line := outcome.waiting_line(run, status)) != self._last_waiting_line
-        ):
+        line = outcome.waiting_line(run, status) if status.state == "waiting" else None
+        if line and line != self._last_waiting_line:
             console.say(line)
             self._last_waiting_line = line
         with remote_output.connect(run.plan) as store:

@@ -111,20 +111,16 @@ def _rewind(found: Record, step: int) -> None:
     is_uploaded = buckets.is_uri(planned.output) or planned.is_remote
     with record.claim(planned.folder), remote_output.connect(planned) as store:
         run = outputs.restore(planned, checkpoint=False) or found
-        local_faults = (
-            {} if planned.is_remote else {each.step: each.reason for each in run.checkpoint_folder.survey()}
-        )
-        stored_faults = (
-            {each: store.damage(each) or "" for each in store.complete_steps()} if is_uploaded else {}
-        )
-        usable = sorted(
-            {each for each, fault in [*local_faults.items(), *stored_faults.items()] if not fault}
-        )
+        local = [] if planned.is_remote else run.checkpoint_folder.survey()
+        stored = store.complete_steps() if is_uploaded else []
+        faults = [(each.step, each.reason) for each in local]
+        faults += [(each, store.damage(each) or "") for each in stored]
+        usable = sorted({each for each, fault in faults if not fault})
         if step not in usable:
-            fault = (local_faults | stored_faults).get(step, "does not exist")
+            fault = dict(faults).get(step, "does not exist")
             fix = f"Use {either(usable)}." if usable else "There is no other."
             raise refusal("--step", f"The checkpoint of step {step} {fault}.", fix)
-        messages = run.checkpoint_folder.set_aside_after(step) if local_faults else []
+        messages = run.checkpoint_folder.set_aside_after(step) if local else []
         for message in [*messages, *(store.set_aside_after(step) if is_uploaded else ())]:
             console.say(message)
         attempts = tuple(replace(each, ended=each.ended or record.now()) for each in run.attempts)

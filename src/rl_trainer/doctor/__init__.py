@@ -1,10 +1,5 @@
 """The checks of `recipe doctor`, which run on the machines that would train. This module is their result.
 
-quick    the machine against the job's needs, which every run checks too
-stages   runs a group of checks in a process of its own
-sample   the tokenizer, prompts and reward with which a small random model trains
-speeds   what a measured speed must reach
-
 Each framework's own checks are in its `doctor` package, whose `main.examine(request)` yields all of them.
 """
 
@@ -39,10 +34,10 @@ def skipped(name: str, reason: str) -> Check:
     return Check(name, "skipped", reason)
 
 
-def attempted(name: str, check: Callable[[], Check], fix: str) -> Check:
-    """Run `check`. An exception fails it and goes to the log, so that the other checks still run."""
+def attempted(name: str, check: Callable[..., Check], *arguments: object, fix: str = READ_THE_LOG) -> Check:
+    """Call `check`. An exception fails it and goes to the log, so that the other checks still run."""
     try:
-        return check()
+        return check(*arguments)
     except Exception as error:
         return Check(name, "failed", log_error(error), fix)
 

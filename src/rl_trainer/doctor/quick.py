@@ -221,9 +221,8 @@ def _error_of(command: list[str]) -> str | None:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    return (
-        (done.stderr.strip().partition("\n")[0] or f"status {done.returncode}") if done.returncode else None
-    )
+    first_line = done.stderr.strip().partition("\n")[0]
+    return (first_line or f"status {done.returncode}") if done.returncode else None
 
 
 if __name__ == "__main__":  # In a container, with the job's needs as JSON.

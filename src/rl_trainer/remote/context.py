@@ -33,10 +33,15 @@ class Node:
     index: int
     address: str
     parent: int | None
-    plan: dict[str, Any] = field(default_factory=dict)
+    plan: dict[str, Any]
     start: str = field(default_factory=lambda: secrets.token_hex(4))
     """Tells this start of the job from an earlier one. All nodes take node 0's."""
     stop_requested: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def count(self) -> int:
+        """How many nodes the job has."""
+        return int(self.plan["nodes"])
 
     @property
     def must_stop(self) -> bool:
@@ -44,6 +49,11 @@ class Node:
 
     def read(self, name: str) -> Any:
         return self.store.read(remote.job_file(self.job, name))
+
+    def read_current(self, name: str) -> Any:
+        """Return a message of this start of the job, or None if there is only an earlier start's, or none."""
+        message = self.read(name)
+        return message if message and message["start"] == self.start else None
 
     def write(self, name: str, value: Any) -> None:
         self.store.write(remote.job_file(self.job, name), value)

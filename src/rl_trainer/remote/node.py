@@ -29,12 +29,11 @@ _CHECK_THE_OUTPUT = "Check the output and the nodes' credentials for it, and res
 
 def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", parent: int | None = None) -> int:
     """Do this node's part of the job, and return the exit status for the engine."""
-    node = Node(files.connect(output), job, index, address, parent)
-    if (record := node.store.read(remote.RECORD)) is None:
-        sys.exit(
-            f"Node {index} finds no {remote.RECORD} in {output}. Every node must see that folder or bucket."
-        )
-    node.plan = record["plan"]
+    store = files.connect(output)
+    if (record := store.read(remote.RECORD)) is None:
+        fix = "Every node must see that folder or bucket."
+        sys.exit(f"Node {index} finds no {remote.RECORD} in {output}. {fix}")
+    node = Node(store, job, index, address, parent, record["plan"])
     try:
         with scratch.claim_folder(job) as folder:
             return _train(node, folder)
@@ -49,7 +48,7 @@ def run(output: str, job: str, index: int = 0, address: str = "127.0.0.1", paren
 
 
 def _train(node: Node, folder: Path) -> int:
-    is_first, nodes = node.index == 0, node.plan["nodes"]
+    is_first = node.index == 0
     if is_first:
         node.write(remote.REPORT, asdict(supervise.Report()))
     step = staging.stage(node.store, node.plan, folder, with_log=is_first)
@@ -65,28 +64,18 @@ def _train(node: Node, folder: Path) -> int:
 
     send()
     command = trainer.command_for(node)
-    checkpoints = CheckpointUploader(
-        store=node.store,
-        checkpoint_folder=CheckpointFolder.of(node.plan["framework"], folder),
-        job=node.job,
-        start=node.start,
-        node=node.index,
-        nodes=nodes,
-        send_series=send,
-        uploaded=step,
-    )
+    checkpoints = CheckpointUploader(node, CheckpointFolder.of(node.plan["framework"], folder), send, step)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: node.stop_requested.set())
     with _uploading(checkpoints):
         code = trainer.run(node, folder, command, lambda: send(now=False))
-        if is_first and nodes > 1:
-            _retry_through_outage(
-                node, code, lambda: node.write(remote.ENDED, {"start": node.start, "code": code})
-            )
+        ending = {"start": node.start, "code": code}
+        if is_first and node.count > 1:
+            _retry_through_outage(node, code, lambda: node.write(remote.ENDED, ending))
         _retry_through_outage(node, code, send)
     _upload_the_rest(node, checkpoints, code)
     if not is_first:
-        return 0 if node.read(remote.ENDED) == {"start": node.start, "code": code} else 1
+        return 0 if node.read(remote.ENDED) == ending else 1
     report = asdict(replace(supervise.read_report(folder), exit_code=code))
     _retry_through_outage(node, code, lambda: node.write(remote.REPORT, report))
     return code if code >= 0 else 128 - code
@@ -112,7 +101,7 @@ def _uploading(checkpoints: CheckpointUploader) -> Iterator[None]:
 
 
 def _upload_the_rest(node: Node, checkpoints: CheckpointUploader, code: int) -> None:
-    if code < 0 and checkpoints.nodes > 1:  # A node is gone, and its shards with it.
+    if code < 0 and node.count > 1:  # A node is gone, and its shards with it.
         return
     seconds = _LAST_UPLOAD_AFTER_FAILURE_S if code else _LAST_UPLOAD_S
     try:

@@ -10,9 +10,8 @@ from rl_trainer.remote import node
 def main(output: str, job: str) -> int:
     # Iris mounts secrets as files, and trainers and storage clients look in the environment.
     if folder := os.environ.get("RIGGING_SECRETS_DIR"):
-        os.environ.update(
-            {path.name: path.read_text() for path in Path(folder).glob("[!.]*") if path.is_file()}
-        )
+        files = (path for path in Path(folder).glob("[!.]*") if path.is_file())
+        os.environ.update({path.name: path.read_text() for path in files})
     index = os.environ["IRIS_TASK_ID"].rpartition("/")[2].partition(":")[0]  # As in /user/job/0:attempt.
     return node.run(output, job, int(index), os.environ["IRIS_ADVERTISE_HOST"])
 

@@ -26,15 +26,12 @@ def run_node(python: str, arguments: list[str], token: str) -> int:
     # Only the job's code: the rest of a worker's path belongs to the cluster's own Python.
     variables = os.environ | {"PYTHONPATH": str(Path(remote.__file__).parents[2]), remote.TOKEN: token}
     variables.pop("OMP_NUM_THREADS", None)  # Ray's, for a task that reserves one CPU.
-    own = [f"--address={ray.util.get_node_ip_address()}", f"--parent={os.getpid()}"]
+    address = ray.util.get_node_ip_address()
+    own = [f"--address={address}", f"--parent={os.getpid()}"]
     try:
-        return subprocess.run(
-            [python, "-m", "rl_trainer.remote.node", *arguments, *own], env=variables
-        ).returncode
+        return subprocess.call([python, "-m", "rl_trainer.remote.node", *arguments, *own], env=variables)
     except OSError as error:
-        print(
-            f"{python} cannot be started on {ray.util.get_node_ip_address()}: {error.strerror}.", flush=True
-        )
+        print(f"{python} cannot be started on {address}: {error.strerror}.", flush=True)
         return 1
 
 

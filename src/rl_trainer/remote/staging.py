@@ -8,14 +8,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rl_trainer import metrics, remote, supervise
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.doctor import quick
-from rl_trainer.durable import Store, retried, step_of
+from rl_trainer.durable import Store, step_of
 from rl_trainer.remote.context import NodeError
 
 MODEL = "inputs/model"
@@ -25,12 +24,12 @@ def stage(store: Store, plan: dict[str, Any], folder: Path, *, with_log: bool) -
     """Fill `folder` from the run's output, and return the step that the trainer will resume from."""
     inputs = store.read(remote.INPUTS)
     for name in inputs["files"]:
-        _fetch(store, name, folder / name)
+        store.fetch(name, folder / name)
     _require_ready_node(plan, folder)
     _provide_model(store, inputs["model"], folder / MODEL)
     for name in (*metrics.SERIES, supervise.LOG) if with_log else metrics.SERIES:
         with suppress(FileNotFoundError):
-            _fetch(store, name, folder / name)
+            store.fetch(name, folder / name)
     # All of it, since a rank need not land on the node that it had before.
     store.download(folder)
     checkpoint_folder = CheckpointFolder.of(plan["framework"], folder)
@@ -72,12 +71,11 @@ def _differences(lock: Path) -> Iterator[str]:
 def _provide_model(store: Store, model: dict[str, Any], target: Path) -> None:
     if "files" in model:
         for name in model["files"]:
-            _fetch(store, f"{model['stored']}/{name}", target / name)
+            store.fetch(f"{model['stored']}/{name}", target / name)
     elif "path" in model:
         if not Path(model["path"]).is_dir():
-            raise NodeError(
-                f"There is no {model['path']}.", "Mount it, or correct `mounts` in the site file."
-            )
+            fix = "Mount it, or correct `mounts` in the site file."
+            raise NodeError(f"There is no {model['path']}.", fix)
         target.symlink_to(model["path"])
     else:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -93,14 +91,11 @@ def _cached(model: dict[str, Any]) -> Path | None:
         return None
     folder = Path(config).parent
     index = folder / "model.safetensors.index.json"
-    shards = (
-        json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    )
-    return (
-        folder
-        if all((folder / name).exists() for name in {*shards, "tokenizer.json", "tokenizer_config.json"})
-        else None
-    )
+    shards = ["model.safetensors"]
+    if index.exists():
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+    needed = {*shards, "tokenizer.json", "tokenizer_config.json"}
+    return folder if all((folder / name).exists() for name in needed) else None
 
 
 def _downloaded(model: dict[str, Any]) -> Path:
@@ -112,8 +107,3 @@ def _downloaded(model: dict[str, Any]) -> Path:
     except Exception as error:
         fix = "Let the nodes reach the hub, with HF_TOKEN among the secrets, or pass a folder as --model."
         raise NodeError(f"{model['id']} could not be downloaded: {error}", fix) from None
-
-
-def _fetch(store: Store, name: str, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    retried(partial(store.fs.get_file, f"{store.root}/{name}", str(target)))

@@ -22,11 +22,11 @@ _JOIN_S = 3600
 
 def command_for(node: Node) -> list[str]:
     """Return the plan's command. On several nodes, the framework's `nodes` module wraps it."""
-    if node.plan["nodes"] == 1:
+    if node.count == 1:
         return list(node.plan["command"])
     module = ["python", "-m", f"rl_trainer.{node.plan['framework']}.nodes", f"--address={node.address}"]
     if node.index == 0:
-        return [*module, f"--nodes={node.plan['nodes']}", f"--wait={_JOIN_S}", "--", *node.plan["command"]]
+        return [*module, f"--nodes={node.count}", f"--wait={_JOIN_S}", "--", *node.plan["command"]]
     # The address may be from an earlier start, whose head no longer listens.
     head = wait_until(lambda: node.must_stop or _if_listening(node.read(remote.HEAD)), _JOIN_S)
     if not isinstance(head, dict):
@@ -64,7 +64,7 @@ def run(node: Node, folder: Path, command: list[str], send: Callable[[], None]) 
     if node.index == 0:
         code = supervise.read_report(folder).exit_code
         return -signal.SIGKILL if code is None else code
-    ended = ended or wait_until(lambda: node.must_stop or _read_ending(node), 60)
+    ended = ended or wait_until(lambda: node.must_stop or node.read_current(remote.ENDED), 60)
     return int(ended["code"]) if isinstance(ended, dict) else -signal.SIGTERM
 
 
@@ -79,7 +79,7 @@ def _relay_until_exit(
             sync_due = now + SYNC_EVERY_S
             with tolerating_outage():
                 send()
-                if node.index and (ended := _read_ending(node)):
+                if node.index and (ended := node.read_current(remote.ENDED)):
                     return ended
                 if (head := folder / remote.HEAD).exists():
                     node.write(remote.HEAD, {"start": node.start, "address": head.read_text()})
@@ -93,18 +93,12 @@ def _relay_until_exit(
     return None
 
 
-def _read_ending(node: Node) -> Any:
-    message = node.read(remote.ENDED)
-    return message if message and message["start"] == node.start else None
-
-
 def _environment(plan: dict[str, Any], folder: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    code_paths = [supervise.code_path(folder), os.environ.get("PYTHONPATH")]
     own = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [supervise.code_path(folder), os.environ.get("PYTHONPATH")])
-        ),
+        "PYTHONPATH": os.pathsep.join(filter(None, code_paths)),
     }
     return inherited | plan["environment"] | plan["site"]["environment"] | own
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from rl_trainer import remote
 from rl_trainer.checkpoints import CheckpointFolder
 from rl_trainer.durable import Store, retried, step_of
+from rl_trainer.remote.context import Node
 
 _BYTES_PER_SECOND = 2**19
 """A file is sent whole each time, so one that has grown large is sent less often."""
@@ -50,38 +51,28 @@ class SeriesUploader:
         return status.st_mtime_ns, status.st_size
 
 
-@dataclass(kw_only=True)
+@dataclass
 class CheckpointUploader:
-    store: Store
+    node: Node
     checkpoint_folder: CheckpointFolder
-    job: str
-    start: str
-    """Tells this start of the job from an earlier one that the engine restarted."""
-    node: int
-    nodes: int
     send_series: Callable[[], None]
     uploaded: int
     """The step of the last checkpoint that this node has done its part of."""
 
-    @property
-    def folder(self) -> Path:
-        return self.checkpoint_folder.folder
-
     def advance(self) -> bool:
         """Upload what is ready. Returns True if this node knows of no checkpoint that the output lacks."""
-        if announced := self._announced():
+        if self.node.count > 1 and (saved := self.node.read_current(remote.SAVED)):
+            announced = Path(saved["name"])
             self._upload(announced)
-            if not self.store.is_complete(step_of(announced)):
+            if not self.node.store.is_complete(step_of(announced)):
                 return False
         if (latest := self.checkpoint_folder.latest()) is None or step_of(latest) <= self.uploaded:
             return True
         self.checkpoint_folder.record_sizes()
         self.send_series()  # First: a complete checkpoint is never ahead of the output's metrics.
-        name = latest.relative_to(self.folder)
-        if self.nodes > 1:
-            self.store.write(
-                remote.job_file(self.job, remote.SAVED), {"start": self.start, "name": name.as_posix()}
-            )
+        name = latest.relative_to(self.checkpoint_folder.folder)
+        if self.node.count > 1:
+            self.node.write(remote.SAVED, {"start": self.node.start, "name": name.as_posix()})
         self._upload(name)
         return False
 
@@ -89,33 +80,30 @@ class CheckpointUploader:
         """Upload what is ready after the trainer's end, and return whether every node has finished."""
         if not self.advance():
             return False
-        if self.nodes == 1:
+        node = self.node
+        if node.count == 1:
             return True
-        markers = [remote.job_file(self.job, f"drained-{node}") for node in range(self.nodes)]
-        if self.store.read(markers[self.node]) != self.start:
-            self.store.write(markers[self.node], self.start)
-        return all(self.store.read(marker) == self.start for marker in markers)
-
-    def _announced(self) -> Path | None:
-        saved = self.store.read(remote.job_file(self.job, remote.SAVED)) if self.nodes > 1 else None
-        return Path(saved["name"]) if saved and saved["start"] == self.start else None
+        if node.read(f"drained-{node.index}") != node.start:
+            node.write(f"drained-{node.index}", node.start)
+        return all(node.read(f"drained-{index}") == node.start for index in range(node.count))
 
     def _upload(self, name: Path) -> None:
         if (step := step_of(name)) <= self.uploaded:
             return
-        staging = self.folder / ".uploading"
+        node, folder = self.node, self.checkpoint_folder.folder
+        staging = folder / ".uploading"
         shutil.rmtree(staging, ignore_errors=True)
-        if self.nodes > 1:
+        if node.count > 1:
             # The trainer would prune on one node only, so it has been told to leave that to the nodes.
-            for sibling in (self.folder / name).parent.glob("*_[0-9]*"):
+            for sibling in (folder / name).parent.glob("*_[0-9]*"):
                 if step_of(sibling) < step:
                     shutil.rmtree(sibling)
         # Hard links keep the files alive if the trainer prunes this checkpoint during a slow upload.
-        shutil.copytree(self.folder / name, staging / name, copy_function=os.link)
+        shutil.copytree(folder / name, staging / name, copy_function=os.link)
         # If it has a successor by now, it may have been half pruned; the next round takes that one.
-        if self.nodes > 1 or self.checkpoint_folder.latest() == self.folder / name:
-            self.store.upload(
-                staging, name.as_posix(), step, attempt=self.start, node=self.node, nodes=self.nodes
+        if node.count > 1 or self.checkpoint_folder.latest() == folder / name:
+            node.store.upload(
+                staging, name.as_posix(), step, attempt=node.start, node=node.index, nodes=node.count
             )
             self.uploaded = step
         shutil.rmtree(staging)

@@ -1,6 +1,5 @@
 """Prompts, their order, and the task's scores."""
 
-import copy
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -66,15 +65,8 @@ def score(
     compute_score: Callable[..., Any], kwargs: Hparams, example: Example, response: str
 ) -> dict[str, float]:
     """Call the task's reward as verl does. Returns `score` and whichever other numbers it gives."""
-    row = copy.deepcopy(example.row)  # A reward may edit what it is given.
-    result = compute_score(
-        data_source=row["data_source"],
-        solution_str=response,
-        ground_truth=row["reward_model"]["ground_truth"],
-        extra_info=row.get("extra_info"),
-        **kwargs,
-    )
-    rewards.require_finite(result, row)  # Tunix would count a NaN as 0 and train on.
+    result = rewards.call(compute_score, example.row, response, kwargs)
+    rewards.require_finite(result, example.row)  # Tunix would count a NaN as 0 and train on.
     fields = result if isinstance(result, dict) else {"score": result}
     numbers = {name: x for name, x in fields.items() if isinstance(x, int | float | np.number | np.bool_)}
     return {name: float(x) for name, x in (numbers | {"score": fields["score"]}).items()}

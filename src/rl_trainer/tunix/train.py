@@ -2,7 +2,6 @@
 
 import functools
 import resource
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,8 +25,6 @@ from rl_trainer.tunix import Hparams, data, models, patches
 from rl_trainer.tunix.learner import build_learner, learning_rate
 from rl_trainer.tunix.tokenizer import load_tokenizer
 from rl_trainer.tunix.workers import Reference, Rollout
-
-Scorer = Callable[[data.Example, str], dict[str, float]]
 
 PATCH_TARGETS = {
     "_honour_llama_rope": (llama, "Attention.block", "apply_rope"),
@@ -95,7 +92,7 @@ class Run:
     engine: Any
     checkpoints: Any
     held_out: Sequence[data.Example]
-    score: Scorer
+    score: Callable[[data.Example, str], dict[str, float]]
     scalars: dict[str, float] = field(default_factory=dict)
     """What Tunix has logged in this step."""
     scored: list[tuple[float, str, str]] = field(default_factory=list)
@@ -216,4 +213,4 @@ def peak_memory() -> int:
     """Return the peak bytes of the fullest chip, or of this process where the devices keep no count."""
     if peaks := [stats["peak_bytes_in_use"] for d in jax.local_devices() if (stats := d.memory_stats())]:
         return max(peaks)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -4,9 +4,8 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from rl_recipes.base.problems import Problem, Refused, refusal
@@ -41,20 +40,16 @@ class Server:
 
     def get(self, kind: Kind, name: str) -> Any:
         """Fetch an object, or return None if there is none of that name."""
-        return self._optional(
-            lambda api: api.custom.get_namespaced_custom_object(*self._path(kind), name, **_TIMEOUTS)
-        )
+        return self._optional("get_namespaced_custom_object", *self._path(kind), name)
 
     def create(self, kind: Kind, body: dict[str, Any], *, dry_run: bool = False) -> None:
         # Without strict validation, the server drops a misspelt field in silence.
-        options = {"field_validation": "Strict", **({"dry_run": "All"} if dry_run else {}), **_TIMEOUTS}
-        self._call(lambda api: api.custom.create_namespaced_custom_object(*self._path(kind), body, **options))
+        options = {"field_validation": "Strict", **({"dry_run": "All"} if dry_run else {})}
+        self._call("create_namespaced_custom_object", *self._path(kind), body, **options)
 
     def delete(self, kind: Kind, name: str) -> None:
-        options = {"propagation_policy": "Background", **_TIMEOUTS}
-        self._optional(
-            lambda api: api.custom.delete_namespaced_custom_object(*self._path(kind), name, **options)
-        )
+        options = {"propagation_policy": "Background"}
+        self._optional("delete_namespaced_custom_object", *self._path(kind), name, **options)
 
     def pods(self, selector: str) -> list[Any]:
         found = self._core("list_namespaced_pod", self.namespace, label_selector=selector)
@@ -77,9 +72,7 @@ class Server:
         trial = {"apiVersion": "v1", "kind": "Pod", **pod}
         trial["metadata"] = {**pod["metadata"], "generateName": "rl-recipes-"}
         try:
-            self._call(
-                lambda api: api.core.create_namespaced_pod(self.namespace, trial, dry_run="All", **_TIMEOUTS)
-            )
+            self._call("create_namespaced_pod", self.namespace, trial, dry_run="All")
         except Denied as denied:
             # A user may be allowed jobs but not pods, and a quota that is full now may not stay so.
             if "cannot create resource" not in (message := denied.problems[0].message):
@@ -92,30 +85,25 @@ class Server:
 
     def _secret(self, plan: Plan) -> Iterator[Problem]:
         name = plan.site.kubernetes_secret
-        secret = (
-            self._core("read_namespaced_secret", name, self.namespace, absent={}) if plan.secrets else None
-        )
-        if secret is not None and (
-            missing := [key for key in plan.secrets if key not in secret.get("data", {})]
-        ):
+        if not plan.secrets:
+            return
+        secret = self._core("read_namespaced_secret", name, self.namespace, absent={})
+        missing = [key for key in plan.secrets if secret is not None and key not in secret.get("data", {})]
+        if missing:
             message = f"{self.namespace} has no Secret {name} that holds {', '.join(missing)}."
             fix = f"Create it: kubectl -n {self.namespace} create secret generic {name} --from-env-file=FILE"
             yield Problem(key=missing[0], message=message, fix=fix)
 
     def _claims(self, plan: Plan) -> Iterator[Problem]:
-        site = plan.site
-        for mount in (each for each in site.mounts if each.claim):
+        for mount in (each for each in plan.site.mounts if each.claim):
             claim = self._core(
                 "read_namespaced_persistent_volume_claim", mount.claim, self.namespace, absent={}
             )
+            holds_output = mount == plan.site.mount_of(plan.output)
             if claim == {}:
                 message = f"{self.namespace} has no PersistentVolumeClaim {mount.claim}."
                 yield Problem(key="mounts", message=message, fix=f"Create it, or correct {FILE}.")
-            elif (
-                claim
-                and mount == site.mount_of(plan.output)
-                and "ReadWriteMany" not in claim["spec"]["accessModes"]
-            ):
+            elif claim and holds_output and "ReadWriteMany" not in claim["spec"]["accessModes"]:
                 message = f"{mount.claim} is not ReadWriteMany, so not every node can write to it."
                 yield Problem(key="--output", message=message, fix="Use such a claim, or a bucket.")
 
@@ -125,9 +113,8 @@ class Server:
         selector = ",".join(f"{key}={value}" for key, value in pod.get("nodeSelector", {}).items())
         if (nodes := self._core("list_node", label_selector=selector)) is None:
             return
-        needs = {"ephemeral-storage": f"{plan.per_node.disk_gib}Gi"} | pod["containers"][0]["resources"][
-            "requests"
-        ]
+        requested = pod["containers"][0]["resources"]["requests"]
+        needs = {"ephemeral-storage": f"{plan.per_node.disk_gib}Gi"} | requested
         fitting = sum(
             min(parse_quantity(has.get(name, 0)) // parse_quantity(need) for name, need in needs.items())
             for has in (node["status"].get("allocatable", {}) for node in nodes["items"])
@@ -141,32 +128,35 @@ class Server:
     def _core(self, method: str, *arguments: Any, absent: Any = None, **options: Any) -> Any:
         """Read something that a user need not be allowed to read, and return None if that is denied."""
         try:
-            return self._call(lambda api: getattr(api.core, method)(*arguments, **options, **_TIMEOUTS))
+            return self._call(method, *arguments, **options)
         except Denied as denied:
             return absent if denied.status == 404 else None
 
-    def _optional(self, request: Callable[[Any], Any]) -> Any:
+    def _optional(self, method: str, *arguments: Any, **options: Any) -> Any:
         try:
-            return self._call(request)
+            return self._call(method, *arguments, **options)
         except Denied as denied:
             if denied.status != 404:
                 raise
         return None
 
-    def _call(self, request: Callable[[Any], Any]) -> Any:
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call the client's method of this name, and return the JSON or the text of the answer."""
         try:
-            from kubernetes.client import ApiException
+            from kubernetes.client import ApiException, CoreV1Api, CustomObjectsApi
         except ImportError:
             raise cluster.no_sdk(self.launcher) from None
+
+        def request() -> Any:
+            api = CustomObjectsApi if method.endswith("custom_object") else CoreV1Api
+            return getattr(api(_connect(self.context)), method)(*arguments, **options, **_TIMEOUTS)
+
         name = f"The cluster {self.context}" if self.context else "The current kubeconfig's cluster"
         try:
             # A credential plugin may hang, where no request's timeout applies.
-            answer = cluster.call_with_timeout(cluster.PATIENCE_S, lambda: request(_connect(self.context)))
-            return (
-                json.loads(answer.data)
-                if "json" in answer.headers.get("Content-Type", "")
-                else answer.data.decode(errors="replace")
-            )
+            answer = cluster.call_with_timeout(cluster.PATIENCE_S, request)
+            is_json = "json" in answer.headers.get("Content-Type", "")
+            return json.loads(answer.data) if is_json else answer.data.decode(errors="replace")
         except ApiException as error:
             if error.status:
                 raise _denied(name, error) from None
@@ -217,5 +207,4 @@ def _connect(context: str | None) -> Any:
             raise
         config.load_incluster_config(settings)  # As in a notebook's pod.
     settings.retries = 0
-    api = client.ApiClient(settings)
-    return SimpleNamespace(core=client.CoreV1Api(api), custom=client.CustomObjectsApi(api))
+    return client.ApiClient(settings)

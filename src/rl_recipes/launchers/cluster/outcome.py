@@ -33,9 +33,8 @@ def status(run: Record) -> Status:
     try:
         found = launchers.load(attempt.launcher).status(attempt.handle)
     except Refused:
-        if (read_job_file(remote.REPORT) or {}).get("exit_code") == 0 or read_job_file(
-            remote.CANCELLED
-        ) == GIVEN_UP:
+        has_succeeded = (read_job_file(remote.REPORT) or {}).get("exit_code") == 0
+        if has_succeeded or read_job_file(remote.CANCELLED) == GIVEN_UP:
             return Status("absent")
         raise
     age = datetime.now(UTC) - datetime.fromisoformat(attempt.started)
@@ -86,8 +85,7 @@ def _never_started(run: Record, last_status: Status) -> Cause:
     with suppress(Refused):
         logged = launchers.load(attempt.launcher).logs(attempt.handle).strip().splitlines()
         lines = lines[:1] + (logged or lines[1:])[-_CLUSTER_LOG_LINES:]
-    message = "\n    ".join(
-        [f"The job {_job_name(run)} ended before its first node reached the output.", *lines]
-    )
+    heading = f"The job {_job_name(run)} ended before its first node reached the output."
+    message = "\n    ".join([heading, *lines])
     fix = "Check the image, and that the nodes can read and write the output."
     return Cause(kind="other", message=masking.masked(message, run.plan.secrets), fix=fix)

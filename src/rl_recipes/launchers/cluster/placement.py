@@ -95,15 +95,13 @@ def _image(job: Job, plan: Plan, here: Site) -> PlannedImage:
         return replace(plan.image, environment=f"{here.environments}/{built.name}")
     from rl_recipes.images import build, registry  # A local run need not wait for Docker's SDK.
 
-    building = replace(
-        build_settings(here.file if here.file and Path(here.file).exists() else None), registry=here.registry
-    )
+    site_file = here.file if here.file and Path(here.file).exists() else None
+    building = replace(build_settings(site_file), registry=here.registry)
     if reference := registry.pinned(job.image, building, variant):
         return replace(plan.image, reference=reference, variant=variant)
     here.require(plan.launcher, "registry")
-    return replace(
-        plan.image, unpushed=f"{here.registry}/{build.tag(job.image, building, variant)}", variant=variant
-    )
+    tag = build.tag(job.image, building, variant)
+    return replace(plan.image, unpushed=f"{here.registry}/{tag}", variant=variant)
 
 
 def _resources(job: Job, here: Site) -> Resources:

@@ -93,13 +93,12 @@ def _variables(plan: Plan, site: Site, own: dict[str, str]) -> list[dict[str, An
     hub = {} if "HF_HOME" in site.environment else {"HF_HUB_CACHE": f"{scratch}/hub"}
     plain = own | hub | site.environment | {remote.SCRATCH: scratch}
     # Kubernetes expands $(NAME) in a value, and reads $$ as $.
-    variables: list[dict[str, Any]] = [
-        {"name": name, "value": value.replace("$", "$$")} for name, value in plain.items()
+    values = [{"name": name, "value": value.replace("$", "$$")} for name, value in plain.items()]
+    references = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": site.kubernetes_secret, "key": name}}}
+        for name in plan.secrets
     ]
-    references = ({"secretKeyRef": {"name": site.kubernetes_secret, "key": name}} for name in plan.secrets)
-    return variables + [
-        {"name": name, "valueFrom": source} for name, source in zip(plan.secrets, references, strict=True)
-    ]
+    return [*values, *references]
 
 
 def _volumes(site: Site) -> list[tuple[dict[str, Any], dict[str, Any]]]:
@@ -174,12 +173,8 @@ def refine(job_status: Status, pods: list[Any]) -> Status:
     statuses = [pod.get("status", {}) for pod in pods]
     states = [each.get("state", {}) for status in statuses for each in status.get("containerStatuses", ())]
     waits = [state["waiting"] for state in states if "waiting" in state]
-    waits += [
-        each
-        for status in statuses
-        for each in status.get("conditions", ())
-        if each.get("reason") == "Unschedulable"
-    ]
+    conditions = [each for status in statuses for each in status.get("conditions", ())]
+    waits += [each for each in conditions if each.get("reason") == "Unschedulable"]
     if job_status.state == "waiting" and waits:
         return Status("waiting", ": ".join(filter(None, [waits[0].get("reason"), waits[0].get("message")])))
     is_oom = any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)

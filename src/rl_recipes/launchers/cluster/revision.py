@@ -15,7 +15,9 @@ from rl_trainer import masking
 def problems(job: Job, plan: Plan) -> Iterator[Problem]:
     assert job.recipe
     fix = "Commit it, or pass --allow-dirty, which stores the difference with the run."
-    if plan.commit is None and not _is_installed(job):
+    # A wheel's recipes are fixed by the package's version and their own lock.
+    in_wheel = catalog.SHIPPED.name == "shipped" and job.recipe.entry.folder.is_relative_to(catalog.SHIPPED)
+    if plan.commit is None and not in_wheel:
         yield Problem(key="commit", message=f"{job.recipe} is not committed to a git repository.", fix=fix)
     elif plan.commit and (
         changed := [*_git(job, "diff", "--name-only", "HEAD").splitlines(), *_untracked(job)]
@@ -34,12 +36,6 @@ def store_diff(job: Job, plan: Plan) -> None:
     for path in _untracked(job):
         parts.append(_git(job, "diff", "--no-ext-diff", "--no-color", "--no-index", "/dev/null", str(path)))
     (plan.folder / DIFF).write_text(masking.masked("".join(parts), plan.secrets), encoding="utf-8")
-
-
-def _is_installed(job: Job) -> bool:
-    """A wheel's recipes are fixed by the package's version and their own lock."""
-    assert job.recipe
-    return catalog.SHIPPED.name == "shipped" and job.recipe.entry.folder.is_relative_to(catalog.SHIPPED)
 
 
 def _untracked(job: Job) -> list[Path]:

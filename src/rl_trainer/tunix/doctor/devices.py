@@ -1,7 +1,7 @@
 """`python -m rl_trainer.tunix.doctor.devices REQUEST.json RESULT.jsonl`: the chips and their links."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, skipped, speeds, stages
+from rl_trainer.doctor import Check, attempted, judged, skipped, speeds, stages
 
 _ALL_REDUCE_BYTES = {"cpu": 2**24, "tpu": 2**28}
 
@@ -28,12 +28,9 @@ def memory_speed(kind: str, rated: Mapping[str, float] | None) -> Check:
 def _slowest_rate(kind: str, function: Callable[[Any], Any], argument: Any) -> float:
     """Return the slowest device's calls per second. A processor's virtual devices count as one."""
     program = jax.jit(function)
-    return min(
-        speeds.calls_per_second(
-            functools.partial(program, jax.device_put(argument, device)), jax.block_until_ready
-        )
-        for device in jax.devices()[: 1 if kind == "cpu" else None]
-    )
+    devices = jax.devices()[:1] if kind == "cpu" else jax.devices()
+    calls = (functools.partial(program, jax.device_put(argument, device)) for device in devices)
+    return min(speeds.calls_per_second(call, jax.block_until_ready) for call in calls)
 
 
 def all_reduce(kind: str) -> Check:
@@ -55,13 +52,11 @@ def all_reduce(kind: str) -> Check:
     return judged("all-reduce", is_right, figure, "A chip or a link is faulty. Use another machine.")
 
 
-def examine(request: Mapping[str, Any]) -> list[Check]:
+def examine(request: Mapping[str, Any]) -> Iterator[Check]:
     kind, rated = request["needs"]["kind"], request["rated"]
-    return [
-        attempted("all-reduce", lambda: all_reduce(kind), READ_THE_LOG),
-        attempted(speeds.MATRIX, lambda: matrix_speed(kind, rated), READ_THE_LOG),
-        attempted(speeds.MEMORY, lambda: memory_speed(kind, rated), READ_THE_LOG),
-    ]
+    yield attempted("all-reduce", all_reduce, kind)
+    yield attempted(speeds.MATRIX, matrix_speed, kind, rated)
+    yield attempted(speeds.MEMORY, memory_speed, kind, rated)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,8 @@ TRAINING = ("chunked log-probs", *sample.SYNCS.values(), "checkpoint")
 
 
 def examine(request: Mapping[str, Any]) -> Iterator[Check]:
-    yield from (
-        of_machine := quick.check_machine(quick.Needs(**request["needs"]), Path.cwd(), sys.executable)
-    )
+    of_machine = quick.check_machine(quick.Needs(**request["needs"]), Path.cwd(), sys.executable)
+    yield from of_machine
     yield skipped("packed attention", "Tunix pads its sequences.")
     yield skipped(
         "peak memory", "Tunix's memory is not traced: it comes from the compiler that training uses."

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tunix.rl import common
 from tunix.sft.checkpoint_manager import CheckpointManager
 
 from rl_trainer import paths
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, judged, sample, stages
+from rl_trainer.doctor import Check, attempted, judged, sample, stages
 from rl_trainer.export import Request
 from rl_trainer.tunix import Hparams, data, export, models, schema
 from rl_trainer.tunix.__main__ import parse
@@ -107,10 +107,9 @@ def weight_sync(kind: str, trial: Trial) -> Check:
     sampled = np.concatenate(
         [row[: len(tokens)] for row, tokens in zip(output.logprobs, output.tokens, strict=True)]
     )
+    prompts, is_token = output.left_padded_prompt_tokens, responses != PAD_ID
     trained, untrained = (
-        np.asarray(trial.log_probs(model, output.left_padded_prompt_tokens, responses), np.float32)[
-            responses != PAD_ID
-        ]
+        np.asarray(trial.log_probs(model, prompts, responses), np.float32)[is_token]
         for model in (trial.trainer.model, trial.reference)
     )
     return sample.judge_sync(kind, [_kl_estimate(sampled, trained)], _kl_estimate(trained, untrained))
@@ -126,7 +125,11 @@ def checkpoint(trial: Trial) -> Check:
     model, optimizer = trial.trainer.model, trial.trainer.optimizer
     is_lora = trial.hparams["model_config"]["lora_config"] is not None
     parts = [(model, nnx.LoRAParam if is_lora else nnx.Param), (optimizer, nnx.optimizer.OptState)]
-    saved = jax.tree.map(np.array, [nnx.state(*part) for part in parts])
+
+    def copy_of_state() -> Any:
+        return jax.tree.map(np.array, [nnx.state(*part) for part in parts])
+
+    saved = copy_of_state()
     tokens = trial.random_tokens()
     expected = trial.log_probs(model, *tokens)
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=".") as name:
@@ -139,19 +142,12 @@ def checkpoint(trial: Trial) -> Check:
         manager = CheckpointManager(str(folder / "checkpoints"))
         manager.maybe_restore(model, optimizer, restore_only_lora_params=is_lora)
         manager.close()
-        is_whole = jax.tree.all(
-            jax.tree.map(np.array_equal, saved, jax.tree.map(np.array, [nnx.state(*part) for part in parts]))
-        )
+        is_whole = jax.tree.all(jax.tree.map(np.array_equal, saved, copy_of_state()))
 
         (output := folder / "export").mkdir()
+        step = folder / "checkpoints/1"
         export.export(
-            Request(
-                checkpoint=folder / "checkpoints/1",
-                base=trial.base,
-                output=output,
-                hparams=trial.hparams,
-                merge=True,
-            )
+            Request(checkpoint=step, base=trial.base, output=output, hparams=trial.hparams, merge=True)
         )
         exported = trial.log_probs(models.load_model(output, trial.hparams, trial.mesh), *tokens)
     difference = float(np.abs(np.asarray(exported, np.float32) - np.asarray(expected, np.float32)).mean())
@@ -168,9 +164,8 @@ def write_model(request: Mapping[str, Any], hparams: Hparams) -> None:
     sample.write_inputs(request["model"], request["rows"])
     folder, draw = Path(sample.MODEL), np.random.default_rng(0)
     graph, state = nnx.split(nnx.eval_shape(lambda: models.random_model(folder, hparams)))
-    unit = (
-        0.0 if request["model"]["model_type"].startswith("gemma") else 1.0
-    )  # Gemma's norms add 1 to a scale.
+    # Gemma's norms add 1 to a scale.
+    unit = 0.0 if request["model"]["model_type"].startswith("gemma") else 1.0
     for path, weight in nnx.to_flat_state(state):
         value = draw.normal(0, request["model"]["hidden_size"] ** -0.5, weight.shape)
         if "norm" in str(path[-2]):
@@ -182,17 +177,17 @@ def write_model(request: Mapping[str, Any], hparams: Hparams) -> None:
     export.write(nnx.merge(graph, state), None, where)
 
 
-def examine(request: Mapping[str, Any]) -> list[Check]:
+def examine(request: Mapping[str, Any]) -> Iterator[Check]:
     hparams = {
         kind: schema.with_defaults(parse(command[3:])) for kind, command in request["commands"].items()
     }
     write_model(request, hparams["weights"])
     trials = {kind: Trial(each) for kind, each in hparams.items()}
     own = trials[request["own_kind"]]
-    checks = [attempted("chunked log-probs", lambda: chunked_log_probs(own), READ_THE_LOG)]
+    yield attempted("chunked log-probs", chunked_log_probs, own)
     for kind, name in sample.SYNCS.items():
-        checks.append(attempted(name, functools.partial(weight_sync, kind, trials[kind]), READ_THE_LOG))
-    return [*checks, attempted("checkpoint", lambda: checkpoint(own), READ_THE_LOG)]
+        yield attempted(name, weight_sync, kind, trials[kind])
+    yield attempted("checkpoint", checkpoint, own)
 
 
 if __name__ == "__main__":

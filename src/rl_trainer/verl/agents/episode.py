@@ -49,9 +49,8 @@ class GuardedEnvironment:
         async with _guard("score", self.settings):
             result = await self.environment.score()
             figures = result if isinstance(result, Mapping) else {"score": result}
-            if "score" not in figures or not all(
-                isinstance(each, SupportsFloat) for each in figures.values()
-            ):
+            are_numbers = all(isinstance(each, SupportsFloat) for each in figures.values())
+            if "score" not in figures or not are_numbers:
                 raise ValueError(f"{result!r} is not a number, or a mapping of numbers with a 'score'")
             return {name: float(value) for name, value in figures.items()}
 

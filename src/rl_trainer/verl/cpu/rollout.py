@@ -15,6 +15,7 @@ from rl_trainer.verl.cpu.generate import Request, generate, load, receive
 Call = tuple[list[int], dict[str, Any]]
 """A prompt's tokens, and sampling parameters under vLLM's names."""
 
+SAMPLING = ("temperature", "top_k", "top_p", "seed")
 UNSUPPORTED = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "stop": None}
 """Parameters that would change the text, each with the value at which it does nothing."""
 
@@ -31,9 +32,8 @@ class Rollout(BaseRollout):
         }
         self.step: int | None = None
         ends = self.model.generation_config.eos_token_id
-        self.end_tokens = {source.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {
-            None
-        }
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_tokens = {source.tokenizer.eos_token_id, *ends} - {None}
         Rollout.in_this_process = self
 
     async def resume(self, tags: list[str]) -> None:
@@ -63,11 +63,8 @@ class Rollout(BaseRollout):
         self.step = global_steps
 
     def merge_adapter(self, adapter: dict[str, Tensor], config: dict[str, Any]) -> None:
-        if (
-            config.get("use_dora")
-            or config.get("alpha_pattern")
-            or any(".lora_embedding" in n for n in adapter)
-        ):
+        has_embedding = any(".lora_embedding" in name for name in adapter)
+        if config.get("use_dora") or config.get("alpha_pattern") or has_embedding:
             raise ValueError(
                 "The CPU rollout merges plain LoRA on linear layers. To have verl merge this adapter, "
                 "set actor_rollout_ref.model.lora.merge=true."
@@ -76,9 +73,8 @@ class Rollout(BaseRollout):
             if ".lora_A." in name:
                 up = adapter[name.replace(".lora_A.", ".lora_B.")]
                 target = name.removeprefix("base_model.model.").replace(".lora_A.", ".")
-                scale = config["lora_alpha"] / (
-                    math.sqrt(len(down)) if config.get("use_rslora") else len(down)
-                )
+                rank = len(down)
+                scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
                 merged = self.base[target].addmm(up.float(), down.float(), alpha=scale)
                 self.model.get_parameter(target).data = merged
 
@@ -110,11 +106,7 @@ class Rollout(BaseRollout):
             prompt=tuple(prompt),
             max_tokens=max(1, parameters.get("max_tokens") or parameters.get("max_new_tokens") or room),
             stop_tokens=frozenset(ends.union(parameters.get("stop_token_ids") or ())),
-            **{
-                name: parameters[name]
-                for name in ("temperature", "top_k", "top_p", "seed")
-                if name in parameters
-            },
+            **{name: parameters[name] for name in SAMPLING if name in parameters},
         )
 
 

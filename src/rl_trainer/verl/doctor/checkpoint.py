@@ -61,10 +61,9 @@ def _train(worker: Any, job: SmallJob) -> None:
     def loss(model_output: Mapping[str, Tensor], **_: Any) -> tuple[Tensor, dict[str, Any]]:
         return -numerics.of_responses(model_output).mean(), {}
 
+    batch = numerics.one_micro_batch(worker, numerics.sequences(job), entropy=False)
     with worker.engine.train_mode():
-        worker.engine.train_batch(
-            numerics.one_micro_batch(worker, numerics.sequences(job), entropy=False), loss
-        )
+        worker.engine.train_batch(batch, loss)
 
 
 def _moments(engine: Any) -> dict[str, Tensor]:

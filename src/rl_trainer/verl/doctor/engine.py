@@ -7,13 +7,12 @@ device, without Ray.
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rl_trainer.doctor import READ_THE_LOG, Check, attempted, skipped, speeds, stages
+from rl_trainer.doctor import Check, attempted, skipped, speeds, stages
 from rl_trainer.verl.doctor import checkpoint, numerics, peak, speed
 from rl_trainer.verl.doctor.small import SmallJob
 from rl_trainer.verl.memory import measure
@@ -27,20 +26,17 @@ def engine_checks(job: SmallJob) -> Iterator[Check]:
         return
     with peak.trace(job) as traced:
         for name, check in [(numerics.ATTENTION, numerics.attention), (numerics.HEAD, numerics.head)]:
-            yield attempted(name, partial(check, job), numerics.FIXES[name])
-        yield attempted(checkpoint.NAME, partial(checkpoint.check, job), checkpoint.FIX)
-        yield attempted(peak.NAME, partial(peak.check, job, traced), peak.FIX)
-
-
-def speed_checks(rated: Mapping[str, float] | None) -> Iterator[Check]:
-    yield attempted(speeds.MATRIX, partial(speed.matrix, rated), READ_THE_LOG)
-    yield attempted(speeds.MEMORY, partial(speed.memory, rated), READ_THE_LOG)
+            yield attempted(name, check, job, fix=numerics.FIXES[name])
+        yield attempted(checkpoint.NAME, checkpoint.check, job, fix=checkpoint.FIX)
+        yield attempted(peak.NAME, peak.check, job, traced, fix=peak.FIX)
 
 
 def checks(request: Mapping[str, Any]) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         yield from engine_checks(SmallJob.create(request["model"], request["overrides"], Path(folder)))
-    yield from speed_checks(request.get("rated"))  # Last, when the trace no longer takes a core.
+    # Last, when the trace no longer takes a core.
+    yield attempted(speeds.MATRIX, speed.matrix, request.get("rated"))
+    yield attempted(speeds.MEMORY, speed.memory, request.get("rated"))
 
 
 if __name__ == "__main__":

@@ -5,18 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_trainer.doctor import Check, quick, sample, skipped, stages, worst_of_nodes
+from rl_trainer.doctor import Check, quick, sample, skipped, speeds, stages, worst_of_nodes
 from rl_trainer.verl.doctor import network, rollout
 from rl_trainer.verl.doctor.nodes import on_every_node
 
-ENGINE = (
-    "packed attention",
-    "chunked log-probs",
-    "checkpoint",
-    "peak memory",
-    "matrix speed",
-    "memory speed",
-)
+ENGINE = ("packed attention", "chunked log-probs", "checkpoint", "peak memory", speeds.MATRIX, speeds.MEMORY)
 
 
 def examine(request: Mapping[str, Any]) -> Iterator[Check]:

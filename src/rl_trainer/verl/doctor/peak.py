@@ -14,16 +14,8 @@ import torch
 from verl.utils.device import get_device_name
 
 from rl_trainer.doctor import Check, judged
-from rl_trainer.verl.doctor.small import (
-    ACTOR,
-    ENGINES,
-    MODEL,
-    NO_REFERENCE,
-    REF,
-    ROLLOUT,
-    SmallJob,
-    as_overrides,
-)
+from rl_trainer.verl.doctor import small
+from rl_trainer.verl.doctor.small import ACTOR, ENGINES, MODEL, REF, ROLLOUT, SmallJob, as_overrides
 from rl_trainer.verl.memory import measure
 
 NAME = "peak memory"
@@ -46,7 +38,7 @@ _OFFLOADS = ("param_offload", "optimizer_offload", "offload_policy")
 # A CPU cannot tell the host's tensors from the device's, so nothing may be offloaded, as the reference model
 # always is. Its optimizer takes a GPU's path only when fused.
 AS_ON_A_GPU = {
-    **NO_REFERENCE,
+    **small.NO_REFERENCE,
     **{f"{each}.{key}": False for each in ENGINES for key in _OFFLOADS},
     **{f"{model}.enable_activation_offload": False for model in (MODEL, "critic.model")},
     **{f"{role}.optim.override_optimizer_config": "{fused:true}" for role in (ACTOR, "critic")},

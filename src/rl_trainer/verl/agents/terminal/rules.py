@@ -94,10 +94,8 @@ def flaws(folder: Path, settings: TerminalSettings) -> list[Flaw]:
 def _missing_parts(folder: Path, config: Mapping[str, Any]) -> Iterator[Flaw]:
     verifier = config.get("verifier", {})
     if config.get("steps") or verifier.get("environment") or verifier.get("environment_mode") == "separate":
-        yield (
-            "has several steps or a separate verifier's sandbox, which are not supported",
-            "Remove the task.",
-        )
+        message = "has several steps or a separate verifier's sandbox, which are not supported"
+        yield message, "Remove the task."
         return
     definitions = (folder / "environment/Dockerfile", folder / COMPOSE)
     if not config.get("environment", {}).get("docker_image") and not any(map(Path.exists, definitions)):
@@ -121,10 +119,8 @@ def _unmet_needs(config: Mapping[str, Any], settings: TerminalSettings) -> Itera
     for name in ("memory", "storage"):
         asked, limit = _megabytes(wanted, name), getattr(settings.limits, f"{name}_mb")
         if asked > limit:
-            yield (
-                f"asks for {asked} MB of {name}, over the limit of {limit}",
-                f"Raise environment.limits.{name}_mb.",
-            )
+            fix = f"Raise environment.limits.{name}_mb."
+            yield f"asks for {asked} MB of {name}, over the limit of {limit}", fix
     if wanted.get("os", "linux").lower() != "linux" or wanted.get("tpu") or wanted.get("mcp_servers"):
         yield "needs Windows, a TPU or an MCP server, which are not supported", "Remove the task."
     if wanted.get("gpus") and settings.provider != DAYTONA:

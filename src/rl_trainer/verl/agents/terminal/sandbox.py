@@ -68,9 +68,7 @@ class Sandbox:
         self.networks = [
             phase.explicit_phase_policy() or baseline for phase in (config.agent, config.verifier)
         ]
-        if (
-            self.is_bubblewrap
-        ):  # It needs no folder until it verifies, so a trainer that is killed leaves none.
+        if self.is_bubblewrap:  # It needs no folder until it verifies, so a killed trainer leaves none.
             wanted.storage_mb = wanted.storage_mb or limits.storage_mb
             options = {"processes": limits.processes, "output_bytes": limits.output_bytes + 1}
             choice = EnvironmentConfig(import_path=_OUR_PROVIDER, kwargs=options)
@@ -157,12 +155,9 @@ class Sandbox:
         except TimeoutError:
             raise RuntimeError(f"{self.task.name}'s verifier took over {config.timeout_sec:g} s") from None
         except FileNotFoundError:
-            output = (
-                paths.test_stdout_path.read_text(errors="replace") if paths.test_stdout_path.exists() else ""
-            )
-            raise RuntimeError(
-                f"{self.task.name}'s verifier wrote no reward. It said: {output[-300:]}"
-            ) from None
+            log = paths.test_stdout_path
+            ending = log.read_text(errors="replace")[-300:] if log.exists() else ""
+            raise RuntimeError(f"{self.task.name}'s verifier wrote no reward. It said: {ending}") from None
         if "reward" not in rewards and len(rewards) != 1:
             raise ValueError(f"{self.task.name}'s verifier gave {sorted(rewards)}, and none is called reward")
         return float(rewards["reward"] if "reward" in rewards else next(iter(rewards.values())))
