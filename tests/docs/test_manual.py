@@ -95,7 +95,7 @@ def test_every_flag_that_the_prose_cites_by_itself_exists():
         line.split()[0]
         for page in ROOT.glob("docs/*.md")
         for line in code_lines(page.read_text())
-        if re.match(r"--\w", line)
+        if re.match(r"--[a-z-]+( |$)", line)  # XLA's flags have underscores.
     }
     # The manual names Hydra's flags only to say that they are refused.
     assert cited - flags_of(root_command) == {"--config-name", "--config-path"}
