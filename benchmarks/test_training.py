@@ -20,7 +20,7 @@ def test_training(benchmark, session, runnable, measuring):
     def run_rival():
         try:
             if rival and not rival_failures:
-                theirs.append(training.time_rival(runnable, rival))
+                theirs.append(training.time_recipe(runnable, rival.settings))
         except process.Failed as failed:
             rival_failures.append(f"It failed, with {failed}")
         except Refused as refused:

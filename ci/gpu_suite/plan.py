@@ -76,7 +76,7 @@ SMALL_BATCHES: dict[str, Any] = {
 
 def for_each_device() -> dict[str, Any]:
     ppo = resolve(PPO)
-    sides = {"ours": ppo, "quickstart": with_settings(ppo, bench.rival_run(ppo).settings)}
+    sides = {"ours": ppo, "quickstart": with_settings(ppo, bench.quickstart(ppo).settings)}
     targets = dict(_distinct_targets())
     parts = {
         "checks": [_case("tests", "tests", {}), *_doctor(targets)],

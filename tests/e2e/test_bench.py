@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from rl_recipes.estimates import benchmarks
 from rl_recipes.tools.bench import results
 from support import bench, real, stand_in, tiny
 
@@ -46,7 +47,6 @@ def test_results_are_recorded_exported_and_leave_nothing_behind(repository, fold
         "figures"
     ].keys()
     assert {"steps_per_hour", "runner_percent", "host_gib"} <= found["training"]["figures"].keys()
-    assert found["training"]["comparison"]["ratio"] > 0
     assert found["training"]["versions"]["verl"] == "0.9.1"
     assert [(each["target"], "0 GPU" in each["reason"]) for each in document["not_measured"]] == [
         ("big", True)
@@ -83,6 +83,19 @@ def test_other_tokens_than_the_rivals_fail_the_comparison(repository, folder):
     assert "Only 15 of 16 responses" in by_name(document)["greedy"]["failure"]
 
 
+@pytest.mark.parametrize(("epochs", "note"), [(7, ""), ("many", "It was refused")])
+def test_training_is_compared_with_a_rivals_settings(cli, folder, monkeypatch, epochs, note):
+    """Only a GPU target has such a rival, so the stand-in is lent one."""
+    goal = benchmarks.Goal(rival="them", figure="steps_per_hour", ratio=1.5)
+    rival = benchmarks.RivalRun(goal=goal, settings={"trainer.total_epochs": epochs})
+    monkeypatch.setattr(benchmarks.load("verl"), "rival_run", lambda job: rival)
+    (found,) = cli("bench", "tiny", "--only", "training", "--compare", "--rounds", "1", "--json").json[
+        "results"
+    ]
+    assert found["comparison"]["ratio"] == (None if note else 1)
+    assert found["comparison"]["note"].partition(":")[0] == note
+
+
 @pytest.mark.full
 def test_the_cpu_rollout_and_its_rival_give_the_same_tokens(repository):
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
@@ -92,10 +105,9 @@ def test_the_cpu_rollout_and_its_rival_give_the_same_tokens(repository):
 
 
 @pytest.mark.full
-def test_the_untuned_plugin_trains(repository):
+def test_a_real_step_is_split_into_phases(repository):
     tiny.write_recipe(repository, "verl", stand_in.HPARAMS)
-    (found,) = run(repository, "tiny", "--only", "training", "--compare", "--rounds", 1)["results"]
-    assert found["comparison"]["ratio"], found["comparison"]["note"]
+    (found,) = run(repository, "tiny", "--only", "training")["results"]
     assert {"rollout", "log-probs", "critic update", "actor update"} <= found["phases"].keys()
 
 

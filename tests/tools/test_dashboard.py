@@ -82,6 +82,12 @@ def test_the_matrix_takes_only_figures_of_the_target_as_it_is_now(page):
     assert "1.20 × verl's quickstart settings (6 against 5 steps/h); goal at least 1.5, missed" in body
 
 
+def test_a_stored_comparison_shows_although_its_rival_is_no_longer_run(page):
+    compared = Comparison.of(Goal(rival="a former rival", figure="total_s", ratio=0.7), [6], [10])
+    stored = result(benchmark="training", fingerprint=fingerprint.of(job("cpu")), comparison=compared)
+    assert "0.60 × a former rival (6 against 10 s); goal at most 0.7, met" in page(stored)
+
+
 def test_a_regression_stands_when_another_machine_reports_later(page):
     now = {"fingerprint": fingerprint.of(job("cpu"))}
     history = [replace(result(0), **now), replace(result(1, figures={"relative": 25}), **now)]

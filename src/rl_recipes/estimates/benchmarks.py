@@ -2,8 +2,8 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, cast
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 from rl_recipes.jobs import frameworks
 from rl_recipes.jobs.job import Job
@@ -35,7 +35,8 @@ class Goal:
     """The ratio that our figure should reach against a rival's."""
 
     rival: str
-    figure: Literal["tokens_per_s", "steps_per_hour", "total_s"]
+    figure: str
+    """A key of a result's `figures`."""
     ratio: float
 
 
@@ -48,12 +49,10 @@ class RivalEngines:
 
 @dataclass(frozen=True, kw_only=True)
 class RivalRun:
-    """The same training, set up another way."""
+    """The same training with other settings."""
 
     goal: Goal
     settings: Mapping[str, Any]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    without: tuple[str, ...] = ()
 
 
 class Benchmarked(Protocol):

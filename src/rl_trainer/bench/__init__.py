@@ -1,12 +1,6 @@
 """Rollout engines under a stopwatch. Only a benchmark carries this package; no run or image does.
 
-Each engine is a module with a class called `Engine`:
-
-cpu, stock  verl's CPU rollout, and plain `transformers.generate`
-vllm        one of verl's vLLM replicas
-tunix       Tunix's sampler
-
-`untuned` is the CPU plugin without its tuning, to compare whole runs with.
+Each engine is a module with a class called `Engine`.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Serves an engine to `rl_recipes.bench.engine`, in lines of JSON over the socket that is standard input."""
+"""Serves an engine to `recipe bench`, in lines of JSON over the socket that is standard input."""
 
 import importlib
 import json

@@ -13,10 +13,9 @@ from rl_trainer.verl.cpu import generate
 
 class Engine(BaseEngine):
     is_synchronous = True
-    library: Any = generate
 
     def __init__(self, batch: Batch, options: dict[str, Any]) -> None:
-        self.model = self.library.load(MODEL)
+        self.model = generate.load(MODEL)
         generate.receive(self.model, options["dtype"])
         requests = [
             generate.Request(
@@ -28,7 +27,7 @@ class Engine(BaseEngine):
         self.batches = [requests[start : start + size] for start in range(0, len(requests), size)]
 
     def generate(self) -> list[list[int]]:
-        return [each.tokens for batch in self.batches for each in self.library.generate(self.model, batch)]
+        return [each.tokens for batch in self.batches for each in generate.generate(self.model, batch)]
 
     @contextmanager
     def on_one_thread(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from rl_recipes.base import schema
 from rl_recipes.estimates.benchmarks import Engine, Goal, RivalEngines, RivalRun, Workload
 from rl_recipes.frameworks import verl
-from rl_recipes.frameworks.verl import layout, runner_defaults
+from rl_recipes.frameworks.verl import layout
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, REF, ROLLOUT, Config
 from rl_recipes.jobs.job import Job
 
@@ -149,11 +149,11 @@ def rival_engines(job: Job) -> RivalEngines | None:
     )
 
 
-def rival_run(job: Job) -> RivalRun:
-    return _untuned(job) if job.hardware.kind == "cpu" else _quickstart(job)
+def rival_run(job: Job) -> RivalRun | None:
+    return None if job.hardware.kind == "cpu" else quickstart(job)
 
 
-def _quickstart(job: Job) -> RivalRun:
+def quickstart(job: Job) -> RivalRun:
     """Describe the quickstart's run. A micro-batch that does not divide a GPU's rows grows until it does."""
     defaults, config = schema.defaults(job.image.schema), verl.effective(job)
     settings = {key: defaults[key] for key in LEFT_AT_DEFAULT if key in job.settings} | QUICKSTART
@@ -164,23 +164,4 @@ def _quickstart(job: Job) -> RivalRun:
     return RivalRun(
         goal=Goal(rival="verl's quickstart settings", figure="steps_per_hour", ratio=1.5),
         settings=settings,
-    )
-
-
-def _untuned(job: Job) -> RivalRun:
-    """verl's eight agent and reward workers would not fit a small machine, so it has one of each."""
-    return RivalRun(
-        goal=Goal(rival="the untuned plugin and Ray", figure="total_s", ratio=0.7),
-        settings={
-            f"{ROLLOUT}.agent.agent_loop_manager_class": None,
-            f"{ROLLOUT}.agent.num_workers": 1,
-            "reward.num_workers": 1,
-            f"{ACTOR}.optim.override_optimizer_config.fused": False,
-            f"{CRITIC}.optim.override_optimizer_config.fused": False,
-        },
-        environment={
-            "VERL_USE_EXTERNAL_MODULES": "rl_trainer.bench.untuned",
-            "RAY_OVERRIDE_RESOURCES": json.dumps(runner_defaults.ray_resources(job) | {"CPU": 8}),
-        },
-        without=CPU_TUNING,
     )

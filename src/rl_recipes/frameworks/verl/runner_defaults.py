@@ -95,10 +95,10 @@ def environment(job: Job) -> dict[str, str]:
         variables |= CPU_VARIABLES
     if job.hardware.nodes == 1:
         variables |= ONE_NODE_VARIABLES
-    return variables | {"RAY_OVERRIDE_RESOURCES": json.dumps(ray_resources(job))}
+    return variables | {"RAY_OVERRIDE_RESOURCES": json.dumps(_ray_resources(job))}
 
 
-def ray_resources(job: Job) -> dict[str, int]:
+def _ray_resources(job: Job) -> dict[str, int]:
     """verl reserves CPUs for processes that mostly sleep, and waits for ever on a machine with fewer."""
     storage_units = job.settings.get("transfer_queue.backend.SimpleStorage.num_data_storage_units", 8)
     resources = {"CPU": 8 + storage_units + 4 * job.hardware.per_node}

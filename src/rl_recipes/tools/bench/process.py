@@ -1,25 +1,17 @@
-"""Trainer-side processes for benchmarks: in a scratch run's folder, under the supervisor, and watched."""
+"""What the benchmarks of a process share: a scratch folder, the cause of a failure, and samplers."""
 
-import shutil
-import socket
-import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-import rl_trainer
 from rl_recipes.jobs.job import Job
-from rl_recipes.launchers import local
-from rl_recipes.runner import staging
-from rl_recipes.runs import causes, plan
+from rl_recipes.runs import causes
 from rl_recipes.runs.causes import Cause, Exit
-from rl_recipes.runs.plan import Plan
 from rl_trainer import machine, supervise
 
 
@@ -43,28 +35,6 @@ def scratch() -> Iterator[Path]:
             with suppress(OSError):
                 Path(name, supervise.LOG).rename(f"{name}.log")
             raise
-
-
-@contextmanager
-def staged(job: Job, fetched: staging.Inputs, without: tuple[str, ...] = ()) -> Iterator[Plan]:
-    """A run's folder whose code includes `rl_trainer.bench`."""
-    with scratch() as folder:
-        planned = plan.make(job, output=folder)
-        staging.stage(job, fetched, planned.folder)
-        source = Path(rl_trainer.__file__).with_name("bench")
-        shutil.copytree(source, planned.folder / plan.CODE / "rl_trainer/bench")
-        kept = {name: value for name, value in planned.environment.items() if name not in without}
-        yield replace(planned, environment=kept)
-
-
-@contextmanager
-def supervised(planned: Plan, stdin: socket.socket | None = None) -> Iterator["subprocess.Popen[bytes]"]:
-    child = local.start(planned, stdin.fileno() if stdin else subprocess.DEVNULL)
-    try:
-        yield child
-    finally:
-        child.terminate()
-        child.wait()
 
 
 def failure(folder: Path) -> Failed:

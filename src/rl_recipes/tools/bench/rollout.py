@@ -1,6 +1,7 @@
 """A rollout engine alone: started once in the trainer's environment, then called for each round."""
 
 import json
+import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -11,10 +12,13 @@ from statistics import median
 from subprocess import Popen
 from typing import Any, TextIO
 
+import rl_trainer
 from rl_recipes.estimates.benchmarks import Engine
 from rl_recipes.estimates.usage import GIB
 from rl_recipes.jobs.job import Job
+from rl_recipes.launchers import local
 from rl_recipes.runner import staging
+from rl_recipes.runs import plan
 from rl_recipes.runs.causes import Cause
 from rl_recipes.tools.bench import process
 from rl_trainer import supervise
@@ -86,10 +90,18 @@ def serve(job: Job, engine: Engine) -> Iterator[EngineClient]:
     first = fetched.examples.train[: _SPARE_PROMPTS * engine.workload.prompts]
     batch = {"conversations": [example.prompt for example in first], **asdict(engine.workload)}
     ours, theirs = socket.socketpair()
-    with ours, theirs, process.staged(job, fetched, engine.without) as planned:
-        planned = replace(planned, command=["python", "-m", "rl_trainer.bench"])
-        with process.supervised(planned, theirs) as child:
+    with ours, theirs, process.scratch() as folder:
+        planned = plan.make(job, output=folder)
+        staging.stage(job, fetched, folder)
+        shutil.copytree(Path(rl_trainer.__file__).with_name("bench"), folder / plan.CODE / "rl_trainer/bench")
+        variables = {name: value for name, value in planned.environment.items() if name not in engine.without}
+        planned = replace(planned, command=["python", "-m", "rl_trainer.bench"], environment=variables)
+        child = local.start(planned, theirs.fileno())
+        try:
             theirs.close()  # So that the channel ends when the process does.
             client = EngineClient(engine, ours.makefile("rw", encoding="utf-8"), child, planned.folder)
             client.warm_up(batch)
             yield client
+        finally:
+            child.terminate()
+            child.wait()

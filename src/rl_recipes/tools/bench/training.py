@@ -1,4 +1,4 @@
-"""The first steps of a real run, started by the real command, and the same steps as a rival sets them up."""
+"""Times the first steps of a real run, started by the real command."""
 
 import os
 import select
@@ -14,14 +14,11 @@ from typing import Any
 
 import psutil
 
-from rl_recipes import checks
 from rl_recipes.base.overrides import Override
-from rl_recipes.base.problems import refusal, refuse_errors
+from rl_recipes.base.problems import refusal
 from rl_recipes.estimates import benchmarks
-from rl_recipes.estimates.benchmarks import RivalRun
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.job import Job
-from rl_recipes.runner import staging
 from rl_recipes.runs import record
 from rl_recipes.tools.bench import process
 from rl_trainer import metrics, supervise
@@ -54,9 +51,9 @@ def with_settings(job: Job, settings: Mapping[str, Any]) -> Job:
     return found
 
 
-def time_recipe(job: Job) -> TimedRun:
-    """Time a short run of the job through `recipe run`. Raise `process.Failed` if the run fails."""
-    short = with_settings(job, benchmarks.load(job.framework).shortened(STEPS))
+def time_recipe(job: Job, settings: Mapping[str, Any] | None = None) -> TimedRun:
+    """Time a short `recipe run` of the job, with a rival's `settings` if given. It may raise `Failed`."""
+    short = with_settings(job, {**benchmarks.load(job.framework).shortened(STEPS), **(settings or {})})
     with process.scratch() as folder, process.GpuPeak(job) as gpu:
         started = time.monotonic()
         with (folder / "bench.log").open("wb") as log:
@@ -80,19 +77,6 @@ def time_recipe(job: Job) -> TimedRun:
             raise process.failure(folder)
         run = _timed_run(job, folder, total_s, gpu.gib)
         return _with_overhead(run, timeline) if timeline else run
-
-
-def time_rival(job: Job, rival: RivalRun) -> TimedRun:
-    """Time the same steps as the rival sets them up. It has no runner, so a ratio counts ours against us."""
-    short = with_settings(job, {**benchmarks.load(job.framework).shortened(STEPS), **rival.settings})
-    refuse_errors(checks.check_settings(short))
-    with process.staged(short, staging.fetch(short), rival.without) as planned:
-        planned = replace(planned, environment={**planned.environment, **rival.environment})
-        started = time.monotonic()
-        with process.supervised(planned) as child:
-            if child.wait():
-                raise process.failure(planned.folder)
-        return _timed_run(job, planned.folder, time.monotonic() - started, 0)
 
 
 def _command(job: Job, folder: Path) -> list[str]:

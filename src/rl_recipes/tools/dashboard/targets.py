@@ -66,14 +66,11 @@ class TargetSummary:
         return max(filter(None, [self.measured, self.modelled]), key=lambda each: each.gib, default=None)
 
     @property
-    def rivals(self) -> list[tuple[str, Result | None]]:
-        """Each comparison that applies to the target, with its newest result."""
-        framework = benchmarks.load(self.job.framework)
-        pair, run = framework.rival_engines(self.job), framework.rival_run(self.job)
+    def rivals(self) -> dict[str, Result | None]:
+        """Each rival that the target has been or has yet to be compared with, and the newest result."""
         compared = {each.comparison.rival: each for each in self.results if each.comparison}
-        names = [each.goal.rival for each in (pair, run) if each]
-        # A CPU comparison is of the plugin, so one target's stands for the others.
-        return [(name, compared.get(name)) for name in names if name in compared or self.limit_gib]
+        rival = benchmarks.load(self.job.framework).rival_run(self.job)
+        return {rival.goal.rival: None, **compared} if rival else {**compared}
 
     def latest(self, benchmark: str, figure: str) -> Result | None:
         found = [each for each in self.results if each.benchmark == benchmark and figure in each.figures]

@@ -57,6 +57,6 @@ ON_CPU = (
 
 
 def install(without: Collection[Callable[[Any], None]] = ()) -> None:
-    """Install the patches for this process's platform. Only a benchmark's rival leaves any out."""
+    """Install the patches for this process's platform. Only `ci/gpu` leaves any out, to compare."""
     chosen = EVERYWHERE + (ON_CPU if os.environ.get("VERL_PLATFORM") == "cpu" else ())
     patching.install(patch for patch in chosen if patch.change not in without)
