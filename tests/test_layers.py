@@ -36,6 +36,14 @@ def test_a_run_imports_none_of_the_tools():
     assert [name for name in modules if name.startswith("rl_recipes.tools")] == []
 
 
+def test_status_of_a_bare_log_imports_no_launcher_check_or_validator(tmp_path):
+    (log := tmp_path / "train.log").write_text("step:1 - critic/rewards/mean:0.5\n")
+    command = [sys.executable, "-X", "importtime", "-m", "rl_recipes", "status", log]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "rl_recipes.runs.health" in imported
+    assert not {"pydantic", "rl_recipes.checks", "rl_recipes.launchers"} & set(imported)
+
+
 def test_no_code_outside_a_launchers_own_file_compares_or_lists_its_name():
     found, known = set(), set(launchers.names())
     # A framework's package lists the library Ray, which shares a launcher's name.

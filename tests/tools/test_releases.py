@@ -7,7 +7,7 @@ import pytest
 
 from rl_recipes.base import catalog, overrides
 from rl_recipes.frameworks.verl import runner_defaults
-from rl_recipes.jobs import conditions, frameworks
+from rl_recipes.jobs import conditions, frameworks, selection
 from rl_recipes.tools import releases
 from rl_trainer.verl.agents.terminal.settings import Limits
 from support import ROOT
@@ -72,7 +72,7 @@ def test_an_environments_default_is_frozen(clone, cli, monkeypatch):
 
 def test_a_default_of_the_tunix_trainer_is_frozen(clone):
     entry = catalog.find("recipe", "tunix-gsm8k-grpo@v1")
-    jobs = releases.target_jobs(entry)
+    jobs = selection.target_jobs(entry)
     job = jobs["cpu"]
     vars(job.image)["schema"] = json.loads(job.image.schema_path.read_text())
     job.image.schema["properties"]["data_shuffle_seed"]["default"] = 1
@@ -115,7 +115,7 @@ def test_an_edit_to_the_recipe_is_reported_and_cannot_be_amended(clone, cli, nam
 
 @pytest.mark.parametrize("name", SHIPPED["recipes"])
 def test_all_of_the_trainers_command_is_frozen_but_the_runners_own_files(name):
-    for job in releases.target_jobs(catalog.find("recipe", name)).values():
+    for job in selection.target_jobs(catalog.find("recipe", name)).values():
         frozen = conditions.effective_settings(job)
         for argument in map(overrides.parse, frameworks.load(job.framework).command(job)[3:]):
             if argument.key in frozen:

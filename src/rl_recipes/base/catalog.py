@@ -46,9 +46,14 @@ def entries(kind: Kind) -> list[Entry]:
     return [found[key] for key in sorted(found)]
 
 
+def own(kind: Kind) -> list[Entry]:
+    """List the versions of one kind that are in the working folder."""
+    return [entry for entry in entries(kind) if entry.is_local]
+
+
 def own_or_shipped() -> list[Entry]:
     """List the working folder's recipes, or the shipped ones if it has none."""
-    return [entry for entry in entries("recipe") if entry.is_local] or entries("recipe")
+    return own("recipe") or entries("recipe")
 
 
 def find(kind: Kind, reference: str, origin: str | None = None) -> Entry:

@@ -1,5 +1,3 @@
-"""`recipe affected`."""
-
 from pathlib import Path
 
 import click

@@ -1,5 +1,3 @@
-"""`recipe bench`."""
-
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path

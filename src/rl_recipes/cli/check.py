@@ -1,5 +1,3 @@
-"""`recipe check`."""
-
 import click
 
 from rl_recipes.base import catalog, console

@@ -1,5 +1,3 @@
-"""`recipe dashboard`."""
-
 from pathlib import Path
 
 import click

@@ -1,5 +1,3 @@
-"""`recipe doctor`."""
-
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +33,7 @@ def doctor(
     refuse_errors(check_settings(job))
     console.say(f"Examining {job}" + (f", as {job.target_reason}." if job.target_reason else "."))
     found = visit.examine(
-        job, launcher, output, site_flags, lambda check: click.echo(result.lines([check]), err=as_json)
+        job, launcher, output, site_flags, lambda check: click.echo(result.describe(check), err=as_json)
     )
     counts = ", ".join(f"{len(found.with_state(state))} {state}" for state in ("passed", "failed", "skipped"))
     where = f"The result and the log are in {record.INDEX / found.id}."

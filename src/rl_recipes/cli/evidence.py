@@ -1,5 +1,3 @@
-"""`recipe evidence`."""
-
 import click
 
 from rl_recipes.base import console

@@ -1,5 +1,3 @@
-"""`recipe export`."""
-
 from pathlib import Path
 
 import click

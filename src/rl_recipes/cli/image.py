@@ -108,7 +108,7 @@ def _push(site: BuildSettings, names: tuple[str, ...], variant: str | None, as_j
 
 def _images(names: tuple[str, ...]) -> list[Image]:
     if not names:
-        local = [load(str(entry)) for entry in catalog.entries("image") if entry.is_local]
+        local = [load(str(entry)) for entry in catalog.own("image")]
         if buildable := [image for image in local if image.base and not image.prebuilt]:
             return buildable
         shipped = ", ".join(dict.fromkeys(entry.name for entry in catalog.entries("image")))

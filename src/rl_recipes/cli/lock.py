@@ -1,5 +1,3 @@
-"""`recipe lock`."""
-
 from collections.abc import Iterator
 
 import click
@@ -32,9 +30,8 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, amend: str | None,
         raise refusal("--release", "It takes the names of recipes, and no --check.", "Name what to freeze.")
     if amend is not None and (verify or not amend.strip()):
         raise refusal("--amend", "It takes a reason, and no --check.", "Say which bug the change fixes.")
-    if not (recipes or image_entries) or not (
-        verify or all(entry.is_local for entry in recipes + image_entries)
-    ):
+    selected = recipes + image_entries
+    if not selected or not (verify or all(entry.is_local for entry in selected)):
         message = "Only what is in ./recipes and ./images can be locked."
         raise refusal("recipe", message, "Run this beside those folders.")
     problems = [] if names else list(releases.withdrawn())
@@ -57,12 +54,10 @@ def lock(names: tuple[str, ...], verify: bool, release: bool, amend: str | None,
 
 def _select(names: tuple[str, ...]) -> tuple[list[Entry], list[Entry]]:
     """Return the recipes and the images to lock. A name brings along the own images that it rests on."""
-    own_images = [entry for entry in catalog.entries("image") if entry.is_local]
     if not names:
-        return [entry for entry in catalog.entries("recipe") if entry.is_local], own_images
-    image_names = {entry.name for entry in catalog.entries("image")} - {
-        e.name for e in catalog.entries("recipe")
-    }
+        return catalog.own("recipe"), catalog.own("image")
+    recipe_names = {entry.name for entry in catalog.entries("recipe")}
+    image_names = {entry.name for entry in catalog.entries("image")} - recipe_names
     image_entries = [catalog.find("image", name) for name in names if name.partition("@")[0] in image_names]
     recipes = [catalog.find("recipe", name) for name in names if name.partition("@")[0] not in image_names]
     targets = [target for entry in recipes for target in recipe.load(str(entry)).targets.values()]
@@ -71,9 +66,8 @@ def _select(names: tuple[str, ...]) -> tuple[list[Entry], list[Entry]]:
         *(images.load(t.image, t.image_origin) for t in targets),
     ]
     folders = {folder for each in used for folder in (*each.lineage, each.schema_path.parent)}
-    return recipes, list(
-        dict.fromkeys([*image_entries, *(entry for entry in own_images if entry.folder in folders)])
-    )
+    rested_on = [entry for entry in catalog.own("image") if entry.folder in folders]
+    return recipes, list(dict.fromkeys(image_entries + rested_on))
 
 
 def _verify(recipes: list[Entry], image_entries: list[Entry]) -> Iterator[Problem]:
@@ -90,9 +84,8 @@ def _verify(recipes: list[Entry], image_entries: list[Entry]) -> Iterator[Proble
 
 def _write(recipes: list[Entry], image_entries: list[Entry], release: bool, amend: str | None) -> None:
     # An image starts from the pins of the one that it extends, and a recipe's fingerprint covers its image.
-    for loaded in sorted(
-        (images.load(str(entry)) for entry in image_entries), key=lambda each: len(each.lineage)
-    ):
+    unordered = [images.load(str(entry)) for entry in image_entries]
+    for loaded in sorted(unordered, key=lambda each: len(each.lineage)):
         for path in generated.write(loaded, releases.recipes_using(loaded.requirements)):
             console.say(f"Wrote {short(path)}.")
     for entry in recipes:

@@ -76,6 +76,12 @@ def of_target(loaded: Recipe, target: Target, selection: Selection | None = None
     return _apply_settings(job, selection)
 
 
+def target_jobs(entry: catalog.Entry) -> dict[str, Job]:
+    """Return the job of each of a recipe's targets, by the target's name."""
+    loaded = recipe.load(str(entry))
+    return {name: of_target(loaded, target) for name, target in loaded.targets.items()}
+
+
 def _recorded(selection: Selection) -> RecordedSelection:
     recorded = RecordedSelection(**asdict(selection), repository=str(Path.cwd()))
     data = str(selection.data) if selection.data else None

@@ -5,7 +5,6 @@ from dataclasses import replace
 from rl_recipes.base import console
 from rl_recipes.base.documents import expanded
 from rl_recipes.base.problems import Refused
-from rl_recipes.launchers.cluster import outcome
 from rl_recipes.runs import console_log, history, index, record, remote_output
 from rl_recipes.runs.history import History
 from rl_recipes.runs.record import Record
@@ -20,6 +19,8 @@ def find(reference: str, *, checkpoint: bool = False) -> Record:
     run = index.find(reference, checkpoint=checkpoint)
     if not run.is_on_cluster:
         return run
+    from rl_recipes.launchers.cluster import outcome  # It brings the checks, which are slow to import.
+
     try:
         status = outcome.status(run)
     except Refused as refused:

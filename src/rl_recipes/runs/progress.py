@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from statistics import median
 from typing import Any, TextIO, cast
@@ -93,11 +92,6 @@ def summary(record: Record) -> str:
     folder, attempt = record.folder, record.attempts[-1]
     rewards = [float(line["reward"]) for line in metrics.read(folder / metrics.METRICS)]
     validations = list(metrics.read(folder / metrics.VALIDATION))
-    seconds = sum(
-        (datetime.fromisoformat(each.ended) - datetime.fromisoformat(each.started)).total_seconds()
-        for each in record.attempts
-        if each.ended
-    )
     rows = []
     if cause := record.cause:
         rows += [("cause", f"{cause.kind}: {cause.message}"), ("fix", cause.fix)]
@@ -111,9 +105,8 @@ def summary(record: Record) -> str:
         ("checkpoint", _checkpoint_location(record, record.checkpoint) if record.checkpoint else "none"),
         ("log", short(folder / supervise.LOG) + (f":{cause.line}" if cause and cause.line else "")),
     ]
-    headline = (
-        f"{record.plan.id} {record.state} after {len(rewards)} step(s) and {console.duration(seconds)}."
-    )
+    took = console.duration(record.seconds)
+    headline = f"{record.plan.id} {record.state} after {len(rewards)} step(s) and {took}."
     return f"{headline}\n{console.table(rows, indent='  ')}"
 
 

@@ -116,6 +116,12 @@ class Record:
         return self.inputs.model_revision if self.inputs else None
 
     @property
+    def seconds(self) -> float:
+        """The time of the attempts that have ended."""
+        spans = [(each.started, each.ended) for each in self.attempts if each.ended]
+        return sum((datetime.fromisoformat(b) - datetime.fromisoformat(a)).total_seconds() for a, b in spans)
+
+    @property
     def open_job(self) -> ClusterJob | None:
         """The job of the last attempt, if that went to a cluster and has no recorded end."""
         last = self.attempts[-1] if self.attempts else None

@@ -7,7 +7,7 @@ from rl_recipes import checks, formats
 from rl_recipes.base.catalog import Entry
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, has_errors, refuse_errors
-from rl_recipes.jobs import fingerprint
+from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.tools import releases
 from rl_trainer.metrics import write_atomically
 
@@ -20,12 +20,12 @@ class RecipeLock:
 
 def read(entry: Entry) -> RecipeLock:
     path, fix = entry.folder / "recipe.lock", "Delete it and run `recipe lock`."
-    return formats.parse(RecipeLock, formats.read_json(path, fix) if path.exists() else {}, short(path), fix)
+    return formats.read(RecipeLock, path, fix) if path.exists() else RecipeLock()
 
 
 def verify(entry: Entry) -> Iterator[Problem]:
     """Yield the ways in which the recipe differs from its release, or else from its lock."""
-    jobs, before = releases.target_jobs(entry), read(entry).targets
+    jobs, before = selection.target_jobs(entry), read(entry).targets
     yield from (of_release := list(releases.verify(entry, jobs)))
     now = {name: fingerprint.of(job) for name, job in jobs.items()}
     stale = [name for name in now | before if now.get(name) != before.get(name)]
@@ -36,7 +36,7 @@ def verify(entry: Entry) -> Iterator[Problem]:
 
 def write(entry: Entry) -> bool:
     """Lock a recipe that passes its checks, and return whether that changed the file."""
-    jobs = releases.target_jobs(entry)
+    jobs = selection.target_jobs(entry)
     checked = [problem for problems in checks.check_recipe(str(entry)).values() for problem in problems]
     refuse_errors([*releases.verify(entry, jobs), *dict.fromkeys(checked)])
     now = RecipeLock({name: fingerprint.of(job) for name, job in jobs.items()})

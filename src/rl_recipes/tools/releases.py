@@ -38,14 +38,9 @@ class ReleasedLock:
     """`NAME@vN` -> target -> effective settings. Older runners did not record these."""
 
 
-def target_jobs(entry: Entry) -> dict[str, Job]:
-    loaded = recipe.load(str(entry))
-    return {name: selection.of_target(loaded, target) for name, target in loaded.targets.items()}
-
-
 def freeze(entry: Entry) -> None:
     """Record the fingerprint and the effective settings of each target of a version that passed `verify`."""
-    lock, jobs = _read(_path(entry)), target_jobs(entry)
+    lock, jobs = _read(_path(entry)), selection.target_jobs(entry)
     lock.recipes[str(entry)] = {name: fingerprint.of(job) for name, job in jobs.items()}
     lock.settings[str(entry)] = {name: conditions.effective_settings(job) for name, job in jobs.items()}
     _write(_path(entry), lock)
@@ -53,7 +48,7 @@ def freeze(entry: Entry) -> None:
 
 def amend(entry: Entry, reason: str) -> list[str]:
     """Take today's effective settings for a released version, log why, and return what changed."""
-    lock, jobs = _read(_path(entry)), target_jobs(entry)
+    lock, jobs = _read(_path(entry)), selection.target_jobs(entry)
     refuse_errors(_edits(entry, lock, jobs))
     frozen = lock.settings.get(str(entry), {})
     if changes := _changed_settings(frozen, jobs):
@@ -95,7 +90,7 @@ def recipes_using(requirements: Path) -> list[str]:
 
 def withdrawn() -> Iterator[Problem]:
     """Yield a problem for each released version that the working folder no longer has."""
-    present = {str(entry) for entry in catalog.entries("recipe") if entry.is_local}
+    present = {str(entry) for entry in catalog.own("recipe")}
     for name in sorted(_read(_OWN_FILE).recipes.keys() - present):
         fix = f"Bring it back: `git restore --source REV recipes/{name.replace('@', '/')}`."
         yield Problem(key=name, origin=str(_OWN_FILE), message="This released version is gone.", fix=fix)
@@ -135,9 +130,7 @@ def _path(entry: Entry) -> Path:
 
 
 def _read(path: Path) -> ReleasedLock:
-    fix = "Restore it from git."
-    tree = formats.read_json(path, fix) if path.exists() else {}
-    return formats.parse(ReleasedLock, tree, short(path), fix)
+    return formats.read(ReleasedLock, path, "Restore it from git.") if path.exists() else ReleasedLock()
 
 
 def _write(path: Path, lock: ReleasedLock) -> None:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median_low
 from types import ModuleType
@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rl_recipes import checks
+from rl_recipes import checks, formats
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, Refused, refusal, refuse_errors
 from rl_recipes.checks import own_files
@@ -33,7 +33,7 @@ from rl_trainer.rewards import ORIGIN
 
 TIMEOUT_S = 120
 
-_Record = TypeVar("_Record", "Trial", "Sample", "Score", Problem)
+_Record = TypeVar("_Record", "Trial", Problem)
 _Outcomes = list[list[dict[str, Any]]]
 """What `rl_trainer.score` wrote for each response of each row."""
 
@@ -84,13 +84,7 @@ def run(job: Job, rows: int, responses: Sequence[str] = ()) -> Trial:
 
 
 def _masked(record: _Record, secrets: Sequence[str]) -> _Record:
-    """Return a copy of a dataclass, and of those in its lists, without the secrets' values."""
-    nested = {
-        name: [_masked(each, secrets) for each in value]
-        for name, value in vars(record).items()
-        if isinstance(value, list) and all(map(is_dataclass, value))
-    }
-    return replace(record, **masking.masked(vars(record), secrets) | nested)
+    return formats.build(type(record), masking.masked(asdict(record), secrets))
 
 
 def _run(job: Job, rows: int, responses: Sequence[str]) -> Trial:
@@ -213,8 +207,7 @@ def _run_scorer(python: Path, code: Path, request: dict[str, Any]) -> _Outcomes:
     sys.stderr.write(ended.stdout.decode(errors="replace"))  # There, it cannot spoil a JSON document.
     if ended.returncode or not (code / "scores.json").exists():
         raise refusal("reward", f"Its process ended with {ended.returncode}.", "Return a score instead.")
-    results: _Outcomes = json.loads((code / "scores.json").read_bytes())
-    return results
+    return list(json.loads((code / "scores.json").read_bytes()))
 
 
 def _reward_problems(job: Job, chosen: list[dict[str, Any]], results: _Outcomes) -> Iterator[Problem]:

@@ -46,17 +46,13 @@ def jobs(chosen: Selection) -> list[Job]:
     if chosen.name is None and chosen != Selection():
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
     if chosen.target or chosen.hardware:
-        found = [selection.resolve(chosen)]
-    else:
-        local = [str(entry) for entry in catalog.entries("recipe") if entry.is_local]
-        recipes = [recipe.load(name) for name in ([chosen.name] if chosen.name else local)]
-        if not recipes:
-            raise refusal(
-                "recipe", "There is no recipe in ./recipes.", "Run this beside that folder, or name one."
-            )
-        targets = [(each, target) for each in recipes for target in each.targets.values()]
-        found = [selection.of_target(*pair, chosen) for pair in targets if pair[1].hardware.kind != "cpu"]
-    return found
+        return [selection.resolve(chosen)]
+    names = [chosen.name] if chosen.name else list(map(str, catalog.own("recipe")))
+    if not names:
+        fix = "Run this beside that folder, or name one."
+        raise refusal("recipe", "There is no recipe in ./recipes.", fix)
+    targets = [(each, target) for each in map(recipe.load, names) for target in each.targets.values()]
+    return [selection.of_target(*pair, chosen) for pair in targets if pair[1].hardware.kind != "cpu"]
 
 
 def baseline_path(job: Job) -> Path:

@@ -16,7 +16,7 @@ from rl_recipes.checks import preflight
 from rl_recipes.estimates import benchmarks
 from rl_recipes.estimates.benchmarks import Workload
 from rl_recipes.images import requirements
-from rl_recipes.jobs import recipe, selection
+from rl_recipes.jobs import selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.jobs.selection import Selection
 from rl_recipes.launchers import local
@@ -82,8 +82,7 @@ class Session:
         import pytest
 
         suites, folder = list(dict.fromkeys(only or SUITES)), catalog.SHIPPED / "benchmarks"
-        has_own_recipes = any(entry.is_local for entry in catalog.entries("recipe"))
-        if has_own_recipes and not only and self.chosen == Selection():
+        if catalog.own("recipe") and not only and self.chosen == Selection():
             suites.append("memory")
         arguments = [
             *(str(folder / f"test_{suite}.py") for suite in suites),
@@ -167,13 +166,9 @@ def _selected_jobs(chosen: Selection) -> list[Job]:
         raise refusal("recipe", "No recipe is named.", "`recipe list` shows them.")
     if chosen.name and chosen != Selection(chosen.name):
         return [selection.resolve(chosen)]
-    names = [chosen.name] if chosen.name else map(str, catalog.own_or_shipped())
-    jobs = [
-        selection.of_target(loaded, target)
-        for loaded in map(recipe.load, names)
-        for target in loaded.targets.values()
-        if chosen.target in (None, target.name)
-    ]
+    entries = [catalog.find("recipe", chosen.name)] if chosen.name else catalog.own_or_shipped()
+    every = [job for entry in entries for job in selection.target_jobs(entry).values()]
+    jobs = [job for job in every if chosen.target in (None, job.target)]
     if not jobs:
         fix = "`recipe list` shows them."
         raise refusal("target", f"No recipe has a target called {chosen.target}.", fix)

@@ -10,7 +10,7 @@ from rl_recipes.base.problems import refuse_errors
 from rl_recipes.estimates import benchmarks, exact, verdict
 from rl_recipes.estimates.memory import Unmodelled
 from rl_recipes.estimates.usage import GIB, Usage
-from rl_recipes.jobs import fingerprint, recipe, selection
+from rl_recipes.jobs import fingerprint, selection
 from rl_recipes.jobs.job import Job
 from rl_recipes.tools import evidence
 from rl_recipes.tools.bench import memory_gate
@@ -78,8 +78,7 @@ class TargetSummary:
 
 
 def summarise(verdicts: Sequence[Verdict]) -> list[TargetSummary]:
-    recipes = [recipe.load(str(entry)) for entry in catalog.own_or_shipped()]
-    jobs = [selection.of_target(each, target) for each in recipes for target in each.targets.values()]
+    jobs = [job for entry in catalog.own_or_shipped() for job in selection.target_jobs(entry).values()]
     return [_summary(job, verdicts) for job in jobs]
 
 

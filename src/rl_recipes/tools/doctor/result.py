@@ -1,6 +1,5 @@
 """A doctor's result: the checks, and what they were made on."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -50,10 +49,7 @@ def find(name: str) -> Result | None:
     return None
 
 
-def lines(checks: Iterable[Check]) -> str:
-    """Format checks for a terminal: one line each, and a second for a failure's fix."""
-    return "\n".join(
-        f"{click.style(check.state.ljust(7), fg=_COLOURS[check.state])}  {check.name:<24}  {check.figure}"
-        + (f"\n{'':<35}{check.fix}" if check.fix else "")
-        for check in checks
-    )
+def describe(check: Check) -> str:
+    """Format a check for a terminal: one line, and a second for a failure's fix."""
+    state = click.style(check.state.ljust(7), fg=_COLOURS[check.state])
+    return f"{state}  {check.name:<24}  {check.figure}" + (f"\n{'':<35}{check.fix}" if check.fix else "")

@@ -1,8 +1,4 @@
-"""What is known to work, for each target of a recipe. `evidence.json` holds what goes beyond the checks.
-
-`ran` turns a finished run into evidence, `examined` does so for a doctor's result, and `table` writes the
-table of evidence in a README.
-"""
+"""What is known to work, for each target of a recipe. `evidence.json` holds what goes beyond the checks."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

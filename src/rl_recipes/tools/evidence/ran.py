@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from datetime import datetime
 from statistics import median
 
 from rl_recipes.base import console
@@ -91,8 +90,7 @@ def _shortfalls(job: Job, run: History, expect: Expectation | None) -> Iterator[
 
 
 def _entry(run: Record, past: History) -> evidence.RunEntry:
-    ended = [(each.started, each.ended) for each in run.attempts if each.ended]
-    seconds = sum((datetime.fromisoformat(b) - datetime.fromisoformat(a)).total_seconds() for a, b in ended)
+    ends = [each.ended for each in run.attempts if each.ended]
     points = past.steps.points
     rates = [point["rollout_tokens_per_s"] for point in points[1:] or points]  # The first step warms up.
     return evidence.RunEntry(
@@ -101,10 +99,10 @@ def _entry(run: Record, past: History) -> evidence.RunEntry:
         conditions_hash=run.plan.conditions_hash,
         code_hash=run.plan.code_hash,
         commit=run.plan.commit,
-        date=(ended[-1][1] if ended else run.created)[:10],
+        date=(ends[-1] if ends else run.created)[:10],
         launcher=run.plan.launcher,
         steps=len(past.steps),
-        seconds=round(seconds),
+        seconds=round(run.seconds),
         rollout_tokens_per_s=round(median(rates), 1),
         peak_gib=_peak_gib(past),
         host_gib=max((each.peak_host_memory_gib or 0 for each in run.attempts), default=0) or None,

@@ -8,7 +8,8 @@ from rl_recipes.base import catalog
 from rl_recipes.base.catalog import Entry
 from rl_recipes.base.documents import short
 from rl_recipes.base.problems import Problem, refusal
-from rl_recipes.tools import evidence, releases
+from rl_recipes.jobs import selection
+from rl_recipes.tools import evidence
 
 BEGIN, END = "<!-- evidence -->", "<!-- /evidence -->"
 # A marker has a line to itself, so that a README may mention one in a sentence.
@@ -30,7 +31,7 @@ def verify() -> Iterator[Problem]:
 
 def _updated_pages() -> Iterator[tuple[Path, bytes]]:
     """Yield each README whose table is stale, with new content. Bytes keep the rest exactly as it was."""
-    own = [entry for entry in catalog.entries("recipe") if entry.is_local]
+    own = catalog.own("recipe")
     pages = {Path.cwd() / "README.md": list({entry.name: entry for entry in own}.values())}
     for entry in own:
         pages.setdefault(entry.folder.parent / "README.md", []).append(entry)
@@ -55,7 +56,7 @@ def _table_rows(entries: list[Entry], page_folder: Path) -> Iterator[str]:
         name = f"`{entry if sum(each.name == entry.name for each in entries) > 1 else entry.name}`"
         if readme.is_file() and readme.parent != page_folder:
             name = f"[{name}]({readme.relative_to(page_folder).as_posix().replace(' ', '%20')})"
-        for target, job in releases.target_jobs(entry).items():
+        for target, job in selection.target_jobs(entry).items():
             levels = evidence.every(job)
             model = job.model.name.rpartition("/")[2]
             peak = next(

@@ -106,7 +106,7 @@ class Graph:
 
 def own_entries() -> list[tuple[catalog.Kind, str]]:
     kinds: list[catalog.Kind] = ["image", "recipe"]
-    return [(kind, str(entry)) for kind in kinds for entry in catalog.entries(kind) if entry.is_local]
+    return [(kind, str(entry)) for kind in kinds for entry in catalog.own(kind)]
 
 
 def _results(job: Job) -> Node:

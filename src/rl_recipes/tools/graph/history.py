@@ -26,16 +26,12 @@ def fingerprints_at(revision: str) -> dict[str, str]:
         if Path.cwd() == catalog.SHIPPED:
             # In this project's checkout the code is an input too, so the revision's own code runs.
             variables["PYTHONPATH"] = str(folder / "src")
-            if not (folder / "src" / f"{__name__.replace('.', '/')}.py").exists():
-                return _no_fingerprints(revision)
         command = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-    return _no_fingerprints(revision) if done.returncode else dict(json.loads(done.stdout))
-
-
-def _no_fingerprints(revision: str) -> dict[str, str]:
-    console.say(f"The graph cannot be worked out at {revision}, so everything counts as affected.")
-    return {}
+    if done.returncode:
+        console.say(f"The graph cannot be worked out at {revision}, so everything counts as affected.")
+        return {}
+    return dict(json.loads(done.stdout))
 
 
 def _commit(revision: str) -> str:
