@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rl_recipes import images
 from rl_recipes.base import catalog
-from rl_recipes.base.overrides import Override, parse, spell
+from rl_recipes.base.overrides import _SCALAR, _WORD, Override, parse, spell
 from rl_recipes.base.problems import Refused
 
 NAMES = st.from_regex(r"k[a-z0-9_ :,=\[\]{}\\./-]{0,6}", fullmatch=True)
@@ -122,11 +122,23 @@ def test_nul_is_refused_before_it_reaches_a_command_line():
         str(Override("key", ["a\0b"]))
 
 
-@pytest.mark.parametrize(("overrides", "is_imported"), [([], False), (["data.seed=1"], True)])
-def test_check_imports_hydra_only_to_read_an_override(overrides, is_imported):
+@pytest.mark.parametrize(
+    ("overrides", "is_imported"),
+    [
+        ([], False),
+        (["data.seed=1", "trainer.project_name=mine"], False),
+        (["trainer.logger=[console]"], True),
+    ],
+)
+def test_check_imports_the_grammars_only_for_a_value_that_is_not_plain(overrides, is_imported):
     command = ["-X", "importtime", "-m", "rl_recipes", "check", "verl-gsm8k-ppo", "--target", "h100x1"]
     ended = subprocess.run([sys.executable, *command, *overrides], capture_output=True, text=True, check=True)
-    assert ("hydra.core" in ended.stderr) == is_imported
+    assert ("hydra.core" in ended.stderr) == ("omegaconf" in ended.stderr) == is_imported
+
+
+@given(st.from_regex(_SCALAR, fullmatch=True) | st.from_regex(_WORD, fullmatch=True))
+def test_a_plain_value_is_read_as_hydra_reads_it_in_a_list(written):
+    assert repr([parse(f"key={written}").value]) == repr(parse(f"key=[{written}]").value)
 
 
 @pytest.mark.parametrize("package", ["hydra-core", "omegaconf"])

@@ -4,6 +4,7 @@ from rl_recipes.base import overrides, schema
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
+from rl_recipes.frameworks.verl.runner_defaults import CRITIC_LINKS
 from rl_recipes.jobs import selection
 from rl_recipes.jobs.selection import Selection
 
@@ -37,7 +38,7 @@ def assert_becomes_the_same_recipe(cli, name, arguments, gpus, nodes):
     }
     differing -= left_out | {key for key in differing if theirs.source(key) in left_out}
     if not Layout(bare, theirs).has_critic:
-        differing -= set(verl.CRITIC_LINKS)
+        differing -= set(CRITIC_LINKS)
     assert not [key for key in differing if not key.endswith(SET_BY_THE_RUNNER)], name
     needs_gpus = "data.image_key" in hparams or "distillation.enabled" in hparams
     assert ("cpu" in made.json["targets"]) != needs_gpus

@@ -4,6 +4,7 @@ Text keeps the meaning that it has in a config file: `${...}` in it is a referen
 resolves.
 """
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -21,7 +22,9 @@ _NAME = r"[A-Za-z_$][A-Za-z0-9_$-]*"
 _KEY = re.compile(rf"{_NAME}(?:\.(?:{_NAME}|0|[1-9][0-9]*))*")
 _PLAIN = re.compile(r"[A-Za-z0-9_/.@+:-]+")
 _WORD = re.compile(r"(?!(?i:true|false|null|inf|nan)\Z)[A-Za-z_/][A-Za-z0-9_/.@+:-]*")
-"""Text that Hydra surely reads as it stands, so that writing it does not have to import Hydra."""
+"""Text that Hydra surely reads as it stands, which spares a tenth of a second for Hydra's import."""
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e-?[0-9]+)?")
+"""Other values that spare it, as Hydra and JSON read them alike."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,7 @@ def spell(value: Any) -> str:
     if isinstance(value, int | float):
         return repr(value)
     if isinstance(value, str):
-        is_bare = _WORD.fullmatch(value) or (_PLAIN.fullmatch(value) and _reads_as(value, value))
-        return value if is_bare else _quote(value)
+        return value if _PLAIN.fullmatch(value) and _reads_as(value, value) else _quote(value)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{_spell_key(name)}:{spell(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -71,7 +73,12 @@ def spell(value: Any) -> str:
 
 
 def _parse_value(key: str, written: str) -> Any:
-    from hydra._internal.grammar.functions import Functions  # Importing Hydra takes a tenth of a second.
+    if _WORD.fullmatch(written):
+        return written
+    if _SCALAR.fullmatch(written):
+        return json.loads(written)
+
+    from hydra._internal.grammar.functions import Functions
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 

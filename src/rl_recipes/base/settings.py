@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from rl_recipes.base import leaks
-from rl_recipes.base.problems import Problem, show
+from rl_recipes.base.problems import Problem, Severity, show
 
 COMMAND_LINE = "command line"
 
@@ -59,9 +59,7 @@ class Settings(Mapping[str, Any]):
             branch[name] = value
         return tree
 
-    def problem(
-        self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
-    ) -> Problem:
+    def problem(self, key: str, message: str, fix: str, severity: Severity = "error") -> Problem:
         """Make a problem with `key` that points at the line that set it."""
         value = show(leaks.shown(key, self[key])) if key in self else None
         origin = self.origins.get(key)

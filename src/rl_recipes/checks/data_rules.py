@@ -35,7 +35,8 @@ def check_examples(
         fix = f"Raise it to {longest}{'' if exact else ' or more'}"
         dropped = sum(count > limits.prompt_tokens for count in counts[:rows])
         if not limits.drops_long_prompts:
-            yield settings.problem(limits.prompt_key, message, fix + _or_leave_out(limits))
+            fix += f", or leave those rows out with {limits.drop_setting}."
+            yield settings.problem(limits.prompt_key, message, fix)
         elif too_long - dropped == len(examples.validation):
             yield settings.problem(limits.prompt_key, f"{message} No validation row is left.", f"{fix}.")
         else:
@@ -56,17 +57,14 @@ def check_declared(source: Hub, limits: DataLimits, settings: Settings) -> Itera
                 limits.prompt_key, f"{message} Such rows are left out.", "Raise it.", "warning"
             )
         else:
-            yield settings.problem(limits.prompt_key, message, "Raise it" + _or_leave_out(limits))
+            fix = f"Raise it, or leave those rows out with {limits.drop_setting}."
+            yield settings.problem(limits.prompt_key, message, fix)
     if source.rows:
         yield from _enough_rows(source.rows, "", limits, settings)
     else:
         message = f"Skipped the rules `prompt length` and `rows for a batch`: {source.id} is not read yet."
         fix = "A run applies them after the download. Give `rows` in recipe.yaml to check offline."
         yield Problem(severity="warning", key="data", message=message, fix=fix)
-
-
-def _or_leave_out(limits: DataLimits) -> str:
-    return f", or leave those rows out with {limits.drop_setting}." if limits.drop_setting else "."
 
 
 def _enough_rows(rows: int, aside: str, limits: DataLimits, settings: Settings) -> Iterator[Problem]:

@@ -2,8 +2,8 @@
 
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, cast
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 from rl_recipes.estimates.usage import Usage
 from rl_recipes.images import Image
@@ -36,13 +36,11 @@ class Probe:
     module: str
     request: Mapping[str, Any]
     """JSON with no path in it. Equal requests share a result, so leave out what cannot alter memory."""
-    environment: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str]
 
 
 class MemoryModel(Protocol):
     """Its functions get only accelerator jobs whose settings have no errors, and may raise `Unmodelled`."""
-
-    EXACT_METHOD: Literal["traced", "compiled"]
 
     INERT_CODE: Sequence[str]
     """Glob patterns of trainer-side files that cannot alter the probe's result.

@@ -26,8 +26,8 @@ class DataLimits:
     batch_rows: int
     drops_long_prompts: bool
     """Whether a prompt over the limit is left out. If not, it stops the run."""
-    drop_setting: str | None = None
-    """The override that makes it so, if there is one."""
+    drop_setting: str
+    """The override that makes it so."""
     max_rows: int | None = None
     """The trainer takes at most this many training rows."""
     steps: int | None = None

@@ -262,7 +262,5 @@ def test_every_rule_is_shown_to_fire(repository):
     jobs = [job(changes, where.rstrip("!"), recipe=where.endswith("!")) for changes, where in cases]
     jobs.append(replace(jobs[0], settings=jobs[0].settings.without("critic.model.path")))
     layouts = [Layout(each, verl.effective(each)) for each in jobs]
-    silent = [
-        row[0].__name__ for row in rules.RULES if not any(rules.check(layout, [row]) for layout in layouts)
-    ]
+    silent = [rule.__name__ for rule in rules.RULES if not any(rules.check(each, [rule]) for each in layouts)]
     assert silent == []

@@ -18,64 +18,33 @@ from rl_recipes.frameworks.verl import (
     runner_defaults,
     shadowed_keys,
 )
-from rl_recipes.frameworks.verl.agents import sandbox
-from rl_recipes.frameworks.verl.builtin_scorers import UNDECLARED_IMPORTS
 from rl_recipes.frameworks.verl.config import ACTOR, CRITIC, MODEL, OTHER_ENGINES, REF, Config
 from rl_recipes.frameworks.verl.layout import TRAIN_BATCH, Layout
-from rl_recipes.frameworks.verl.paths import DATA_KEYS, REWARD_KEY, SAVE_KEY, configured_io
 from rl_recipes.frameworks.verl.references import UnknownValue
-from rl_recipes.frameworks.verl.runner_defaults import INERT_SETTINGS, environment
 from rl_recipes.inputs.data.examples import Examples
 from rl_recipes.jobs.frameworks import DataLimits
 from rl_recipes.jobs.job import Job
 
-__all__ = [
-    "DATA_KEYS",
-    "INERT_SETTINGS",
-    "MODEL_KEY",
-    "REWARD_KEY",
-    "REWARD_KWARGS",
-    "REWARD_SECTIONS",
-    "SAVE_KEY",
-    "TESTED_VERSIONS",
-    "UNDECLARED_IMPORTS",
-    "VARIABLE_REFERENCE",
-    "algorithm_path",
-    "check",
-    "check_rows",
-    "command",
-    "configured_io",
-    "data_limits",
-    "derived",
-    "effective",
-    "environment",
-    "machine_settings",
-    "sandbox",
-    "saved_bytes_per_weight",
-    "trainer_settings",
-]
-
+DATA_KEYS = paths.DATA_KEYS
+INERT_SETTINGS = runner_defaults.INERT_SETTINGS
 MODEL_KEY = f"{MODEL}.path"
+REWARD_KEY = paths.REWARD_KEY
 REWARD_KWARGS = "*.reward_kwargs*"
 REWARD_SECTIONS = (paths.REWARD, "reward.reward_kwargs")
+SAVE_KEY = paths.SAVE_KEY
 TESTED_VERSIONS = {"verl": ("0.9.1",), "vllm": ("0.24.0",)}
+UNDECLARED_IMPORTS = builtin_scorers.UNDECLARED_IMPORTS
 VARIABLE_REFERENCE = "${oc.env:NAME}"
 
-# verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
-# These references carry them to the keys that the critic's engine does read.
-CRITIC_LINKS = {
-    "critic.ppo_infer_max_token_len_per_gpu": "${critic.ppo_max_token_len_per_gpu}",
-    "critic.fsdp.use_dynamic_bsz": "${critic.use_dynamic_bsz}",
-    "critic.fsdp.micro_batch_size_per_gpu": "${critic.ppo_micro_batch_size_per_gpu}",
-    "critic.fsdp.infer_micro_batch_size_per_gpu": "${critic.forward_micro_batch_size_per_gpu}",
-    "critic.fsdp.ulysses_sequence_parallel_size": "${critic.ulysses_sequence_parallel_size}",
-}
+configured_io = paths.configured_io
+environment = runner_defaults.environment
+sandbox = agents.sandbox
 
 
 def machine_settings(job: Job) -> dict[str, Any]:
     if job.recipe is None:
         return {}  # a bare command line is judged as verl would run it
-    defaults = runner_defaults.machine_settings(job) | CRITIC_LINKS
+    defaults = runner_defaults.machine_settings(job)
     return defaults | shadowed_keys.links(job, defaults)
 
 

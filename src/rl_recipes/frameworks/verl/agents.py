@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from rl_recipes.base import schema
 from rl_recipes.base.documents import short
-from rl_recipes.base.problems import Problem, Refused, show
+from rl_recipes.base.problems import Problem, Refused, Severity, show
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl.config import ONLY_THE_LAST_STEP, ROLLOUT, Config
 from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
@@ -181,7 +181,7 @@ def _check_environment_settings(
         yield from tasks.failure(error, file, "Mend the environment's Settings or check.").problems
         return
     for mistake in mistakes:
-        severity: Literal["error", "warning"] = "warning" if mistake.is_warning else "error"
+        severity: Severity = "warning" if mistake.is_warning else "error"
         problem = job.settings.problem(f"{SECTION}.{mistake.key}", mistake.message, mistake.fix, severity)
         yield (
             replace(problem, key="data", value=None, origin=short(mistake.file)) if mistake.file else problem

@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from rl_recipes.base import schema
-from rl_recipes.base.problems import Problem, show
+from rl_recipes.base.problems import Problem, Severity, show
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import references
 from rl_recipes.frameworks.verl.references import InvalidReference, UnknownValue
@@ -65,9 +65,7 @@ class Config:
         target = references.repeated_key(self._written.get(key), key)
         return self.setter(target, declared) if target and target in self._written else None
 
-    def problem(
-        self, key: str, message: str, fix: str, severity: Literal["error", "warning"] = "error"
-    ) -> Problem:
+    def problem(self, key: str, message: str, fix: str, severity: Severity = "error") -> Problem:
         """Make a problem with `key` that points at the line that its value comes from."""
         key = self.source(key)
         problem = self.settings.problem(key, message, fix, severity)

@@ -7,10 +7,13 @@ cannot say that a value is unknown, so the caller looks the keys up.
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 _ESCAPED = re.compile(r"(?<!\\)(\\\\)*\\\$\{")
+_LINK = re.compile(r"\$\{[\w.]+\}|\$\{oc\.select:[\w.]+(,[\w .-]+|,\[\])?\}", re.ASCII)
+"""A plain link to another key. Following it needs no OmegaConf, whose import would slow every check."""
 _LAUNCH_TIME_RESOLVERS = (
     "oc.env",
     "oc.decode",
@@ -38,12 +41,15 @@ def resolve(value: Any, key: str, lookup: Callable[[str], Any]) -> Any:
         return {name: resolve(item, key, lookup) for name, item in value.items()}
     if not isinstance(value, str) or "${" not in value:
         return value
+    if _LINK.fullmatch(value) and (target := repeated_key(value, key)):
+        with suppress(KeyError):
+            return lookup(target)
     if _ESCAPED.search(value):
         raise InvalidReference(
             "verl resolves its config twice, so it takes even an escaped ${ for a reference."
         )
 
-    from omegaconf.errors import OmegaConfBaseException  # Only a job with references pays for the import.
+    from omegaconf.errors import OmegaConfBaseException
     from omegaconf.grammar_visitor import GrammarVisitor
 
     def follow_key(path: str, _: object) -> Any:

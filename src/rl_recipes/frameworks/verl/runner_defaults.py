@@ -35,6 +35,15 @@ CPU_SETTINGS = {
     "data.filter_overlong_prompts_workers": None,
     "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
 }
+# verl's trainer drops the critic's documented batch keys and packs 32,768 tokens whatever they say.
+# These references carry them to the keys that the critic's engine does read.
+CRITIC_LINKS = {
+    "critic.ppo_infer_max_token_len_per_gpu": "${critic.ppo_max_token_len_per_gpu}",
+    "critic.fsdp.use_dynamic_bsz": "${critic.use_dynamic_bsz}",
+    "critic.fsdp.micro_batch_size_per_gpu": "${critic.ppo_micro_batch_size_per_gpu}",
+    "critic.fsdp.infer_micro_batch_size_per_gpu": "${critic.forward_micro_batch_size_per_gpu}",
+    "critic.fsdp.ulysses_sequence_parallel_size": "${critic.ulysses_sequence_parallel_size}",
+}
 
 NO_SECOND_LOG = "hydra.job_logging.handlers.file.filename=/dev/null"
 """Hydra would keep an unmasked copy of all that the driver logs."""
@@ -86,7 +95,7 @@ INERT_SETTINGS = (
 
 
 def machine_settings(job: Job) -> dict[str, Any]:
-    return {**SETTINGS, **(CPU_SETTINGS if job.hardware.kind == "cpu" else GPU_SETTINGS)}
+    return {**SETTINGS, **(CPU_SETTINGS if job.hardware.kind == "cpu" else GPU_SETTINGS), **CRITIC_LINKS}
 
 
 def environment(job: Job) -> dict[str, str]:

@@ -50,8 +50,3 @@ def reward_returns(layout: Layout) -> Returns | None:
         if reward.file:
             return returns.of(reward.file, reward.function, modules.carried(reward.file))
     return None
-
-
-def metrics(result: Returns) -> set[str]:
-    """verl's reward managers record a dict's entries under their keys, and a plain number as `acc`."""
-    return {*result.keys, *(["acc"] if result.number else [])}

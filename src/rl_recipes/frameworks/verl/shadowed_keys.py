@@ -66,10 +66,7 @@ def links(job: Job, defaults: Mapping[str, Any]) -> dict[str, str]:
             continue
         try:
             is_needed = is_passed_over(config, shadow, job.declared)
-        except (
-            UnknownValue,
-            InvalidReference,
-        ):  # Such as a variable, which the machine that trains will resolve.
+        except (UnknownValue, InvalidReference):  # Such as a variable, which only the trainer can resolve.
             is_needed = shadow in asked and usual[shadow.winner] is not None
         if is_needed:
             found.setdefault(shadow.winner, f"${{{shadow.key}}}")

@@ -11,7 +11,7 @@ from rl_recipes.base.settings import COMMAND_LINE, Settings
 from rl_recipes.frameworks import verl
 from rl_recipes.frameworks.verl import rules
 from rl_recipes.frameworks.verl.layout import CRITIC_UPDATE, Layout
-from rl_recipes.frameworks.verl.rules import Rule, Subjects, algorithm, rewards
+from rl_recipes.frameworks.verl.rules import Rule, algorithm, ignored, rewards
 from rl_recipes.jobs.job import Job
 
 
@@ -19,7 +19,7 @@ def without_ignored_keys(bare: Job) -> tuple[Job, list[str]]:
     """Drop the keys that verl ignores, as a recipe would obey or refuse them, and list their overrides."""
     left_out = []
     while problem := next(
-        (each for each in _warnings(bare, rules.IGNORED_KEY_RULES) if each.key in bare.declared), None
+        (each for each in _warnings(bare, rules.of(ignored)) if each.key in bare.declared), None
     ):
         key = problem.key
         left_out.append(str(Override(key, bare.declared[key])))
@@ -34,17 +34,17 @@ def without_ignored_keys(bare: Job) -> tuple[Job, list[str]]:
 
 def with_required_keys(bare: Job) -> Job:
     """Add the settings that a recipe must state and a command line may leave out."""
-    for problem in _warnings(bare, [(rewards.filter_has_a_metric, None)]):
+    for problem in _warnings(bare, [rewards.filter_has_a_metric]):
         console.say(f"Added {Override(problem.key, rewards.WHOLE_REWARD)}, which the script had by default.")
         bare = _with_setting(bare, problem.key, rewards.WHOLE_REWARD)
-    for problem in _warnings(bare, [(algorithm.loss_has_a_fixed_scale, Layout.updates)]):
+    for problem in _warnings(bare, [algorithm.loss_has_a_fixed_scale]):
         added = Override(problem.key, algorithm.FIXED_SCALE)
         console.say(f"Added {added}, which changes the script's loss. {problem.message}")
         bare = _with_setting(bare, problem.key, algorithm.FIXED_SCALE)
     return bare
 
 
-def _warnings(bare: Job, chosen: Iterable[tuple[Rule, Subjects]]) -> list[Problem]:
+def _warnings(bare: Job, chosen: Iterable[Rule]) -> list[Problem]:
     found = rules.check(Layout(bare, verl.effective(bare)), chosen)
     return [problem for problem in found if problem.severity == "warning"]
 

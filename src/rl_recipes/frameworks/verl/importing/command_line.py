@@ -149,7 +149,7 @@ def _verls_defaults(bare: Job) -> Iterator[tuple[str, Any]]:
     """Yield verl's own default wherever the runner's would change what the command line does."""
     if bare.hardware.kind == "cpu":
         return
-    theirs, runners = verl.effective(bare), runner_defaults.machine_settings(bare) | verl.CRITIC_LINKS
+    theirs, runners = verl.effective(bare), runner_defaults.machine_settings(bare)
     ours = Config(_as_settings(runners) | bare.settings, bare.image.schema)
     for key in runners:
         try:

@@ -65,9 +65,7 @@ def target(bare: Job, settings: Settings, folder: Path) -> dict[str, Any] | None
 
 def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     defaults = schema.defaults(bare.image.schema)
-    usual = (
-        runner_defaults.machine_settings(replace(bare, hardware=hardware.parse("cpu"))) | verl.CRITIC_LINKS
-    )
+    usual = runner_defaults.machine_settings(replace(bare, hardware=hardware.parse("cpu")))
     overrides = {key: defaults[key] for key in settings if key in defaults and _FULL_SIZE_KEYS.search(key)}
     overrides |= {key: value for key, value in usual.items() if key in settings}
     overrides |= _SMOKE | ({OUTPUT: "runs"} if OUTPUT in settings else {})
@@ -84,7 +82,7 @@ def _overrides(bare: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     # A key that only repeated the one that verl reads must not bring the real run's value back.
     for shadow in shadowed_keys.SHADOWED:
         is_changed = shadow.key in overrides or shadow.winner in overrides | usual
-        if shadow.key in settings and is_changed and shadow.winner not in verl.CRITIC_LINKS:
+        if shadow.key in settings and is_changed and shadow.winner not in runner_defaults.CRITIC_LINKS:
             overrides[shadow.key] = f"${{{shadow.winner}}}"
     return {
         key: value for key, value in overrides.items() if value != (given | usual | dict(settings)).get(key)

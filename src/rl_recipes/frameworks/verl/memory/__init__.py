@@ -1,7 +1,7 @@
 """Estimates or traces a verl job's GPU memory, as `rl_recipes.estimates.memory.MemoryModel` describes."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any
 
 from rl_recipes.estimates.memory import Probe
 from rl_recipes.estimates.usage import Usage
@@ -9,9 +9,8 @@ from rl_recipes.frameworks.verl.memory import gpu, scope, setup, traced, trainer
 from rl_recipes.frameworks.verl.memory.candidates import candidates
 from rl_recipes.jobs.job import Job
 
-__all__ = ["EXACT_METHOD", "INERT_CODE", "candidates", "estimate", "probe", "read"]
+__all__ = ["INERT_CODE", "candidates", "estimate", "probe", "read"]
 
-EXACT_METHOD: Final = "traced"
 INERT_CODE: tuple[str, ...] = ("verl/cpu/*", "verl/schema*", "verl/report.py", "verl/export*")
 INERT_CODE += ("verl/agents/*", "verl/checkpoints.py", "verl/nodes.py", "verl/doctor/*")
 

@@ -57,9 +57,7 @@ def candidates(job: Job) -> Iterator[Overrides]:
     try:
         scope.require(layout, scope.ESTIMATE)
         ladder = [each for each in LADDER if job.hardware.devices % each.sequence_parallel == 0]
-        if any(
-            _largest_budgets(layout, ladder[-1], ample=False)
-        ):  # Most hardware that is too small ends here.
+        if any(_largest_budgets(layout, ladder[-1], ample=False)):  # Most hardware that is too small fails.
             for ample, savings in itertools.product((True, False), ladder):
                 yield from (_changes(layout, each) for each in _largest_budgets(layout, savings, ample))
     except UnknownValue as unknown:

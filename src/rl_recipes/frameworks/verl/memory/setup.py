@@ -17,16 +17,6 @@ SHORTEST_PROMPT = 16
 """About what a chat template adds to an empty message."""
 
 
-@dataclass(frozen=True)
-class Lengths:
-    """The length of one sequence and of its response, in tokens."""
-
-    total: int
-    response: int
-    is_limit: bool
-    """Whether a sequence may also be shorter."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class MicroBatch:
     """One GPU's part of the fullest micro-batch of a pass."""
@@ -99,12 +89,7 @@ def of(job: Job, covered: scope.Scope, *, shortest: bool = False) -> Setup:
         scope.require(layout, covered)
         if layout.has_critic:
             layout.shape(verl.CRITIC_ROLE.model)
-        longest = layout.sequence_tokens
-        sequence = Lengths(longest, layout.response_tokens, is_limit=True)
-        if shortest:
-            response = layout.response_tokens if layout.config[f"{ROLLOUT}.ignore_eos"] else 1
-            sequence = Lengths(min(longest, SHORTEST_PROMPT + response), response, is_limit=False)
-        roles = {role: _fsdp_model(layout, role, sequence) for role in layout.roles()}
+        roles = {role: _fsdp_model(layout, role, shortest) for role in layout.roles()}
         return Setup(
             hardware=job.hardware,
             shape=layout.shape(),
@@ -128,10 +113,10 @@ def passes(layout: Layout) -> list[Pass]:
     return [verl.CRITIC_ENGINE_UPDATE if each is verl.CRITIC_UPDATE else each for each in layout.passes()]
 
 
-def _fsdp_model(layout: Layout, role: Role, sequence: Lengths) -> FsdpModel:
+def _fsdp_model(layout: Layout, role: Role, shortest: bool) -> FsdpModel:
     config, engine, model = layout.config, role.engine, role.model
     own_passes = [each for each in passes(layout) if each.role is role]
-    by_training = {bool(each.mini_batch): _micro_batch(layout, each, sequence) for each in own_passes}
+    by_training = {bool(each.mini_batch): _micro_batch(layout, each, shortest) for each in own_passes}
     fsdp2, group = config[f"{role.section}.strategy"] == "fsdp2", config[f"{engine}.fsdp_size"]
     chunks_entropy = config[f"{engine}.entropy_from_logits_with_chunking"]
     return FsdpModel(
@@ -159,22 +144,21 @@ def _fsdp_model(layout: Layout, role: Role, sequence: Lengths) -> FsdpModel:
     )
 
 
-def _rank_sequences(layout: Layout, each: Pass) -> int:
-    """Count the sequences that one data-parallel rank takes in a step of this pass."""
-    prompts = layout.config[each.mini_batch or verl.TRAIN_BATCH]
-    return max(1, int(prompts * layout.config[verl.GROUP]) // layout.data_parallel(each.role))
-
-
-def _micro_batch(layout: Layout, each: Pass, sequence: Lengths) -> MicroBatch:
-    config, split, length = layout.config, layout.sequence_parallel(each.role), sequence.total
-    everything = _rank_sequences(layout, each) * length / split
+def _micro_batch(layout: Layout, each: Pass, shortest: bool) -> MicroBatch:
+    config, split = layout.config, layout.sequence_parallel(each.role)
+    length, response = layout.sequence_tokens, layout.response_tokens
+    if shortest:
+        response = response if config[f"{ROLLOUT}.ignore_eos"] else 1
+        length = min(length, SHORTEST_PROMPT + response)
+    sequences = config[each.mini_batch or verl.TRAIN_BATCH] * config[verl.GROUP]
+    everything = max(1, sequences // layout.data_parallel(each.role)) * length / split
     most = config[each.token_budget] if config[each.dynamic] else config[each.micro_batch] * length / split
     bonus = config[f"{ACTOR}.calculate_entropy"] or config[f"{ACTOR}.entropy_coeff"] != 0
     entropy = each is verl.OLD_LOG_PROBS or (each is verl.ACTOR_UPDATE and bonus)
     tokens = min(most, everything)
     # Short prompts fill a token budget with responses, and one rank's part of a row may hold nothing else.
-    is_all_responses = sequence.is_limit and (config[each.dynamic] or split > 1)
-    response_tokens = tokens if is_all_responses else tokens * sequence.response / length
+    is_all_responses = not shortest and (config[each.dynamic] or split > 1)
+    response_tokens = tokens if is_all_responses else tokens * response / length
     return MicroBatch(
         tokens=tokens, response_tokens=response_tokens, accumulates=everything > most, entropy=entropy
     )

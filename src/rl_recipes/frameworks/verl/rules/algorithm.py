@@ -8,7 +8,7 @@ from typing import Any
 from rl_recipes.base.overrides import Override
 from rl_recipes.base.problems import Problem
 from rl_recipes.base.settings import COMMAND_LINE
-from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import GROUP, Layout, Pass
 from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
 
@@ -86,8 +86,7 @@ COUPLINGS = (
 )
 
 
-def group_gives_a_baseline(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def group_gives_a_baseline(config: Config) -> Iterator[Problem]:
     # In distillation, the teacher gives the signal.
     if config[ESTIMATOR] in GROUP_ESTIMATORS and config[GROUP] == 1 and not config["distillation.enabled"]:
         yield config.problem(
@@ -98,11 +97,10 @@ def group_gives_a_baseline(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def rollout_samples(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def rollout_samples(config: Config) -> Iterator[Problem]:
     for name, greedy, sampling in (("temperature", 0, 1.0), ("top_k", 1, -1)):
         if config[key := f"{ROLLOUT}.{name}"] == greedy and not config["trainer.val_only"]:
-            yield layout.config.problem(
+            yield config.problem(
                 key,
                 f"With rollout.{name} = {greedy}, decoding is greedy: every sample for a prompt is the same, "
                 "and the policy never explores.",
@@ -111,11 +109,10 @@ def rollout_samples(layout: Layout) -> Iterator[Problem]:
     key = f"{ROLLOUT}.temperature"
     if config["trainer.val_only"] and config[f"{ROLLOUT}.val_kwargs.do_sample"] and not config[key]:
         message = "verl refuses val_kwargs.do_sample while rollout.temperature is 0."
-        yield layout.config.problem(key, message, suggest({key: 1.0}))
+        yield config.problem(key, message, suggest({key: 1.0}))
 
 
-def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def estimator_runs_in_trainer(config: Config) -> Iterator[Problem]:
     if config[ESTIMATOR] in OLD_TRAINER_ESTIMATORS and config["trainer.use_v1"]:
         yield config.problem(
             ESTIMATOR,
@@ -125,8 +122,8 @@ def estimator_runs_in_trainer(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def resampling_keeps_rows_together(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, "algorithm.use_pf_ppo"
+def resampling_keeps_rows_together(config: Config) -> Iterator[Problem]:
+    key = "algorithm.use_pf_ppo"
     if config[key] and config[ESTIMATOR] == "gae" and config["trainer.use_v1"]:
         yield config.problem(
             key,
@@ -136,8 +133,8 @@ def resampling_keeps_rows_together(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def loss_has_a_fixed_scale(layout: Layout, update: Pass) -> Iterator[Problem]:
-    config, section, job = layout.config, update.role.section, layout.job
+def loss_has_a_fixed_scale(layout: Layout, config: Config, update: Pass) -> Iterator[Problem]:
+    section, job = update.role.section, layout.job
     mode, scale = (config.source(f"{section}.{name}") for name in ("loss_agg_mode", "loss_scale_factor"))
     # The older trainer pads every response to the limit, which makes that the divisor.
     if config[mode] != "seq-mean-token-sum-norm" or config[scale] is not None or not config["trainer.use_v1"]:
@@ -154,32 +151,33 @@ def loss_has_a_fixed_scale(layout: Layout, update: Pass) -> Iterator[Problem]:
     )
 
 
-def coupled_key_is_set(layout: Layout, rule: Coupling) -> Iterator[Problem]:
-    config, value = layout.config, layout.config[rule.key]
-    if rule.key.startswith("distillation.") and not config["distillation.enabled"]:
+def coupled_key_is_set(config: Config, coupling: Coupling) -> Iterator[Problem]:
+    value = config[coupling.key]
+    if coupling.key.startswith("distillation.") and not config["distillation.enabled"]:
         return
-    if (value in rule.values if rule.values else value) and config[rule.needs] in rule.refused:
-        cause, clash = Override(rule.key, value), Override(leaf(rule.needs), config[rule.needs])
-        message = f"{cause} {rule.why}, so it cannot run with {clash}."
-        yield config.problem(rule.needs, message, suggest({rule.needs: rule.suggested}))
+    applies = value in coupling.values if coupling.values else value
+    if applies and config[coupling.needs] in coupling.refused:
+        cause, clash = Override(coupling.key, value), Override(leaf(coupling.needs), config[coupling.needs])
+        message = f"{cause} {coupling.why}, so it cannot run with {clash}."
+        yield config.problem(coupling.needs, message, suggest({coupling.needs: coupling.suggested}))
 
 
-def critic_has_a_model(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, "critic.model.path"
+def critic_has_a_model(layout: Layout, config: Config) -> Iterator[Problem]:
+    key = "critic.model.path"
     if layout.has_critic and key not in config.settings:
         message = "The critic does not follow the actor's model, and would load verl's placeholder path."
         yield config.problem(key, message, suggest({key: f"${{{MODEL}.path}}"}), "warning")
 
 
-def learning_rate_is_not_zero(layout: Layout, update: Pass) -> Iterator[Problem]:
+def learning_rate_is_not_zero(config: Config, update: Pass) -> Iterator[Problem]:
     key = f"{update.role.section}.optim.lr"
-    if layout.config[key] == 0:
+    if config[key] == 0:
         message = f"With optim.lr = 0, the {update.role.name} never changes."
-        yield layout.config.problem(key, message, suggest({key: 1e-6}), "warning")
+        yield config.problem(key, message, suggest({key: 1e-6}), "warning")
 
 
-def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
-    config, key, megatron_key = layout.config, f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
+def lora_rank_suits_engines(config: Config) -> Iterator[Problem]:
+    key, megatron_key = f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
     rank, megatron_rank = config[key], config[megatron_key]
     if megatron_rank not in (0, rank) and config["model_engine"] == "dp":
         yield config.problem(
@@ -194,8 +192,8 @@ def lora_rank_suits_engines(layout: Layout) -> Iterator[Problem]:
         yield config.problem(key, message, suggest({key: VLLM_MAX_LORA_RANK}))
 
 
-def adapted_embeddings_can_train(layout: Layout) -> Iterator[Problem]:
-    config, key, chunked = layout.config, f"{MODEL}.target_modules", f"{MODEL}.use_fused_kernels"
+def adapted_embeddings_can_train(layout: Layout, config: Config) -> Iterator[Problem]:
+    key, chunked = f"{MODEL}.target_modules", f"{MODEL}.use_fused_kernels"
     if not config[f"{MODEL}.lora_rank"]:
         return
     adapted = [path for path in ("lm_head", "model.embed_tokens") if _is_target(path, config[key])]
@@ -223,8 +221,8 @@ def _is_target(path: str, targets: Any) -> bool:
         return False
 
 
-def resume_path_names_a_step(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, "trainer.resume_from_path"
+def resume_path_names_a_step(config: Config) -> Iterator[Problem]:
+    key = "trainer.resume_from_path"
     if config["trainer.resume_mode"] == "resume_path" and "global_step_" not in (config[key] or ""):
         yield config.problem(
             key,

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from rl_recipes.base.hardware import divisors
 from rl_recipes.base.problems import Problem, show
-from rl_recipes.frameworks.verl.config import ROLLOUT
+from rl_recipes.frameworks.verl.config import ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import (
     ACTOR_UPDATE,
     CRITIC_ENGINE_UPDATE,
@@ -27,8 +27,7 @@ from rl_recipes.frameworks.verl.references import UnknownValue
 from rl_recipes.frameworks.verl.rules.wording import count, leaf, nearest_below, suggest
 
 
-def dynamic_flags_agree(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def dynamic_flags_agree(config: Config) -> Iterator[Problem]:
     update, log_probs = config[ACTOR_UPDATE.dynamic], config[OLD_LOG_PROBS.dynamic]
     if update != log_probs:
         yield config.problem(
@@ -47,25 +46,23 @@ def sized_passes(layout: Layout) -> Iterator[Pass]:
         yield REF_LOG_PROBS  # under LoRA it never runs, but verl asks for its size all the same
 
 
-def micro_batch_is_set(layout: Layout, step: Pass) -> Iterator[Problem]:
-    config = layout.config
-    config.get(step.micro_batch.removesuffix("_per_gpu"))  # if that is set, the schema has given this advice
+def micro_batch_is_set(layout: Layout, config: Config, sized_pass: Pass) -> Iterator[Problem]:
+    config.get(sized_pass.micro_batch.removesuffix("_per_gpu"))  # If it is set, the schema gave this advice.
     # verl asks for the log-prob sizes whenever the actor's batches are static, whatever their own flags say.
-    flags = [ACTOR_UPDATE.dynamic] if step in (OLD_LOG_PROBS, REF_LOG_PROBS) else []
-    if step is not OLD_LOG_PROBS and layout.has(step.role):
-        flags.append(step.dynamic)
+    flags = [ACTOR_UPDATE.dynamic] if sized_pass in (OLD_LOG_PROBS, REF_LOG_PROBS) else []
+    if sized_pass is not OLD_LOG_PROBS and layout.has(sized_pass.role):
+        flags.append(sized_pass.dynamic)
     static = [flag for flag in flags if not config[flag]]
-    if static and config[step.micro_batch] is None:
-        key, flag = config.source(step.micro_batch), config.source(static[0])
+    if static and config[sized_pass.micro_batch] is None:
+        key, flag = config.source(sized_pass.micro_batch), config.source(static[0])
         yield config.problem(
             key,
-            f"With {flag}=false, verl needs {leaf(key)} for {step.name}, and it is not set.",
+            f"With {flag}=false, verl needs {leaf(key)} for {sized_pass.name}, and it is not set.",
             f"{suggest({key: 1})} Larger is faster, as memory allows. Or set {flag}=true.",
         )
 
 
-def batch_splits_over_gpus(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def batch_splits_over_gpus(layout: Layout, config: Config) -> Iterator[Problem]:
     samples = config[TRAIN_BATCH] * config[GROUP]
     if samples % layout.gpus and not (config[ACTOR_UPDATE.dynamic] and config["trainer.use_v1"]):
         yield config.problem(
@@ -75,9 +72,8 @@ def batch_splits_over_gpus(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def batch_holds_mini_batches(layout: Layout, update: Pass) -> Iterator[Problem]:
+def batch_holds_mini_batches(layout: Layout, config: Config, update: Pass) -> Iterator[Problem]:
     assert update.mini_batch
-    config = layout.config
     batch, mini = config[TRAIN_BATCH], config[update.mini_batch]
     if mini > batch:
         message = f"ppo_mini_batch_size ({mini}) is larger than {TRAIN_BATCH} ({batch})."
@@ -95,11 +91,11 @@ def batch_holds_mini_batches(layout: Layout, update: Pass) -> Iterator[Problem]:
         )
 
 
-def mini_batch_splits_over_gpus(layout: Layout, update: Pass) -> Iterator[Problem]:
+def mini_batch_splits_over_gpus(layout: Layout, config: Config, update: Pass) -> Iterator[Problem]:
     assert update.mini_batch
-    samples = layout.config[update.mini_batch] * layout.config[GROUP]
+    samples = config[update.mini_batch] * config[GROUP]
     if samples % layout.data_parallel(update.role):
-        yield layout.config.problem(
+        yield config.problem(
             update.mini_batch,
             f"{_samples_text(layout, update.mini_batch)}, and {samples} is not divisible by "
             f"{_ranks_text(layout, update)}. verl would stop in {update.name}, after the first rollout.",
@@ -107,8 +103,7 @@ def mini_batch_splits_over_gpus(layout: Layout, update: Pass) -> Iterator[Proble
         )
 
 
-def micro_batch_divides_share(layout: Layout, step: Pass) -> Iterator[Problem]:
-    config = layout.config
+def micro_batch_divides_share(layout: Layout, config: Config, step: Pass) -> Iterator[Problem]:
     micro = None if config[step.dynamic] else config[step.micro_batch]
     if micro is None or (step is OLD_LOG_PROBS and config["algorithm.rollout_correction.bypass_mode"]):
         return
@@ -129,8 +124,8 @@ def micro_batch_divides_share(layout: Layout, step: Pass) -> Iterator[Problem]:
         )
 
 
-def batch_holds_generation_batches(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, "data.gen_batch_size"
+def batch_holds_generation_batches(layout: Layout, config: Config) -> Iterator[Problem]:
+    key = "data.gen_batch_size"
     if not config[key] or not config["trainer.use_v1"] or layout.refills_groups:
         return
     if config[TRAIN_BATCH] % config[key]:
@@ -138,8 +133,8 @@ def batch_holds_generation_batches(layout: Layout) -> Iterator[Problem]:
         yield config.problem(key, message, suggest({key: None}))
 
 
-def batch_splits_over_agent_workers(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, f"{ROLLOUT}.agent.num_workers"
+def batch_splits_over_agent_workers(layout: Layout, config: Config) -> Iterator[Problem]:
+    key = f"{ROLLOUT}.agent.num_workers"
     if config["trainer.use_v1"] or config[f"{ROLLOUT}.agent.agent_loop_manager_class"]:
         return
     batch = "data.gen_batch_size" if config["data.gen_batch_size"] else TRAIN_BATCH

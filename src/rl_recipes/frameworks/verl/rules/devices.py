@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_recipes.base.problems import Problem, choose_from, show
-from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT
+from rl_recipes.frameworks.verl.config import ACTOR, MODEL, OTHER_ENGINES, REF, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role
 from rl_recipes.frameworks.verl.rules.wording import suggest
 from rl_recipes.images import Image
@@ -67,44 +67,44 @@ PACKAGES = (
 )
 
 
-def rollout_suits_hardware(layout: Layout) -> Iterator[Problem]:
+def rollout_suits_hardware(layout: Layout, config: Config) -> Iterator[Problem]:
     key, hardware = f"{ROLLOUT}.name", layout.job.hardware
-    name = layout.config.get(key)
+    name = config.get(key)
     if name and (name == "cpu") != (hardware.kind == "cpu"):
         runs_on = "a CPU" if name == "cpu" else "GPUs"
         message = f"rollout.name={name} runs only on {runs_on}, and the hardware is {hardware}."
-        yield layout.config.problem(key, message, suggest({key: "vllm" if name == "cpu" else "cpu"}))
+        yield config.problem(key, message, suggest({key: "vllm" if name == "cpu" else "cpu"}))
 
 
-def trainer_suits_hardware(layout: Layout) -> Iterator[Problem]:
+def trainer_suits_hardware(layout: Layout, config: Config) -> Iterator[Problem]:
     key, hardware = "trainer.device", layout.job.hardware
     if hardware.kind == "tpu":
         yield Problem(
             key="hardware", message=f"verl does not run on {hardware}.", fix="Use GPUs, or a Tunix recipe."
         )
-    elif layout.config[key] != (device := "cpu" if hardware.kind == "cpu" else "cuda"):
-        message = f"trainer.device is {layout.config[key]}, but the hardware is {hardware}."
-        yield layout.config.problem(key, message, suggest({key: device}))
+    elif config[key] != (device := "cpu" if hardware.kind == "cpu" else "cuda"):
+        message = f"trainer.device is {config[key]}, but the hardware is {hardware}."
+        yield config.problem(key, message, suggest({key: device}))
 
 
-def cpu_has_its_trainer(layout: Layout) -> Iterator[Problem]:
+def cpu_has_its_trainer(layout: Layout, config: Config) -> Iterator[Problem]:
     key = "trainer.use_v1"
-    if layout.job.recipe and layout.job.hardware.kind == "cpu" and not layout.config[key]:
+    if layout.job.recipe and layout.job.hardware.kind == "cpu" and not config[key]:
         message = (
             "On a CPU, the rollout hands its results to a queue that verl's older trainer does not read."
         )
-        yield layout.config.problem(key, message, f"{suggest({key: True})} Or use a GPU target.")
+        yield config.problem(key, message, f"{suggest({key: True})} Or use a GPU target.")
 
 
-def cpu_has_its_strategy(layout: Layout, role: Role) -> Iterator[Problem]:
+def cpu_has_its_strategy(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key = f"{role.section}.strategy"
-    if layout.job.recipe and layout.job.hardware.kind == "cpu" and layout.config[key] == "fsdp":
+    if layout.job.recipe and layout.job.hardware.kind == "cpu" and config[key] == "fsdp":
         message = f"On a CPU, the {role.name} can run only under fsdp2."
-        yield layout.config.problem(key, message, suggest({layout.config.source(key): "fsdp2"}))
+        yield config.problem(key, message, suggest({config.source(key): "fsdp2"}))
 
 
-def triton_head_can_run(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, f"{MODEL}.fused_kernel_options.impl_backend"
+def triton_head_can_run(layout: Layout, config: Config) -> Iterator[Problem]:
+    key = f"{MODEL}.fused_kernel_options.impl_backend"
     if not config[f"{MODEL}.use_fused_kernels"] or config.get(key) != "triton":
         return
     if layout.job.hardware.kind == "cpu":
@@ -116,57 +116,57 @@ def triton_head_can_run(layout: Layout) -> Iterator[Problem]:
     yield config.problem(key, f"verl's Triton head needs {need}.", suggest({key: "torch"}))
 
 
-def rollout_dtype_suits_gpu(layout: Layout, engine: Engine) -> Iterator[Problem]:
+def rollout_dtype_suits_gpu(layout: Layout, config: Config, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.dtype"
-    if _is_older(layout, AMPERE) and layout.config.get(key, "bfloat16") == "bfloat16":
+    if _is_older(layout, AMPERE) and config.get(key, "bfloat16") == "bfloat16":
         message = f"The engine's dtype, bfloat16, {_capability_text(layout, AMPERE)}"
-        yield layout.config.problem(key, message, suggest({layout.config.source(key): "float16"}))
+        yield config.problem(key, message, suggest({config.source(key): "float16"}))
 
 
-def training_dtype_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
+def training_dtype_suits_gpu(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key = f"{role.engine}.mixed_precision.param_dtype"
-    if _is_older(layout, AMPERE) and layout.config[key] in ("bf16", "bfloat16"):
+    if _is_older(layout, AMPERE) and config[key] in ("bf16", "bfloat16"):
         message = f"The {role.name} computes in bfloat16, which {_capability_text(layout, AMPERE)}"
-        yield layout.config.problem(key, message, suggest({key: "fp16"}))
+        yield config.problem(key, message, suggest({key: "fp16"}))
 
 
-def rollout_dtype_suits_model(layout: Layout) -> Iterator[Problem]:
+def rollout_dtype_suits_model(layout: Layout, config: Config) -> Iterator[Problem]:
     key = f"{ROLLOUT}.dtype"
-    if layout.config.get(f"{ROLLOUT}.name") == "cpu":  # Its activations stay in float32.
+    if config.get(f"{ROLLOUT}.name") == "cpu":  # Its activations stay in float32.
         return
-    if layout.config[key] in ("float16", "half") and layout.shape().family in NO_FLOAT16:
+    if config[key] in ("float16", "half") and layout.shape().family in NO_FLOAT16:
         message = f"{layout.job.model.name} overflows in float16, so vLLM refuses that dtype."
-        yield layout.config.problem(
+        yield config.problem(
             key, message, suggest({key: "float32" if _is_older(layout, AMPERE) else "bfloat16"})
         )
 
 
-def strategy_matches_model_engine(layout: Layout, role: Role) -> Iterator[Problem]:
+def strategy_matches_model_engine(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key = f"{role.section}.strategy"
-    strategy, job = layout.config[key], layout.job
+    strategy, job = config[key], layout.job
     # Where the image lacks that engine, image_has_package says so, which matters more.
     if strategy in OTHER_ENGINES and (job.recipe is None or OTHER_ENGINES[strategy] in job.image.packages):
         message = f"The strategy {strategy} reads sections that exist only with model_engine={strategy}."
-        yield layout.config.problem(key, message, suggest({"model_engine": strategy}))
+        yield config.problem(key, message, suggest({"model_engine": strategy}))
 
 
-def attention_exists(layout: Layout, role: Role) -> Iterator[Problem]:
+def attention_exists(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key, kernel = _attention(layout, role)
     # A name with a slash is a kernel on the hub, and a user's library may register its own.
-    if kernel not in KERNELS and "/" not in kernel and not layout.config[f"{role.model}.external_lib"]:
+    if kernel not in KERNELS and "/" not in kernel and not config[f"{role.model}.external_lib"]:
         message = f"transformers has no attn_implementation called {kernel}."
-        yield layout.config.problem(key, message, choose_from(kernel, KERNELS))
+        yield config.problem(key, message, choose_from(kernel, KERNELS))
 
 
-def attention_suits_gpu(layout: Layout, role: Role) -> Iterator[Problem]:
+def attention_suits_gpu(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key, kernel = _attention(layout, role)
     if kernel not in FLASH_KERNELS:
         return
     if layout.job.hardware.kind == "cpu":
-        yield layout.config.problem(key, f"attn_implementation {kernel} needs a GPU.", suggest({key: "sdpa"}))
+        yield config.problem(key, f"attn_implementation {kernel} needs a GPU.", suggest({key: "sdpa"}))
     elif _is_older(layout, oldest := FLASH_KERNELS[kernel][1]):
         message = f"attn_implementation {kernel} {_capability_text(layout, oldest)}"
-        yield layout.config.problem(key, message, suggest({key: "sdpa"}))
+        yield config.problem(key, message, suggest({key: "sdpa"}))
 
 
 def image_supports_gpu(layout: Layout) -> Iterator[Problem]:
@@ -180,7 +180,7 @@ def image_supports_gpu(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Problem]:
+def image_compiles_flashinfer(layout: Layout, config: Config, engine: Engine) -> Iterator[Problem]:
     """FlashInfer compiles its attention on first use. A wheel's nvcc is of no use to it without CUDA_HOME."""
     job, image = layout.job, layout.job.image
     if not job.recipe or image.prebuilt or "flashinfer-python" not in image.packages:
@@ -194,21 +194,17 @@ def image_compiles_flashinfer(layout: Layout, engine: Engine) -> Iterator[Proble
     if (job.hardware.device.capability or (0,))[0] == FLASHINFER_MAJOR:
         message = f"On {job.hardware.device.name}, vLLM takes FlashInfer's attention, {lacks}"
         yield Problem(key="hardware", message=message, fix=f"Give the target {other}.")
-    elif str(layout.config.get(key)).upper().startswith("FLASHINFER"):
+    elif str(config.get(key)).upper().startswith("FLASHINFER"):
         message = f"This selects FlashInfer's attention, {lacks}"
-        yield layout.config.problem(
-            key, message, f"{suggest({key: 'TRITON_ATTN'})} Or give the target {other}."
-        )
+        yield config.problem(key, message, f"{suggest({key: 'TRITON_ATTN'})} Or give the target {other}.")
 
 
-def image_has_weight_sender(layout: Layout) -> Iterator[Problem]:
+def image_has_weight_sender(layout: Layout, config: Config) -> Iterator[Problem]:
     key, job = f"{ROLLOUT}.checkpoint_engine.backend", layout.job
-    if job.recipe and (missing := missing_package(layout.config[key], job.image)):
-        message = (
-            f"The backend {layout.config[key]} needs {missing}, which the image {job.image} does not have."
-        )
+    if job.recipe and (missing := missing_package(config[key], job.image)):
+        message = f"The backend {config[key]} needs {missing}, which the image {job.image} does not have."
         fix = f"Give the target an image that has {missing}{', such as verl-cuda@v2' * (missing == 'cupy')}."
-        yield layout.config.problem(key, message, fix)
+        yield config.problem(key, message, fix)
 
 
 def missing_package(backend: str, image: Image) -> str | None:
@@ -225,16 +221,14 @@ def image_has_attention(layout: Layout, role: Role) -> Iterator[Problem]:
         yield from _package_problem(layout, key, kernel, FLASH_KERNELS[kernel][0], "sdpa")
 
 
-def image_has_package(layout: Layout, option: PackageNeed) -> Iterator[Problem]:
-    config = layout.config
-    if option.key not in config.settings or (
-        option.key == f"{ROLLOUT}.name" and layout.job.hardware.kind == "cpu"
-    ):
+def image_has_package(layout: Layout, config: Config, need: PackageNeed) -> Iterator[Problem]:
+    is_cpu_rollout = need.key == f"{ROLLOUT}.name" and layout.job.hardware.kind == "cpu"
+    if need.key not in config.settings or is_cpu_rollout:
         return
-    values = config[option.key] if isinstance(config[option.key], list) else [config[option.key]]
+    values = config[need.key] if isinstance(config[need.key], list) else [config[need.key]]
     for value in values:
-        if value in option.packages:
-            yield from _package_problem(layout, option.key, value, option.packages[value], option.fallback)
+        if value in need.packages:
+            yield from _package_problem(layout, need.key, value, need.packages[value], need.fallback)
 
 
 def _package_problem(layout: Layout, key: str, value: Any, package: str, fallback: Any) -> Iterator[Problem]:

@@ -1,31 +1,32 @@
 """Keys that verl accepts and then does not act on, where the user would believe that it did.
 
 In a recipe each is an error. A bare command line runs as verl would run it, so there each is a warning.
+Every problem here names the ignored key, which `recipe new` then leaves out.
 """
 
 from collections.abc import Iterator
 
 from rl_recipes.base import schema
 from rl_recipes.base.problems import Problem, show
-from rl_recipes.frameworks.verl import shadowed_keys
-from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
+from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import CRITIC_ENGINE_UPDATE, CRITIC_UPDATE, CRITIC_VALUES, Layout
+from rl_recipes.frameworks.verl.rules.algorithm import CORRECTION
 from rl_recipes.frameworks.verl.rules.ignored_keys import IgnoredKey
 from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
+from rl_recipes.frameworks.verl.shadowed_keys import SHADOWED, ShadowedKey, is_passed_over
 
-CORRECTION = "algorithm.rollout_correction"
 LOSS = f"{ACTOR}.policy_loss"
 _WEIGHTS = ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize")
 _REJECTION = ("rollout_rs", "rollout_rs_threshold")
 
 
-def setting_is_not_shadowed(layout: Layout, shadow: shadowed_keys.ShadowedKey) -> Iterator[Problem]:
-    config, declared, key = layout.config, layout.job.declared, shadow.key
-    if not shadowed_keys.is_passed_over(config, shadow, declared):
+def setting_is_not_shadowed(layout: Layout, config: Config, shadow: ShadowedKey) -> Iterator[Problem]:
+    declared, key = layout.job.declared, shadow.key
+    if not is_passed_over(config, shadow, declared):
         return
     if _has_its_role(layout, key) and config["model_engine"] == "dp":
-        alike = (each for each in shadowed_keys.SHADOWED if each.key == key)
-        winners = [each.winner for each in alike if shadowed_keys.is_passed_over(config, each, declared)]
+        alike = (each for each in SHADOWED if each.key == key)
+        winners = [each.winner for each in alike if is_passed_over(config, each, declared)]
         # Where the runner has linked a winner to another key, that key is the one to change.
         changes = {config.source(each) if layout.job.recipe else each: config[key] for each in winners}
         actual = show(config[shadow.winner])
@@ -35,8 +36,8 @@ def setting_is_not_shadowed(layout: Layout, shadow: shadowed_keys.ShadowedKey) -
         )
 
 
-def setting_is_read(layout: Layout, ignored: IgnoredKey) -> Iterator[Problem]:
-    config, key = layout.config, ignored.key
+def setting_is_read(layout: Layout, config: Config, ignored: IgnoredKey) -> Iterator[Problem]:
+    key = ignored.key
     if key not in config.settings or not _has_its_role(layout, key):
         return
     default = schema.trail(layout.job.image.schema, key)[-1].get("default")
@@ -45,8 +46,7 @@ def setting_is_read(layout: Layout, ignored: IgnoredKey) -> Iterator[Problem]:
         yield _ignored_problem(layout, key, message, f"{suggest({key: default})} {ignored.advice}".strip())
 
 
-def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def validation_samples_as_asked(layout: Layout, config: Config) -> Iterator[Problem]:
     key, temperature = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.val_kwargs.temperature"
     if key in config.settings and config[key] != (config[temperature] > 0):
         outcome = "is greedy" if config[key] else "samples"
@@ -56,9 +56,8 @@ def validation_samples_as_asked(layout: Layout) -> Iterator[Problem]:
         yield _ignored_problem(layout, key, message, suggest({temperature: 1.0 if config[key] else 0}))
 
 
-def correction_reaches_the_loss(layout: Layout) -> Iterator[Problem]:
+def correction_reaches_the_loss(layout: Layout, config: Config) -> Iterator[Problem]:
     """In bypass mode the correction is the loss's work, and the workers read it from the actor's section."""
-    config = layout.config
     reinforces = config[f"{CORRECTION}.loss_type"] == "reinforce"
     rejects = config[f"{CORRECTION}.bypass_mode"] and config[f"{CORRECTION}.rollout_rs"]
     names = [*(("loss_type", *_WEIGHTS) if reinforces else ()), *(_REJECTION if rejects else ())]
@@ -73,8 +72,8 @@ def correction_reaches_the_loss(layout: Layout) -> Iterator[Problem]:
         yield _ignored_problem(layout, f"{CORRECTION}.{leaf(lost[0])}", message, suggest(changes))
 
 
-def critic_batches_as_asked(layout: Layout) -> Iterator[Problem]:
-    config, engine = layout.config, CRITIC_ENGINE_UPDATE
+def critic_batches_as_asked(layout: Layout, config: Config) -> Iterator[Problem]:
+    engine = CRITIC_ENGINE_UPDATE
     is_static = layout.has_critic and not config[CRITIC_UPDATE.dynamic]
     if not is_static or not (micro := config[CRITIC_UPDATE.micro_batch]):
         return

@@ -39,8 +39,8 @@ def _cuts_prompts_otherwise(layout: Layout) -> bool:
     return is_usual and config["data.truncation"] != "left"
 
 
-def _has_own_manager(layout: Layout) -> bool:
-    return bool(layout.config["reward.reward_manager.source"] == "importlib")
+def _registered_manager(layout: Layout) -> bool:
+    return bool(layout.config["reward.reward_manager.source"] != "importlib")
 
 
 _NOTHING = "Nothing in verl reads it."
@@ -74,7 +74,7 @@ IGNORED_KEYS = (
         "data.reward_fn_key",
         "verl's reward managers always read the column data_source.",
         "Give the column that name.",
-        lambda layout: not _has_own_manager(layout),
+        _registered_manager,
     ),
     IgnoredKey(
         "data.truncation",
@@ -117,7 +117,7 @@ IGNORED_KEYS = (
         "reward.reward_manager.module.path",
         "verl loads this file only with reward.reward_manager.source=importlib.",
         "Or set that source, and give the class as reward.reward_manager.name.",
-        lambda layout: not _has_own_manager(layout),
+        _registered_manager,
     ),
     IgnoredKey(
         "algorithm.use_pf_ppo",

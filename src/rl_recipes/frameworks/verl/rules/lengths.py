@@ -6,31 +6,31 @@ These mistakes surface only when a sample first runs to its limit, which can be 
 from collections.abc import Iterator
 
 from rl_recipes.base.problems import Problem
-from rl_recipes.frameworks.verl.config import MODEL, ROLLOUT
+from rl_recipes.frameworks.verl.config import MODEL, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Pass
 from rl_recipes.frameworks.verl.rules.wording import leaf, suggest
 
 CONTEXT = f"{ROLLOUT}.max_model_len"
 
 
-def budget_holds_a_sequence(layout: Layout, step: Pass) -> Iterator[Problem]:
-    if not layout.config[step.dynamic]:
+def budget_holds_a_sequence(layout: Layout, config: Config, step: Pass) -> Iterator[Problem]:
+    if not config[step.dynamic]:
         return
-    key = layout.config.source(step.token_budget)
-    budget, split = layout.config[key], layout.sequence_parallel(step.role)
+    key = config.source(step.token_budget)
+    budget, split = config[key], layout.sequence_parallel(step.role)
     if budget * split < layout.sequence_tokens:
         total = f"{budget}" if split == 1 else f"{budget} × sequence parallel {split} = {budget * split}"
-        yield layout.config.problem(
+        yield config.problem(
             key,
             f"{_length_text(layout)}, but {leaf(key)} allows {total} in a micro-batch of {step.name}.",
             suggest({key: -(-layout.sequence_tokens // split)}),
         )
 
 
-def context_holds_a_sequence(layout: Layout) -> Iterator[Problem]:
-    context = layout.config[CONTEXT]
+def context_holds_a_sequence(layout: Layout, config: Config) -> Iterator[Problem]:
+    context = config[CONTEXT]
     if context is not None and context < layout.sequence_tokens:
-        yield layout.config.problem(
+        yield config.problem(
             CONTEXT,
             f"{_length_text(layout)}, but max_model_len is {context}. "
             "The engine would cut responses short, and fail on a prompt that fills it.",
@@ -38,8 +38,7 @@ def context_holds_a_sequence(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def lengths_fit_model_positions(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def lengths_fit_model_positions(layout: Layout, config: Config) -> Iterator[Problem]:
     positions = config.get(f"{MODEL}.override_config.max_position_embeddings")
     if type(positions) is not int:
         positions = layout.shape().max_positions
@@ -54,10 +53,10 @@ def lengths_fit_model_positions(layout: Layout) -> Iterator[Problem]:
         yield config.problem(CONTEXT, message, suggest({CONTEXT: positions}))
 
 
-def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
-    key, admitted = f"{ROLLOUT}.prompt_length", layout.config["data.max_prompt_length"]
+def rollout_keeps_whole_prompts(layout: Layout, config: Config) -> Iterator[Problem]:
+    key, admitted = f"{ROLLOUT}.prompt_length", config["data.max_prompt_length"]
     if layout.prompt_tokens < admitted:
-        yield layout.config.problem(
+        yield config.problem(
             key,
             f"data.max_prompt_length admits {admitted} tokens, but prompt_length keeps only the last "
             f"{layout.prompt_tokens} of a prompt.",
@@ -66,8 +65,8 @@ def rollout_keeps_whole_prompts(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def scheduler_has_a_token_per_sequence(layout: Layout, engine: Engine) -> Iterator[Problem]:
-    config, key = layout.config, f"{engine.section}.max_num_batched_tokens"
+def scheduler_has_a_token_per_sequence(config: Config, engine: Engine) -> Iterator[Problem]:
+    key = f"{engine.section}.max_num_batched_tokens"
     # Without chunked prefill, verl raises the budget to the whole context itself.
     is_chunked = config.get(f"{engine.section}.enable_chunked_prefill", True)
     if config.get(f"{engine.section}.name") != "vllm" or not is_chunked:
@@ -82,12 +81,12 @@ def scheduler_has_a_token_per_sequence(layout: Layout, engine: Engine) -> Iterat
         )
 
 
-def teacher_context_holds_a_sequence(layout: Layout, teacher: str) -> Iterator[Problem]:
+def teacher_context_holds_a_sequence(layout: Layout, config: Config, teacher: str) -> Iterator[Problem]:
     key = f"{teacher}.inference.max_model_len"
-    context, needed = layout.config.get(key), layout.sequence_tokens + 1
+    context, needed = config.get(key), layout.sequence_tokens + 1
     if context is not None and context < needed:
         message = f"{_length_text(layout)}, and a teacher generates 1 more, but max_model_len is {context}."
-        yield layout.config.problem(key, message, suggest({key: needed}))
+        yield config.problem(key, message, suggest({key: needed}))
 
 
 def _length_text(layout: Layout) -> str:

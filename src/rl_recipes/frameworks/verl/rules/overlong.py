@@ -9,7 +9,7 @@ from rl_recipes.base import schema
 from rl_recipes.base.problems import Problem, either
 from rl_recipes.base.settings import Settings
 from rl_recipes.frameworks.verl import agents, scoring
-from rl_recipes.frameworks.verl.config import MANAGER
+from rl_recipes.frameworks.verl.config import MANAGER, Config
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD
 from rl_recipes.frameworks.verl.references import UnknownValue
@@ -30,7 +30,7 @@ _KEY_TYPES: dict[str, dict[str, Any]] = {
 }
 
 
-def keys_are_read(layout: Layout) -> Iterator[Problem]:
+def keys_are_read(layout: Layout, config: Config) -> Iterator[Problem]:
     if not scoring.has_verls_manager(layout):
         return
     strays = [key for key in _written_keys(layout) if key not in _KEY_TYPES]
@@ -38,28 +38,28 @@ def keys_are_read(layout: Layout) -> Iterator[Problem]:
     misnamed = [key for key in strays if names[key].startswith("overlong") and names[key] != leaf(PENALTY)]
     for key in misnamed[:1]:
         message = f"verl reads overlong_buffer_cfg and not {names[key]}, so the length penalty would be off."
-        yield layout.config.problem(key, message, f"Write {PENALTY} in place of {KWARGS}.{names[key]}.")
+        yield config.problem(key, message, f"Write {PENALTY} in place of {KWARGS}.{names[key]}.")
     for key in (each for each in strays if each not in misnamed):
         read = [each.removeprefix(f"{KWARGS}.") for each in _KEY_TYPES]
         message = f"Under {KWARGS}, verl's reward managers read only {either(read)}."
         nearest = get_close_matches(key.removeprefix(f"{KWARGS}."), read, n=1)
         elsewhere = f"Arguments for the reward function go under {REWARD}.reward_kwargs."
         fix = f"Write {KWARGS}.{nearest[0]}, or remove it." if nearest else elsewhere
-        yield layout.config.problem(key, message, fix)
+        yield config.problem(key, message, fix)
 
 
-def penalty_is_not_an_argument(layout: Layout) -> Iterator[Problem]:
+def penalty_is_not_an_argument(layout: Layout, config: Config) -> Iterator[Problem]:
     section = f"{REWARD}.reward_kwargs"
-    keys = [key for key in layout.config.settings if key.startswith(f"{section}.overlong_buffer")]
-    if keys and layout.config[f"{MANAGER}.name"] == "dapo" and not _written_keys(layout):
+    keys = [key for key in config.settings if key.startswith(f"{section}.overlong_buffer")]
+    if keys and config[f"{MANAGER}.name"] == "dapo" and not _written_keys(layout):
         message = (
             "This goes to the reward function. The dapo reward manager never sees it, and adds no penalty."
         )
-        yield layout.config.problem(keys[0], message, f"Move it under {PENALTY}, beside {LIMIT}.")
+        yield config.problem(keys[0], message, f"Move it under {PENALTY}, beside {LIMIT}.")
 
 
-def penalty_has_its_manager(layout: Layout) -> Iterator[Problem]:
-    config, key = layout.config, f"{MANAGER}.name"
+def penalty_has_its_manager(layout: Layout, config: Config) -> Iterator[Problem]:
+    key = f"{MANAGER}.name"
     if not scoring.has_verls_manager(layout) or not config.get(ENABLE):
         return
     if agents.is_multi_turn(layout.job) or scoring.model_scores_alone(layout):
@@ -71,8 +71,8 @@ def penalty_has_its_manager(layout: Layout) -> Iterator[Problem]:
         yield config.problem(key, message, suggest({key: "dapo"}))
 
 
-def penalty_is_complete(layout: Layout) -> Iterator[Problem]:
-    config, written = layout.config, _written_keys(layout)
+def penalty_is_complete(layout: Layout, config: Config) -> Iterator[Problem]:
+    written = _written_keys(layout)
     if not scoring.has_verls_manager(layout) or any(key not in _KEY_TYPES for key in written):
         return
     if invalid := list(_type_problems(layout)):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from rl_recipes.base.hardware import divisors
 from rl_recipes.base.problems import Problem, either
-from rl_recipes.frameworks.verl.config import ROLLOUT
+from rl_recipes.frameworks.verl.config import ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import Engine, Layout, Role, UnknownShape
 from rl_recipes.frameworks.verl.rules.wording import count, nearest_below, suggest
 from rl_recipes.inputs.models import Shape
@@ -13,8 +13,8 @@ from rl_recipes.inputs.models import Shape
 TENSOR = "tensor_model_parallel_size"
 
 
-def replicas_fill_gpus(layout: Layout, engine: Engine) -> Iterator[Problem]:
-    config, replica = layout.config, layout.replica_gpus(engine.section)
+def replicas_fill_gpus(layout: Layout, config: Config, engine: Engine) -> Iterator[Problem]:
+    replica = layout.replica_gpus(engine.section)
     if not engine.gpus or _fills_nodes(replica, engine):
         return
     tensor_key, data_key = f"{engine.section}.{TENSOR}", f"{engine.section}.data_parallel_size"
@@ -38,23 +38,23 @@ def replicas_fill_gpus(layout: Layout, engine: Engine) -> Iterator[Problem]:
         yield config.problem(tensor_key, message, _tensor_fix(layout, engine))
 
 
-def tensor_parallel_splits_heads(layout: Layout) -> Iterator[Problem]:
+def tensor_parallel_splits_heads(layout: Layout, config: Config) -> Iterator[Problem]:
     key = f"{ROLLOUT}.{TENSOR}"
-    size = layout.config[key]
+    size = config[key]
     if size > 1 and (misfit := _tensor_misfit(layout.shape(), size)):
         message = f"{TENSOR} splits the model, but {layout.job.model.name} has {misfit}."
-        yield layout.config.problem(key, message, _tensor_fix(layout, next(layout.engines())))
+        yield config.problem(key, message, _tensor_fix(layout, next(layout.engines())))
 
 
-def no_pipeline_parallel(layout: Layout, engine: Engine) -> Iterator[Problem]:
+def no_pipeline_parallel(config: Config, engine: Engine) -> Iterator[Problem]:
     key = f"{engine.section}.pipeline_model_parallel_size"
-    if layout.config.get(key, 1) > 1:
+    if config.get(key, 1) > 1:
         message = "verl implements pipeline_model_parallel_size above 1 for none of its inference engines."
-        yield layout.config.problem(key, message, f"{suggest({key: 1})} Split the model with {TENSOR}.")
+        yield config.problem(key, message, f"{suggest({key: 1})} Split the model with {TENSOR}.")
 
 
-def expert_parallel_spans_replica(layout: Layout, engine: Engine) -> Iterator[Problem]:
-    config, section = layout.config, engine.section
+def expert_parallel_spans_replica(layout: Layout, config: Config, engine: Engine) -> Iterator[Problem]:
+    section = engine.section
     if config.get(f"{section}.name") == "trtllm":
         return
     key, replica = f"{section}.expert_parallel_size", layout.replica_gpus(section)
@@ -67,18 +67,18 @@ def expert_parallel_spans_replica(layout: Layout, engine: Engine) -> Iterator[Pr
         yield config.problem(key, "Only the trtllm engine has moe_tensor_parallel_size.", suggest({key: 1}))
 
 
-def expert_parallel_has_experts(layout: Layout) -> Iterator[Problem]:
+def expert_parallel_has_experts(layout: Layout, config: Config) -> Iterator[Problem]:
     key = f"{ROLLOUT}.expert_parallel_size"
-    if layout.config[key] > 1 and not layout.shape().experts:
+    if config[key] > 1 and not layout.shape().experts:
         message = f"expert_parallel_size spreads a model's experts, and {layout.job.model.name} has none."
-        yield layout.config.problem(key, message, suggest({key: 1}))
+        yield config.problem(key, message, suggest({key: 1}))
 
 
-def shards_fill_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
+def shards_fill_gpus(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key = f"{role.engine}.fsdp_size"
-    size = layout.config[key]
+    size = config[key]
     if 0 < size < layout.gpus and layout.gpus % size:
-        yield layout.config.problem(
+        yield config.problem(
             key,
             f"Each copy of the {role.name} is sharded over fsdp_size GPUs, "
             f"and {layout.gpus} is not divisible by {size}.",
@@ -86,28 +86,28 @@ def shards_fill_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
         )
 
 
-def sequence_parallel_fills_gpus(layout: Layout, role: Role) -> Iterator[Problem]:
+def sequence_parallel_fills_gpus(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     size = layout.sequence_parallel(role)
     if layout.gpus % size:
         message = (
             f"ulysses_sequence_parallel_size splits each of the {role.name}'s sequences over {size} GPUs, "
             f"and the job's {layout.gpus} is not divisible by {size}."
         )
-        yield layout.config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
+        yield config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
 
 
-def sequence_parallel_splits_heads(layout: Layout, role: Role) -> Iterator[Problem]:
+def sequence_parallel_splits_heads(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     size = layout.sequence_parallel(role)
     if size > 1 and (misfit := _head_misfit(layout.shape(role.model), size)):
         message = f"ulysses_sequence_parallel_size splits heads, but {layout.job.model.name} has {misfit}."
-        yield layout.config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
+        yield config.problem(layout.sequence_parallel_key(role), message, _sequence_fix(layout, role))
 
 
-def sequence_parallel_is_packed(layout: Layout, role: Role) -> Iterator[Problem]:
+def sequence_parallel_is_packed(layout: Layout, config: Config, role: Role) -> Iterator[Problem]:
     key, size = f"{role.model}.use_remove_padding", layout.sequence_parallel(role)
-    if size > 1 and not layout.config[key]:
+    if size > 1 and not config[key]:
         message = f"ulysses_sequence_parallel_size ({size}) needs packed batches: use_remove_padding."
-        yield layout.config.problem(key, message, suggest({key: True}))
+        yield config.problem(key, message, suggest({key: True}))
 
 
 def _fills_nodes(replica: int, engine: Engine) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rl_recipes.base.problems import Problem
 from rl_recipes.base.settings import COMMAND_LINE
-from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT
+from rl_recipes.frameworks.verl.config import ACTOR, ROLLOUT, Config
 from rl_recipes.frameworks.verl.layout import TEACHERS, TRAIN_BATCH, Engine, Layout
 from rl_recipes.frameworks.verl.rules import devices
 from rl_recipes.frameworks.verl.rules.wording import count, suggest
@@ -19,8 +19,15 @@ POOLS = (
 )
 
 
-def pool_has_gpus(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def engine_is_named(layout: Layout, config: Config, engine: Engine) -> Iterator[Problem]:
+    key = f"{engine.section}.name"
+    if config.get(key) is None:
+        name = "cpu" if layout.job.hardware.kind == "cpu" and engine.section == ROLLOUT else "vllm"
+        message = "The inference engine is not named, and verl has no default."
+        yield config.problem(key, message, suggest({config.source(key): name}))
+
+
+def pool_has_gpus(config: Config) -> Iterator[Problem]:
     for switch, on, _, section in POOLS:
         for key in (f"{section}.nnodes", f"{section}.n_gpus_per_node"):
             if config[switch] == on and config[key] == 0:
@@ -28,41 +35,17 @@ def pool_has_gpus(layout: Layout) -> Iterator[Problem]:
                 yield config.problem(key, message, suggest({key: 1}))
 
 
-def hardware_holds_every_pool(layout: Layout) -> Iterator[Problem]:
-    if layout.job.recipe is None:
-        return  # a bare command line's hardware is the trainer's part of a larger cluster
-    for switch, on, off, _ in POOLS:
-        if layout.config[switch] != on:
-            continue
-        message = f"This asks for a separate pool of GPUs, but the trainer takes all of {layout.job.hardware}"
-        if layout.job.declared.origins.get(switch) == COMMAND_LINE:
-            yield layout.config.problem(
-                switch, f"{message}, so Ray would never find it.", suggest({switch: off})
-            )
-        else:  # A recipe that says so itself was written for a larger cluster.
-            fix = "Run it on a Ray cluster that has the pool's GPUs as well, or Ray waits for ever."
-            yield layout.config.problem(switch, f"{message}.", fix, "warning")
-
-
-def engine_is_named(layout: Layout, engine: Engine) -> Iterator[Problem]:
-    config, key = layout.config, f"{engine.section}.name"
-    if config.get(key) is None:
-        name = "cpu" if layout.job.hardware.kind == "cpu" and engine.section == ROLLOUT else "vllm"
-        message = "The inference engine is not named, and verl has no default."
-        yield config.problem(key, message, suggest({config.source(key): name}))
-
-
-def teacher_is_named(layout: Layout, teacher: str) -> Iterator[Problem]:
+def teacher_is_named(config: Config, teacher: str) -> Iterator[Problem]:
     wanted = {"model_path": "the teacher's model"}
     if teacher != f"{TEACHERS}.teacher_model":
         wanted["key"] = "the value of distillation.teacher_key in the rows that it teaches"
     for name, meaning in wanted.items():
-        if layout.config.get(key := f"{teacher}.{name}") is None:
-            yield layout.config.problem(key, f"This teacher has no {name}.", f"Set it to {meaning}.")
+        if config.get(key := f"{teacher}.{name}") is None:
+            yield config.problem(key, f"This teacher has no {name}.", f"Set it to {meaning}.")
 
 
-def teachers_fill_pool(layout: Layout) -> Iterator[Problem]:
-    config, teachers = layout.config, layout.teachers()
+def teachers_fill_pool(layout: Layout, config: Config) -> Iterator[Problem]:
+    teachers = layout.teachers()
     if teachers in ([], [f"{TEACHERS}.teacher_model"]):
         return  # verl counts a lone teacher's replicas itself
     sizes = [
@@ -80,8 +63,7 @@ def teachers_fill_pool(layout: Layout) -> Iterator[Problem]:
         )
 
 
-def separate_rollout_keeps_step(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def separate_rollout_keeps_step(layout: Layout, config: Config) -> Iterator[Problem]:
     if config[MODE] != "separate_async":
         return
     updates = config["trainer.v1.separate_async.parameter_sync_step"]
@@ -102,3 +84,17 @@ def separate_rollout_keeps_step(layout: Layout) -> Iterator[Problem]:
                 f" That needs {missing}, so also give the target an image that has it, such as verl-cuda@v2."
             )
         yield config.problem(key, message, fix)
+
+
+def hardware_holds_every_pool(layout: Layout, config: Config) -> Iterator[Problem]:
+    if layout.job.recipe is None:
+        return  # a bare command line's hardware is the trainer's part of a larger cluster
+    for switch, on, off, _ in POOLS:
+        if config[switch] != on:
+            continue
+        message = f"This asks for a separate pool of GPUs, but the trainer takes all of {layout.job.hardware}"
+        if layout.job.declared.origins.get(switch) == COMMAND_LINE:
+            yield config.problem(switch, f"{message}, so Ray would never find it.", suggest({switch: off}))
+        else:  # A recipe that says so itself was written for a larger cluster.
+            fix = "Run it on a Ray cluster that has the pool's GPUs as well, or Ray waits for ever."
+            yield config.problem(switch, f"{message}.", fix, "warning")

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from rl_recipes.base.problems import Problem, either
 from rl_recipes.frameworks.verl import scoring
-from rl_recipes.frameworks.verl.config import MANAGER
+from rl_recipes.frameworks.verl.config import MANAGER, Config
 from rl_recipes.frameworks.verl.layout import Layout
 from rl_recipes.frameworks.verl.paths import REWARD, REWARD_KEY
 from rl_recipes.frameworks.verl.rules import overlong
 from rl_recipes.frameworks.verl.rules.wording import count, suggest
 from rl_recipes.frameworks.verl.scoring import REWARD_MODEL
+from rl_recipes.inputs.reward.returns import Returns
 
 FILTER = "algorithm.filter_groups.enable"
 METRIC = "algorithm.filter_groups.metric"
@@ -18,15 +19,14 @@ WHOLE_REWARD = "reward"
 POOL = f"{REWARD_MODEL}.enable_resource_pool"
 
 
-def result_has_a_score(layout: Layout) -> Iterator[Problem]:
+def result_has_a_score(layout: Layout, config: Config) -> Iterator[Problem]:
     result = scoring.reward_returns(layout)
     if result and not result.number and "score" not in result.keys:
-        message = f"{layout.config[f'{REWARD}.name']} returns a dict, and none that it returns has a score."
+        message = f"{config[f'{REWARD}.name']} returns a dict, and none that it returns has a score."
         yield Problem(key="reward", message=message, fix='Return the reward under "score".')
 
 
-def filter_has_a_metric(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def filter_has_a_metric(layout: Layout, config: Config) -> Iterator[Problem]:
     if not filters_groups(layout):
         return
     fix = f"{suggest({METRIC: WHOLE_REWARD})} Or name a key that the reward returns, as DAPO does with acc."
@@ -40,47 +40,44 @@ def filter_has_a_metric(layout: Layout) -> Iterator[Problem]:
         yield config.problem(METRIC, message, fix, "error" if layout.job.recipe else "warning")
 
 
-def filter_metric_is_returned(layout: Layout) -> Iterator[Problem]:
-    metric = layout.config[METRIC]
-    if (
-        not filters_groups(layout)
-        or metric in (None, "", WHOLE_REWARD)
-        or not (result := scoring.reward_returns(layout))
-    ):
+def filter_metric_is_returned(layout: Layout, config: Config) -> Iterator[Problem]:
+    metric = config[METRIC]
+    if not filters_groups(layout) or metric in (None, "", WHOLE_REWARD):
         return
-    if metric not in (known := scoring.metrics(result) | _manager_metrics(layout)):
-        yield layout.config.problem(
+    result = scoring.reward_returns(layout)
+    if result and metric not in (known := _metrics(config, result)):
+        yield config.problem(
             METRIC,
             f"filter_groups goes by {metric}, which the reward does not return, so verl would stop.",
             f"{suggest({METRIC: WHOLE_REWARD})} Here it can be {either([WHOLE_REWARD, *sorted(known)])}.",
         )
 
 
-def filter_has_rewards_in_time(layout: Layout) -> Iterator[Problem]:
-    if filters_groups(layout) and layout.config[f"{REWARD_MODEL}.enable"] and not layout.config[POOL]:
+def filter_has_rewards_in_time(layout: Layout, config: Config) -> Iterator[Problem]:
+    if filters_groups(layout) and config[f"{REWARD_MODEL}.enable"] and not config[POOL]:
         message = (
             "filter_groups needs each reward while it samples, and a reward model on the trainer's GPUs "
             "scores only afterwards."
         )
-        yield layout.config.problem(FILTER, message, f"{suggest({FILTER: False})} Or set {POOL}=true.")
+        yield config.problem(FILTER, message, f"{suggest({FILTER: False})} Or set {POOL}=true.")
 
 
-def gdpo_keys_are_returned(layout: Layout) -> Iterator[Problem]:
-    config, key, weights = layout.config, "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
+def gdpo_keys_are_returned(layout: Layout, config: Config) -> Iterator[Problem]:
+    key, weights = "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
     if config["algorithm.adv_estimator"] != "gdpo" or not (names := config[key]):
         return
     if config[weights] is not None and len(config[weights]) != len(names):
         message = f"There are {count(len(config[weights]), 'weight')} for {count(len(names), 'reward key')}."
         yield config.problem(weights, message, f"{suggest({weights: None})} Or give one for each key.")
     if result := scoring.reward_returns(layout):
-        known = sorted(scoring.metrics(result) | _manager_metrics(layout))
+        known = sorted(_metrics(config, result))
         if missing := [name for name in names if name not in known]:
             message = f"The reward does not return {either(missing)}, so the first step would fail."
             yield config.problem(key, message, f"Name only what it returns: {', '.join(known) or 'nothing'}.")
 
 
-def own_manager_is_named(layout: Layout) -> Iterator[Problem]:
-    config, path, name = layout.config, f"{MANAGER}.module.path", f"{MANAGER}.name"
+def own_manager_is_named(config: Config) -> Iterator[Problem]:
+    path, name = f"{MANAGER}.module.path", f"{MANAGER}.name"
     if config[f"{MANAGER}.source"] != "importlib":
         return
     if not config[path]:
@@ -91,8 +88,7 @@ def own_manager_is_named(layout: Layout) -> Iterator[Problem]:
         yield config.problem(name, message, "Set it to the name of your manager's class.")
 
 
-def reward_model_can_score(layout: Layout) -> Iterator[Problem]:
-    config = layout.config
+def reward_model_can_score(layout: Layout, config: Config) -> Iterator[Problem]:
     if not config[f"{REWARD_MODEL}.enable"]:
         return
     if not config[key := f"{REWARD_MODEL}.model_path"]:
@@ -123,6 +119,8 @@ def filters_groups(layout: Layout) -> bool:
     return bool(config[FILTER] and config["trainer.use_v1"] and not is_own)
 
 
-def _manager_metrics(layout: Layout) -> set[str]:
-    logs = layout.config.get(overlong.ENABLE) and layout.config.get(overlong.LOG)
-    return {"overlong", "overlong_reward"} if logs else set()
+def _metrics(config: Config, result: Returns) -> set[str]:
+    """verl's reward managers record a dict's entries under their keys, and a plain number as `acc`."""
+    logs_penalty = config.get(overlong.ENABLE) and config.get(overlong.LOG)
+    penalty = ["overlong", "overlong_reward"] if logs_penalty else []
+    return {*result.keys, *(["acc"] if result.number else []), *penalty}
