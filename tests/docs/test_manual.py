@@ -133,3 +133,13 @@ def test_each_headline_figure_is_on_the_page_that_gives_its_method():
     for headline, page in headlines:
         for figure in re.findall(r"\*\*(.+?)\*\*", headline):
             assert figure in (ROOT / page).read_text()
+
+
+def test_output_may_differ_in_ids_times_and_figures_but_not_in_words():
+    shown = "ppo-20261229-175939-ce8e succeeded after 2m 51s with reward 0.340"
+    printed = "ppo-20270101-184951-21a6 succeeded after 58s with reward 0.25"
+    manual.assert_shows(shown, printed, figures_vary=True)
+    with pytest.raises(AssertionError):
+        manual.assert_shows(shown, printed)
+    with pytest.raises(AssertionError):
+        manual.assert_shows(shown, printed.replace("succeeded", "failed"), figures_vary=True)

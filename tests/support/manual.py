@@ -11,7 +11,7 @@ PAGES = sorted(
 # A fenced block, with the HTML comment that may stand on the line before it.
 FENCE = re.compile(r"^(?:<!-- ([^\n]*) -->\n)? *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # A run's id, a duration or a number.
-FIGURE = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}|(?:\d+[hm] )*\d+[hms]\b|-?\d[\d,.]*")
+FIGURE = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}|(?:\d+[hm] )*\d+[hms]\b|\d[\d,.]*")
 
 
 @dataclass(frozen=True)
