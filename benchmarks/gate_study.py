@@ -58,8 +58,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         results, slowed = Path(name, "results"), Path(name, "src")
         shutil.copytree(SOURCE, slowed)
-        for checkpoint_folder in ("recipes", "images", "benchmarks"):
-            Path(name, checkpoint_folder).symlink_to(SOURCE.parent / checkpoint_folder)
+        for folder in ("recipes", "images", "benchmarks"):
+            Path(name, folder).symlink_to(SOURCE.parent / folder)
         with (slowed / "rl_trainer/verl/cpu/generate.py").open("a") as file:
             file.write(SLOWDOWN)
         trial("baseline", SOURCE, results)

@@ -292,3 +292,27 @@ def test_a_doctor_that_never_starts_says_why(cli, jobs, monkeypatch):
     (check,) = cli("doctor", "tiny", "--on", "ray", "--json").json["checks"]
     assert check["state"] == "failed"
     assert "python3: not found" in check["figure"]
+
+
+def test_a_doctor_whose_cluster_goes_down_is_refused_at_once(cli, jobs, monkeypatch):
+    def status(handle):
+        if handle.job in jobs:
+            raise refusal("cluster", "It is down.", "Wait.")
+        return Status("absent")
+
+    monkeypatch.setattr(ray.LAUNCHER, "status", status)
+    monkeypatch.setattr(ray.LAUNCHER, "submit", lambda _, job: jobs.update({job: subprocess.Popen(["true"])}))
+    refused = cli("doctor", "tiny", "--on", "ray")
+    assert (refused.status, "It is down." in refused.err, "resume" in refused.err) == (2, True, False)
+
+
+def test_a_run_that_was_stopped_while_it_was_staged_is_never_submitted_without_its_inputs(
+    cli, jobs, repository, monkeypatch
+):
+    with monkeypatch.context() as interrupted:
+        interrupted.setattr("rl_recipes.runner.staging._link_model", Mock(side_effect=KeyboardInterrupt))
+        assert cli("tiny", "--on", "ray", "--output", "shared/run").status == 1
+    assert cli("runs", "--json").json == []
+    shutil.rmtree(repository / "recipes")
+    assert [cli(command, "shared/run").status for command in ("resume", "rerun")] == [2, 2]
+    assert jobs == {}

@@ -109,7 +109,8 @@ def start(planned: Plan, stage: Callable[[Record], Record], detach: bool) -> Rec
             if current.attempts and current.plan.conditions_hash != planned.conditions_hash:
                 planned = replace(planned, conditions_hash=None)  # Its earlier steps had other conditions.
             current = replace(current, plan=replace(planned, id=current.plan.id), state="running", cause=None)
-            index.add(current)
+            if not planned.is_remote:  # A cluster's run is looked up in its output, which has no record yet.
+                index.add(current)
             try:
                 current = stage(current.save()).save()
             except KeyboardInterrupt:
@@ -127,6 +128,7 @@ def _hand_over(staged: Record) -> Record:
         with remote_output.connect(planned) as store:
             remote_output.put_inputs(store, staged)
             remote_output.adopt_local_checkpoint(store, staged)
+        index.add(staged)
         return remote_attempts.submit(staged)
     (planned.folder / record.CANCEL).unlink(missing_ok=True)
     if buckets.is_uri(planned.output):

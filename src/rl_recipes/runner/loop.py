@@ -59,8 +59,10 @@ def follow(run: Record) -> Record:
         for retries_left in reversed(range(run.plan.retries + 1)):
             with attempts.running(run) as run, progress.display(run.folder) as show_progress:
                 status = wait(attempts, run, show_progress, stop_requested)
-            run = _despite_outages(run, partial(attempts.conclude, run, status))
-            if run.cause and run.cause.kind in _WORTH_RETRYING and retries_left and not stop_requested():
+            followed, run = run.attempts[-1], _despite_outages(run, partial(attempts.conclude, run, status))
+            # A later attempt is another runner's, which decides on its retries.
+            may_retry = retries_left and run.attempts[-1].id == followed.id and not stop_requested()
+            if run.cause and run.cause.kind in _WORTH_RETRYING and may_retry:
                 console.say(f"{run.cause.message} Trying again.")
                 run = replace(run, state="running", cause=None)
             run = _despite_outages(run, partial(attempts.store, run))
@@ -74,10 +76,15 @@ def wait(
     run: Record,
     after_poll: Callable[[], None],
     stop_requested: Callable[[], bool] = lambda: False,
+    *,
+    outlast_outages: bool = True,
 ) -> Status:
     """Poll the run's job until it ends or a stop is requested, and return its last status."""
+    poll = partial(attempts.poll, run)
     with attempts.pauses() as pause:
-        while (status := _despite_outages(run, partial(attempts.poll, run))).is_live and not stop_requested():
+        while (status := _despite_outages(run, poll) if outlast_outages else poll()).is_live:
+            if stop_requested():
+                break
             after_poll()
             pause()
     # The end of a login session signals every process, and that is not a preemption.

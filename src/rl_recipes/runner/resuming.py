@@ -35,6 +35,9 @@ def resume(
             _rewind(found, step)
         return launch.run(job, planned, [], force=force, detach=detach)
     planned = found.plan.at(found.plan.output)
+    if found.inputs is None:
+        message = f"{planned.id} stopped before its data was staged, and {planned.recipe} is not here."
+        raise refusal("run", message, "Start it again where that recipe is.")
     console.say(f"{planned.recipe} is not here, so the run goes on from its own copy of its code and data.")
     if planned.is_remote:
         launcher = launchers.load(planned.launcher)
@@ -57,7 +60,7 @@ def rerun(found: Record, output: str | None = None, *, detach: bool = False) -> 
     refuse_errors(placement.durability(planned) if planned.is_remote else ())
     if earlier := outputs.earlier_run(planned):
         raise refusal("--output", f"It holds the run {earlier.plan.id}.", "Name a new one.")
-    if not (found.folder / plan.CODE).is_dir():
+    if found.inputs is None or not (found.folder / plan.CODE).is_dir():
         return _rerun_from_recipe(found, planned, detach)
     console.report(planning.confirm(planned, None, force=False))
 

@@ -1,6 +1,8 @@
 """Each rule refuses its mistake, shows why, and gives a fix that works."""
 # ruff: noqa: E501 (the table of mistakes reads best with one case a line)
 
+import inspect
+import re
 from dataclasses import replace
 
 import pytest
@@ -264,3 +266,10 @@ def test_every_rule_is_shown_to_fire(repository):
     layouts = [Layout(each, verl.effective(each)) for each in jobs]
     silent = [rule.__name__ for rule in rules.RULES if not any(rules.check(each, [rule]) for each in layouts)]
     assert silent == []
+
+
+def test_no_rule_is_left_out_for_the_spelling_of_its_signature():
+    functions = {each for topic in rules.TOPICS for _, each in inspect.getmembers(topic, inspect.isfunction)}
+    public = [each for each in functions if not each.__name__.startswith("_")]
+    finders = {each for each in public if re.search(r"\[.*Problem", str(each.__annotations__.get("return")))}
+    assert finders == set(rules.RULES)

@@ -126,7 +126,7 @@ def _follow(run: Record, add: Callable[[Check], None]) -> None:
                 add(Check(**json.loads(line[len(doctor.LOG_PREFIX) :])))
 
     with attempts.running(run) as run:
-        status = loop.wait(attempts, run, read_new_checks)
+        status = loop.wait(attempts, run, read_new_checks, outlast_outages=False)
     read_new_checks()
     # The errors before the last check belong to the checks that reported them.
     run = attempts.conclude(
