@@ -76,6 +76,7 @@ class Graph:
                 results,
                 self._image(job.image),
                 self._variants(job),
+                _reference_curves(job.framework),
                 self._runner,
                 *self._frameworks[job.framework],
             ),
@@ -125,6 +126,12 @@ def _results(job: Job) -> Node:
     shape = asdict(job.model.shape) if job.model.shape else None
     content = [fingerprint.of(job), shape, _hash(job.image.schema_path)]
     return Node(kind="part", name=f"{job.recipe}:{job.target}", files=tuple(files), content=content)
+
+
+def _reference_curves(framework: str) -> Node:
+    """Make the node of a framework's curves. A new curve makes a target's evidence stale."""
+    curves = (catalog.SHIPPED / "recipes/_curves" / framework).glob("*.json")
+    return _code(f"{framework} curves", {path.name: path for path in sorted(curves)})
 
 
 def _image_node(locked: Image) -> Node:
