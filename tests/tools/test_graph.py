@@ -45,6 +45,7 @@ EDITS = [
     ("hparams.yaml", r"\Z", "\nan_added_key: 1\n"),
     ("image.yaml", r'python: "3.12"|(extends: .*)', '\\1\npython: "3.13"'),
     ("requirements.txt", r"sha256:.{8}", "sha256:00000000"),
+    ("_curves/*/*.json", r": 0\.", ": 9."),
     ("*.json", r"\A\{", '{"added": 1,'),
     ("*", r"\Z", "\nadded\n"),
 ]
