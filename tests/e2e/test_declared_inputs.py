@@ -22,7 +22,7 @@ HPARAMS = {
 DECLARED = """
 import json
 from rl_recipes.tools.graph.declare import Graph
-(target,) = (node for node in Graph().of("recipe", "tiny") if node.kind == "target")
+(target,) = (node for node in Graph().nodes_of("recipe", "tiny") if node.kind == "target")
 print(json.dumps(list(map(str, target.inputs))))
 """
 
