@@ -61,9 +61,9 @@ class LogFormat:
 
 
 @functools.cache
-def formats() -> dict[str, LogFormat]:
-    """Return every framework's format by name. A bare console log does not say which framework wrote it."""
-    return {name: _load(name) for name in frameworks.names()}
+def formats(framework: str | None = None) -> dict[str, LogFormat]:
+    """Return that framework's format by name, or every one for a bare log, whose framework is unknown."""
+    return {name: _load(name) for name in ([framework] if framework else frameworks.names())}
 
 
 def _load(framework: str) -> LogFormat:

@@ -59,7 +59,8 @@ class LocalAttempts:
         checkpoint, cause = run.latest_checkpoint(), None
         if status.exit_code:
             exit = Exit(status.exit_code, status.oom_killed)
-            cause = causes.explain(run.folder / supervise.LOG, run.attempts[-1].log_offset, exit)
+            log, offset = run.folder / supervise.LOG, run.attempts[-1].log_offset
+            cause = causes.explain(log, offset, exit, run.plan.framework)
         elif status.exit_code == 0:
             cause = causes.shortfall(run.folder, checkpoint)
         process = replace(supervise.read_report(run.folder), exit_code=status.exit_code)

@@ -37,14 +37,14 @@ class Cause:
     """The number of the error's line in the log."""
 
 
-def explain(log: Path, offset: int, exit: Exit) -> Cause:
+def explain(log: Path, offset: int, exit: Exit, framework: str | None = None) -> Cause:
     """Work out why an attempt ended with `exit`, from the part of `log` that begins at byte `offset`."""
     if exit.oom_killed:
         message = "The kernel killed it for lack of memory."
         return Cause(kind="host-oom", message=message, fix=signs.MORE_HOST_MEMORY)
     name = {-number: number.name for number in signal.Signals}.get(exit.code)
     was_stopped = name in ("SIGKILL", "SIGTERM", "SIGHUP")
-    logged = first_error(log, offset, failed=not was_stopped) if log.exists() else None
+    logged = first_error(log, offset, framework, failed=not was_stopped) if log.exists() else None
     if logged and logged.kind in signs.DECISIVE:
         return logged
     # A full disk can take the log down with it, and the exit status too.
@@ -78,9 +78,11 @@ def shortfall(folder: Path, checkpoint: str | None) -> Cause | None:
     return None
 
 
-def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | None:
+def first_error(
+    log: Path, offset: int = 0, framework: str | None = None, *, failed: bool = False
+) -> Cause | None:
     """Return the error that no training step follows, from byte `offset` on. See `ErrorReader.cause`."""
-    errors, step_marks = ErrorReader(), [each.step_mark for each in logs.formats().values()]
+    errors, step_marks = ErrorReader(framework), [each.step_mark for each in logs.formats(framework).values()]
     for line in scan.lines(log, offset, marked=step_marks, around=signs.MARKS):
         errors.read(line)
     return errors.cause(failed=failed)
@@ -89,6 +91,7 @@ def first_error(log: Path, offset: int = 0, *, failed: bool = False) -> Cause | 
 @dataclass(frozen=True)
 class _Error:
     line: Line
+    framework: str | None
     frames: str = ""
     is_chained: bool = False
     """Whether it was raised `from` an earlier error."""
@@ -104,7 +107,7 @@ class _Error:
         return self.is_chained or bool(signs.ECHO.search(self.line.text))
 
     def cause(self) -> Cause:
-        sign = signs.identify(self.line.text, self.frames)
+        sign = signs.identify(self.line.text, self.frames, self.framework)
         return Cause(kind=sign.kind, message=self.line.text, fix=sign.fix, line=self.line.number)
 
 
@@ -119,12 +122,13 @@ class _Traceback:
 class ErrorReader:
     """Collects a log's errors since its last step. Ray interleaves processes, so each has its traceback."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: str | None = None) -> None:
+        self._framework = framework
         self._pending: list[_Error] = []
         self._survived: set[str] = set()
         self._open: dict[str, _Traceback] = {}
         self._previous = ""
-        self._step_patterns = [each.step for each in logs.formats().values()]
+        self._step_patterns = [each.step for each in logs.formats(framework).values()]
 
     def read(self, line: Line) -> None:
         for pattern in self._step_patterns:
@@ -162,13 +166,13 @@ class ErrorReader:
             self._add(line, text, _Traceback())
         elif name and _ERROR_WORD.search(name[0]) and len(self._pending) < _MAX_KEPT:
             # An excerpt, or a traceback that Ray's deduplication has thinned out.
-            is_decisive = _Error(line._replace(text=text)).cause().kind in signs.DECISIVE
+            is_decisive = _Error(line._replace(text=text), self._framework).cause().kind in signs.DECISIVE
             self._add(line, text, _Traceback(harmless=not is_decisive))
         self._previous = text or self._previous
 
     def _add(self, line: Line, text: str, traceback: _Traceback) -> None:
-        frames = "\n".join(traceback.frames)
-        error = _Error(line._replace(text=text), frames, traceback.is_chained, traceback.harmless)
+        line, frames = line._replace(text=text), "\n".join(traceback.frames)
+        error = _Error(line, self._framework, frames, traceback.is_chained, traceback.harmless)
         if line.speaker and error.signature in self._survived:
             error = replace(error, harmless=True)
         if len(self._pending) >= _MAX_KEPT:  # The first errors and the last tell the story.

@@ -40,7 +40,8 @@ class History:
 def of_run(found: Record) -> History:
     """Read a run's history from its record and the series in its folder."""
     folder, framework = found.folder, frameworks.load(found.plan.framework)
-    steps, validations, names = Curve(), Curve(), logs.formats()[found.plan.framework].native_metrics
+    names = logs.formats(found.plan.framework)[found.plan.framework].native_metrics
+    steps, validations = Curve(), Curve()
     for line in metrics.read(folder / metrics.METRICS):
         native = {names[key]: value for key, value in line.get("native", {}).items() if key in names}
         steps.add(_numbers(line | native))
@@ -79,12 +80,12 @@ def _cause(found: Record) -> Cause | None:
     """Return why the run ended or, for a live run, an error that no step has followed yet."""
     log, offset = found.folder / supervise.LOG, found.attempts[-1].log_offset if found.attempts else 0
     if found.state == "running":
-        return causes.first_error(log, offset) if log.exists() else None
+        return causes.first_error(log, offset, found.plan.framework) if log.exists() else None
     if found.state != "interrupted":
         return found.cause
     # The runner recorded nothing, but the supervisor may have.
     report = supervise.read_report(found.folder)
-    cause = causes.explain(log, offset, Exit(report.exit_code or -9, report.oom_killed))
+    cause = causes.explain(log, offset, Exit(report.exit_code or -9, report.oom_killed), found.plan.framework)
     if cause.kind != "preempted":
         return cause
     fix = f"Go on with `recipe resume {found.plan.id}`."

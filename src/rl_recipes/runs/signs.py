@@ -101,17 +101,16 @@ MARKS = [
 """Every error that these tables know has one of these in or near it."""
 
 
-def identify(message: str, frames: str) -> Sign:
+def identify(message: str, frames: str, framework: str | None) -> Sign:
     """Return the sign that an error's line and its traceback's frames match, or one of kind `other`."""
-    matching = (
-        each for each in _ranked() if re.search(each.message, message) and re.search(each.frames, frames)
-    )
+    signs = _ranked(framework)
+    matching = (each for each in signs if re.search(each.message, message) and re.search(each.frames, frames))
     return next(matching, _UNKNOWN)
 
 
 @functools.cache
-def _ranked() -> list[Sign]:
+def _ranked(framework: str | None) -> list[Sign]:
     """Order all signs by kind. Within a kind a framework's come first, as they give the exact fix."""
     kinds = [sign.kind for sign in _COMMON]
-    specific = [sign for each in logs.formats().values() for sign in each.signs]
+    specific = [sign for each in logs.formats(framework).values() for sign in each.signs]
     return sorted(specific + _COMMON, key=lambda sign: (not sign.takes_precedence, kinds.index(sign.kind)))

@@ -60,7 +60,8 @@ def ended(store: Store, run: Record, last_status: Status) -> Record:
         cause = _never_started(run, last_status)
     else:
         exit = Exit(process.exit_code or -signal.SIGKILL, process.oom_killed or last_status.oom_killed)
-        cause = causes.explain(run.folder / supervise.LOG, run.attempts[-1].log_offset, exit)
+        log, offset = run.folder / supervise.LOG, run.attempts[-1].log_offset
+        cause = causes.explain(log, offset, exit, run.plan.framework)
         if cause.kind == "preempted":
             cause = replace(cause, message="The job lost a node, or was preempted.")
     return run.ended(process, checkpoint, cause)
