@@ -4,7 +4,6 @@ A comment before a block in docs/tutorial.md says how to treat it: `file: NAME` 
 compares the output without its numbers, and `full` leaves that block and all later ones to ci/full.
 """
 
-import json
 import os
 import subprocess
 from itertools import takewhile
@@ -12,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_trainer.checkpoints import CheckpointFolder
-from support import ROOT, manual, real
+from support import ROOT, manual, real, smoke_run
 
 BLOCKS = manual.blocks(ROOT / "docs/tutorial.md")
 EVERYDAY_BLOCKS = list(takewhile(lambda block: not block.comment.startswith("full"), BLOCKS))
@@ -58,15 +56,7 @@ def test_the_readme_shows_what_its_first_command_prints(printed):
 
 def test_the_first_run_trains_the_actor_and_the_critic_within_9_gib(printed, folder):
     (run,) = folder.glob("runs/verl-gsm8k-ppo-*")
-    steps = real.series(run)
-    assert len(steps) >= 3
-    assert all(step["reward_min"] < step["reward_max"] for step in steps)
-    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
-    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
-    assert 0 < attempt["peak_host_memory_gib"] <= 9
-    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
-    changed = real.inside("verl-cpu@v1", ROOT / "tests/trainer/verl/changed_weights.py", *weights)
-    assert json.loads(changed) == {"actor": 1, "critic": 1}
+    smoke_run.assert_trained_both_models_within_9_gib(run)
 
 
 def test_the_guides_quote_the_tutorials_own_recipe_rightly(printed):

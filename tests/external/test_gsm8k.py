@@ -7,8 +7,7 @@ import pytest
 from rl_recipes.inputs.data import examples, prompts, tasks
 from rl_recipes.inputs.data.sources import Files
 from rl_recipes.jobs import recipe
-from rl_trainer.checkpoints import CheckpointFolder
-from support import ROOT, real
+from support import real, smoke_run
 
 RECIPE = recipe.load("verl-gsm8k-ppo")
 task = tasks.load(RECIPE.task_files)
@@ -53,12 +52,4 @@ def test_the_ppo_recipes_cpu_target_trains_on_the_real_problems(shared, tmp_path
     run = tmp_path / "run"
     real.recipe(*selection, "--output", run)
 
-    steps = real.series(run)
-    assert len(steps) >= 3
-    assert all(step["reward_min"] < step["reward_max"] for step in steps)
-    assert {"reward", "strict", "lenient"} <= set(real.series(run, "validation")[-1])
-    (attempt,) = json.loads((run / "run.json").read_text())["attempts"]
-    assert 0 < attempt["peak_host_memory_gib"] <= 9
-    weights = (run / "inputs" / "model", CheckpointFolder.of("verl", run).latest())
-    changed = real.inside("verl-cpu@v1", ROOT / "tests/trainer/verl/changed_weights.py", *weights)
-    assert json.loads(changed) == {"actor": 1, "critic": 1}
+    smoke_run.assert_trained_both_models_within_9_gib(run)
